@@ -12,7 +12,7 @@ import tempfile
 import jax
 from harness import cpu_name
 
-GROUPS = ("calls", "callbacks", "kernels", "scaling", "pallas", "memory")
+GROUPS = ("calls", "callbacks", "kernels", "scaling", "programs", "pallas", "memory")
 
 
 def main() -> None:

@@ -6,7 +6,6 @@
 #include "bindings/interpreter.h"
 #include "bindings/interrupt.h"
 #include "host/channel.h"
-#include "host/message.h"
 #include "host/pool_executor.h"
 
 namespace jaxsplice::bindings {
@@ -72,26 +71,11 @@ py::object get(Channel& channel, const py::dict& dtypes, Timeout timeout) {
   return py::make_tuple(*item.structure(), arrays);
 }
 
-// XLA may run a computation on the main thread, which must still answer Ctrl-C while it waits.
-bool computation_interrupted() {
-  if (!on_main_thread()) return false;
-  const InPython python;
-  host::Message ignored;
-  if (!python.entered(ignored) || PyErr_CheckSignals() == 0) return false;
-  if (!PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-    PyErr_WriteUnraisable(nullptr);
-    return true;
-  }
-  PyErr_Clear();
-  forward_interrupt();
-  return true;
-}
-
 template <auto Make>
 auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::string& structure,
               Timeout timeout) {
   return std::make_unique<host::LiveFunction>(
-      std::move(key), Make(std::move(channel), structure, {timeout, computation_interrupted}));
+      std::move(key), Make(std::move(channel), structure, {timeout, main_thread_interrupted}));
 }
 
 }  // namespace

@@ -1,10 +1,13 @@
 #include "bindings/interrupt.h"
 
-#include <pybind11/pybind11.h>
+#include <signal.h>
 
 #include <atomic>
 #include <chrono>
 #include <thread>
+
+#include "bindings/interpreter.h"
+#include "host/message.h"
 
 namespace jaxsplice::bindings {
 namespace {
@@ -41,10 +44,9 @@ void interrupt_this_thread() {
 
 // The main thread may be waiting for this computation, and looks for signals only now and then.
 // Holding the failure back until it runs Python again lets the interrupt arrive first.
-void interrupt_main_thread() {
+void wait_for_main_thread() {
   static std::atomic<unsigned> wakings{0};
   const unsigned before = wakings;
-  PyErr_SetInterrupt();
   Py_AddPendingCall([](void*) { return ++wakings, 0; }, nullptr);
   const pybind11::gil_scoped_release release;
   for (int waited = 0; wakings == before && waited < 1000; ++waited) {
@@ -58,6 +60,41 @@ void set_main_thread(unsigned long ident) { main_thread = ident; }
 
 bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
-void forward_interrupt() { on_main_thread() ? interrupt_this_thread() : interrupt_main_thread(); }
+void forward_interrupt() {
+  if (on_main_thread()) return interrupt_this_thread();
+  PyErr_SetInterrupt();
+  wait_for_main_thread();
+}
+
+bool main_thread_interrupted() {
+  if (!on_main_thread()) return false;
+  const InPython python;
+  host::Message ignored;
+  if (!python.entered(ignored) || PyErr_CheckSignals() == 0) return false;
+  if (!PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+    PyErr_WriteUnraisable(nullptr);
+    return true;
+  }
+  PyErr_Clear();
+  forward_interrupt();
+  return true;
+}
+
+bool should_stop(uint32_t interrupts) {
+  if (on_main_thread()) return main_thread_interrupted();
+  if (interrupts == 0) return false;
+  const InPython python;
+  host::Message ignored;
+  if (!python.entered(ignored)) return true;
+  try {
+    const py::module_ signal = py::module_::import("signal");
+    const bool usual = signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"));
+    if (!usual && interrupts == 1) return false;
+  } catch (const py::error_already_set&) {
+    return true;
+  }
+  wait_for_main_thread();
+  return true;
+}
 
 }  // namespace jaxsplice::bindings

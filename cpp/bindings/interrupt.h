@@ -2,6 +2,8 @@
 #ifndef JAXSPLICE_BINDINGS_INTERRUPT_H_
 #define JAXSPLICE_BINDINGS_INTERRUPT_H_
 
+#include <cstdint>
+
 namespace jaxsplice::bindings {
 
 void set_main_thread(unsigned long ident);
@@ -12,6 +14,14 @@ bool on_main_thread();
 // Has the main thread raise KeyboardInterrupt, in place of the error of the call that is about to
 // fail. Needs the GIL, and no more Python may run on this thread before that call returns.
 void forward_interrupt();
+
+// XLA may run a computation on the main thread, which must still answer Ctrl-C while it waits. This
+// runs Python's signal handlers there, and says whether one raised. Needs no GIL.
+bool main_thread_interrupted();
+
+// The host::InterruptPolicy. A program that has its own handler for Ctrl-C may want the loop to go
+// on, so off the main thread it then takes a second Ctrl-C.
+bool should_stop(uint32_t interrupts);
 
 }  // namespace jaxsplice::bindings
 

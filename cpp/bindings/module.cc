@@ -6,9 +6,11 @@
 #include "bindings/channel.h"
 #include "bindings/interrupt.h"
 #include "bindings/python_callback.h"
+#include "bindings/resolver.h"
 #include "ffi/handlers.h"
 #include "host/cpu.h"
 #include "host/images.h"
+#include "host/signals.h"
 
 namespace jaxsplice::bindings {
 namespace {
@@ -54,7 +56,7 @@ void bind_callbacks(py::module_& module) {
   module.def("live_callback", [](std::string key, const py::object& adapter) {
     return std::make_unique<host::LiveFunction>(std::move(key), make_python_callback(adapter));
   });
-  module.def("set_name_resolver", set_name_resolver);
+  module.def("set_resolver", set_resolver);
   module.def("set_callback_options", CallbackOptions::configure);
   module.def("set_main_thread", set_main_thread);
   module.def("close_interpreter", close_interpreter);
@@ -66,6 +68,7 @@ void bind_callbacks(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   using namespace jaxsplice;
   bindings::import_numpy();
+  host::set_interrupt_policy(bindings::should_stop);
   bindings::bind_ffi(module);
   bindings::bind_callbacks(module);
   bindings::bind_channel(module);

@@ -180,29 +180,10 @@ class PythonCallback final : public runtime::HostFunction {
   std::vector<Dtype> dtypes_;  // of the arguments, then the results
 };
 
-py::handle name_resolver;
-
-host::FunctionPointer resolve_name(const std::string& name, const std::string& convention,
-                                   runtime::Error& error) {
-  const InPython python;
-  if (!python.entered(error)) return nullptr;
-  try {
-    return make_python_callback(name_resolver(py::bytes(name), py::bytes(convention)));
-  } catch (py::error_already_set& failure) {
-    error.fail(std::string(py::str(failure.value())).c_str());
-    return nullptr;
-  }
-}
-
 }  // namespace
 
 host::FunctionPointer make_python_callback(const py::object& adapter) {
   return std::make_shared<PythonCallback>(adapter);
-}
-
-void set_name_resolver(py::object resolver) {
-  name_resolver = resolver.release();
-  host::set_name_resolver(resolve_name);
 }
 
 }  // namespace jaxsplice::bindings

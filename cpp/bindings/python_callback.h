@@ -10,9 +10,6 @@ namespace jaxsplice::bindings {
 // `adapter` is a jaxsplice._callbacks.adapter.Adapter, which documents the protocol.
 host::FunctionPointer make_python_callback(const py::object& adapter);
 
-// Named references are resolved by `resolver(name, convention)`, which returns an adapter.
-void set_name_resolver(py::object resolver);
-
 }  // namespace jaxsplice::bindings
 
 #endif  // JAXSPLICE_BINDINGS_PYTHON_CALLBACK_H_

@@ -1,13 +1,11 @@
 #include "ffi/handlers.h"
 
-#include <algorithm>
 #include <cstdio>
 #include <exception>
 
-#include "host/cpu.h"
+#include "ffi/xla_executor.h"
 #include "host/loaded_module.h"
 #include "host/message.h"
-#include "host/pool_executor.h"
 
 namespace jaxsplice::ffi {
 
@@ -20,37 +18,6 @@ namespace {
 
 // Calls with more arrays than this describe them on the heap.
 constexpr int64_t kInlineArrays = 128;
-
-class XlaExecutor final : public host::PoolExecutor {
- public:
-  explicit XlaExecutor(const XLA_FFI_CallFrame& frame) : frame_(frame) {}
-
-  // The pool has a thread for each virtual device, which may be more than there are cores.
-  int num_threads() override {
-    int64_t threads = 1;
-    XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE,
-                                               nullptr, frame_.ctx, &threads};
-    if (!succeeded(frame_.api->XLA_FFI_ThreadPool_NumThreads(&args))) return 1;
-    return static_cast<int>(std::clamp<int64_t>(threads, 1, host::usable_cores()));
-  }
-
- private:
-  bool schedule(void (*work)(void*), void* data) override {
-    XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
-                                             frame_.ctx, work, data};
-    return succeeded(frame_.api->XLA_FFI_ThreadPool_Schedule(&args));
-  }
-
-  // The only failure is that XLA was told to run without a pool.
-  bool succeeded(XLA_FFI_Error* error) const {
-    if (error == nullptr) return true;
-    XLA_FFI_Error_Destroy_Args args = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
-    frame_.api->XLA_FFI_Error_Destroy(&args);
-    return false;
-  }
-
-  const XLA_FFI_CallFrame& frame_;
-};
 
 XLA_FFI_Error* to_error(const XLA_FFI_CallFrame& frame, XLA_FFI_Error_Code code,
                         const std::string& message) {

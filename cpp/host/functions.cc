@@ -11,7 +11,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::map<std::string, FunctionPointer> live;
-  std::atomic<NameResolver> resolver{nullptr};
+  std::atomic<Resolver> resolver{nullptr};
 };
 
 // Leaked, because XLA's threads may outlive static destructors.
@@ -36,7 +36,7 @@ LiveFunction::~LiveFunction() {
   function = std::move(registry().live.extract(key_).mapped());
 }
 
-void set_name_resolver(NameResolver resolver) { registry().resolver = resolver; }
+void set_resolver(Resolver resolver) { registry().resolver = resolver; }
 
 FunctionPointer find_function(format::CallbackKind kind, const std::string& key,
                               const std::string& data, runtime::Error& error) {
@@ -44,8 +44,8 @@ FunctionPointer find_function(format::CallbackKind kind, const std::string& key,
     const std::lock_guard lock(registry().mutex);
     const auto found = registry().live.find(key);
     if (found != registry().live.end()) return found->second;
-  } else if (const NameResolver resolver = registry().resolver) {
-    return resolver(key, data, error);
+  } else if (const Resolver resolver = registry().resolver) {
+    return resolver(kind, key, data, error);
   }
   error.fail("the module calls '", key.c_str(),
              "', which does not exist in this process. Trace the function again, or give the "

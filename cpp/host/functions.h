@@ -24,10 +24,10 @@ class LiveFunction {
   std::string key_;
 };
 
-// Makes the function for a named reference, or returns null after reporting why not.
-using NameResolver = FunctionPointer (*)(const std::string& name, const std::string& convention,
-                                         runtime::Error& error);
-void set_name_resolver(NameResolver resolver);
+// Makes the function for a reference that is not live, or returns null after reporting why not.
+using Resolver = FunctionPointer (*)(format::CallbackKind kind, const std::string& key,
+                                     const std::string& data, runtime::Error& error);
+void set_resolver(Resolver resolver);
 
 FunctionPointer find_function(format::CallbackKind kind, const std::string& key,
                               const std::string& data, runtime::Error& error);

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include "host/signals.h"
+
 namespace jaxsplice::host {
 namespace {
 
@@ -83,9 +85,30 @@ void PoolExecutor::run_tasks(int64_t count, Task task, void* data, bool hesitate
   for (int i = 0; i < helpers; ++i) {
     if (!schedule(Job::help, job)) job->leave();
   }
+  finish(job);
+}
+
+void* PoolExecutor::start(Task task, void* data) {
+  Job* job = new (std::nothrow) Job(1, task, data, /*users=*/2, /*hesitate=*/false);
+  if (job == nullptr || schedule(Job::help, job)) return job;
+  delete job;
+  return nullptr;
+}
+
+void PoolExecutor::finish(void* handle) {
+  auto* job = static_cast<Job*>(handle);
   job->work();
   job->wait();
   job->leave();
+}
+
+bool PoolExecutor::interrupted() {
+  const InterruptPolicy policy = interrupt_policy();
+  if (policy == nullptr) return false;
+  const uint32_t count = count_interrupts();
+  int64_t earlier = -1;
+  if (earlier_interrupts_.compare_exchange_strong(earlier, count)) earlier = count;
+  return policy(count - static_cast<uint32_t>(earlier));
 }
 
 uint64_t PoolExecutor::nanoseconds() {

@@ -2,6 +2,8 @@
 #ifndef JAXSPLICE_HOST_POOL_EXECUTOR_H_
 #define JAXSPLICE_HOST_POOL_EXECUTOR_H_
 
+#include <atomic>
+
 #include "runtime/execution.h"
 
 namespace jaxsplice::host {
@@ -9,6 +11,9 @@ namespace jaxsplice::host {
 class PoolExecutor : public runtime::Executor {
  public:
   void run_tasks(int64_t count, Task task, void* data, bool hesitate) final;
+  void* start(Task task, void* data) final;
+  void finish(void* handle) final;
+  bool interrupted() final;
   uint64_t nanoseconds() final;
   void* allocate(size_t bytes) final;
   void release(void* memory) final;
@@ -19,6 +24,9 @@ class PoolExecutor : public runtime::Executor {
   // Has the pool call work(data) at some time, perhaps after the run has ended. False if it will
   // not.
   virtual bool schedule(void (*work)(void*), void* data) = 0;
+
+ private:
+  std::atomic<int64_t> earlier_interrupts_{-1};  // unknown until the first call of interrupted()
 };
 
 // memcpy, on several threads if there is enough to copy.

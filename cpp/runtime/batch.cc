@@ -52,16 +52,16 @@ class Batch::Cursor {
   int64_t index_[kMaxAxes] = {};
 };
 
-bool Batch::plan(const Execution& execution) {
+bool Batch::plan(const Array* buffers, Error& error) {
   const jaxsplice_param* params = call_.overload->params;
-  Array shape = call_.operands[call_.result].in(execution);
+  Array shape = call_.operands[call_.result].in(buffers);
   shape.rank -= params[call_.result].rank;
   size_ = 1;
   for (uint32_t k = 0; k < shape.rank; ++k) size_ *= shape.dims[k];
 
   bool alike = true;
   for (uint32_t i = 0; i < call_.overload->num_params; ++i) {
-    const Array array = call_.operands[i].in(execution);
+    const Array array = call_.operands[i].in(buffers);
     const uint32_t leading = array.rank - params[i].rank;
     args_[i] = {array.data, array.dims + leading, 0};
     if (i >= call_.num_arrays) continue;
@@ -70,18 +70,18 @@ bool Batch::plan(const Execution& execution) {
     alike &= shape.has_shape(array.dims, leading);
   }
   rank_ = 0;
-  return alike || plan_broadcast(execution, shape);
+  return (alike && call_.overwritten == 0) || plan_broadcast(buffers, shape, error);
 }
 
-bool Batch::plan_broadcast(const Execution& execution, const Array& shape) {
+bool Batch::plan_broadcast(const Array* buffers, const Array& shape, Error& error) {
   // For each axis of the batch, the parameters that do not vary along it.
   uint64_t constant[format::kMaxRank] = {};
   // For each parameter, the bytes between neighbours along the axis being planned.
   int64_t step[JAXSPLICE_MAX_PARAMS];
-  broadcast_ = 0;
+  broadcast_ = call_.overwritten;
   for (uint32_t i = 0; i < call_.num_arrays; ++i) {
     const Operand& operand = call_.operands[i];
-    const Array array = operand.in(execution);
+    const Array array = operand.in(buffers);
     const uint32_t leading = array.rank - call_.overload->params[i].rank;
     bool fits = operand.written ? shape.has_shape(array.dims, leading) : leading <= shape.rank;
     for (uint32_t back = 1; fits && back <= shape.rank; ++back) {
@@ -92,9 +92,9 @@ bool Batch::plan_broadcast(const Execution& execution, const Array& shape) {
                           (operand.repeated_axes >> (leading - back) & 1));
     }
     if (!fits) {
-      return execution.error.fail("kernel '", call_.name, "' cannot broadcast parameter ", i, ", ",
-                                  array.type(), ", to its result, ",
-                                  call_.operands[call_.result].in(execution).type());
+      return error.fail("kernel '", call_.name, "' cannot broadcast parameter ", i, ", ",
+                        array.type(), ", to its result, ",
+                        call_.operands[call_.result].in(buffers).type());
     }
     step[i] = args_[i].stride;
   }
@@ -107,7 +107,7 @@ bool Batch::plan_broadcast(const Execution& execution, const Array& shape) {
     for (uint32_t i = 0; i < call_.num_arrays; ++i) {
       strides[i] = constant[axis] >> i & 1 ? 0 : step[i];
       merges = merges && strides[i] == strides_[rank_ - 1][i] * dims_[rank_ - 1];
-      const Array array = call_.operands[i].in(execution);
+      const Array array = call_.operands[i].in(buffers);
       const uint32_t leading = array.rank - call_.overload->params[i].rank;
       if (back <= leading) step[i] *= array.dims[leading - back];
     }
@@ -118,8 +118,8 @@ bool Batch::plan_broadcast(const Execution& execution, const Array& shape) {
       continue;
     }
     if (rank_ == kMaxAxes) {
-      return execution.error.fail("kernel '", call_.name, "' broadcasts over more than ", kMaxAxes,
-                                  " separate axes. Broadcast or reshape an operand first");
+      return error.fail("kernel '", call_.name, "' broadcasts over more than ", kMaxAxes,
+                        " separate axes. Broadcast or reshape an operand first");
     }
     for (uint32_t i = 0; i < call_.num_arrays; ++i) strides_[rank_][i] = strides[i];
     dims_[rank_++] = shape.dims[axis];
@@ -174,6 +174,7 @@ void Batch::gather(uint32_t param, Cursor cursor, int64_t count, char* tile) con
 }
 
 // A dense loop needs adjacent elements, so broadcast operands are laid out a tile at a time.
+// It also takes its arrays to be apart, so an operand that it overwrites goes through a tile too.
 void Batch::run_tiled(jaxsplice_context* context, int64_t begin, int64_t end) const {
   alignas(64) char space[kTileBytes];
   jaxsplice_arg args[JAXSPLICE_MAX_PARAMS];
@@ -197,7 +198,7 @@ void Batch::run_tiled(jaxsplice_context* context, int64_t begin, int64_t end) co
       char* data = cursor.address(i);
       args[i].data = data;
       if (!(broadcast_ >> i & 1)) continue;
-      if (!by_row) {
+      if (!by_row || call_.overwritten >> i & 1) {
         gather(i, cursor, count, tile);
         args[i].data = tile;
       } else if (strides_[0][i] == 0) {

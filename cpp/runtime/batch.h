@@ -14,6 +14,7 @@ struct KernelCall {
   const Operand* operands;  // one for each parameter
   uint32_t num_arrays;      // the parameters that are not attributes
   uint32_t result;          // a written parameter; its leading dimensions are the batch
+  uint64_t overwritten;     // bit i: a dense loop's operand i is the same slice as a result
 };
 
 class Batch {
@@ -21,9 +22,12 @@ class Batch {
   explicit Batch(const KernelCall& call) : call_(call) {}
 
   // Fails if the arrays do not broadcast to the shape of the results.
-  bool plan(const Execution& execution);
+  bool plan(const Array* buffers, Error& error);
 
   int64_t size() const { return size_; }
+  // Whether one call of the loop with args() computes all of it.
+  bool is_plain() const { return rank_ == 0; }
+  const jaxsplice_arg* args() const { return args_; }
 
   // Runs the kernel over elements [begin, end) in row-major order, until `context` fails.
   void run(jaxsplice_context* context, int64_t begin, int64_t end) const {
@@ -37,7 +41,7 @@ class Batch {
 
   class Cursor;
 
-  bool plan_broadcast(const Execution& execution, const Array& shape);
+  bool plan_broadcast(const Array* buffers, const Array& shape, Error& error);
   void run_part(jaxsplice_context* context, int64_t begin, int64_t end) const;
   void run_strided(jaxsplice_context* context, int64_t begin, int64_t end) const;
   void run_tiled(jaxsplice_context* context, int64_t begin, int64_t end) const;
@@ -47,11 +51,11 @@ class Batch {
   int64_t size_;
   jaxsplice_arg args_[JAXSPLICE_MAX_PARAMS];  // at element 0; the stride is an element's size
 
-  // Axes stand innermost first. There are none if no array is broadcast.
+  // Axes stand innermost first. There are none if no array is broadcast or overwritten.
   uint32_t rank_;
   int64_t dims_[kMaxAxes];
   int64_t strides_[kMaxAxes][JAXSPLICE_MAX_PARAMS];  // in bytes
-  uint64_t broadcast_;                               // bit i: parameter i is
+  uint64_t broadcast_;                               // bit i: parameter i is, or is overwritten
 };
 
 }  // namespace jaxsplice::runtime

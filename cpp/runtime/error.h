@@ -38,6 +38,9 @@ class Error {
     return false;
   }
 
+  // Whether work that overlaps this has failed, so that going on is pointless.
+  virtual bool failed_elsewhere() const { return false; }
+
  protected:
   ~Error() = default;
   virtual void write(Text text) = 0;

@@ -39,6 +39,12 @@ class Executor {
   // Runs task(data, i) for each i in [0, count) and waits. The calling thread takes part, so a
   // busy pool only makes this slower. With `hesitate`, other threads join only after a pause.
   virtual void run_tasks(int64_t count, Task task, void* data, bool hesitate) = 0;
+  // Has another thread run task(data, 0), and returns a handle; or does nothing, and returns null.
+  virtual void* start(Task, void*) { return nullptr; }
+  // Waits for a task. If no thread has taken it yet, this one does.
+  virtual void finish(void*) {}
+  // Whether the user wants a long run stopped. It may take microseconds.
+  virtual bool interrupted() { return false; }
   virtual uint64_t nanoseconds() = 0;
   // For kernels' scratch: aligned to 64 bytes, or null.
   virtual void* allocate(size_t bytes) = 0;
@@ -60,12 +66,22 @@ struct Operand {
   uint32_t buffer;  // format::kNone for a constant
   uint32_t repeated_axes;
   size_t offset;
-  bool whole;
+  size_t bytes;  // of `fixed`, unless `whole`
+  bool whole;    // the call gives its shape
   bool written;
 
-  Array in(const Execution& execution) const {
+  char* address(const Execution& execution) const {
+    if (buffer == format::kNone) return static_cast<char*>(fixed.data);
+    return static_cast<char*>(execution.buffers[buffer].data) + offset;
+  }
+  size_t bytes_in(const Execution& execution) const {
+    return whole ? execution.buffers[buffer].bytes() : bytes;
+  }
+
+  Array in(const Execution& execution) const { return in(execution.buffers); }
+  Array in(const Array* buffers) const {
     if (buffer == format::kNone) return fixed;
-    const Array& array = execution.buffers[buffer];
+    const Array& array = buffers[buffer];
     if (whole) return array;
     return {static_cast<char*>(array.data) + offset, fixed.dims, fixed.rank, fixed.dtype};
   }

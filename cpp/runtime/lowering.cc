@@ -17,7 +17,16 @@ constexpr ThunkType kThunkTypes[] = {
     {format::ThunkKind::kFill, false, lower_fill},
     {format::ThunkKind::kTry, true, lower_try},
     {format::ThunkKind::kRaise, false, lower_raise},
+    {format::ThunkKind::kSwitch, true, lower_switch},
+    {format::ThunkKind::kWhile, true, lower_while},
+    {format::ThunkKind::kOverlap, true, lower_overlap},
 };
+
+bool is_fixed(const format::Buffer& buffer, Table<int64_t> dims) {
+  bool fixed = !(buffer.flags & format::kBufferBatched);
+  for (int64_t dim : dims) fixed &= dim >= 0;
+  return fixed;
+}
 
 Operand resolve(const Module& module, const format::Slice& slice) {
   const format::Buffer& buffer = module.buffers[slice.buffer];
@@ -27,8 +36,10 @@ Operand resolve(const Module& module, const format::Slice& slice) {
                      slice.buffer,
                      slice.repeated_axes,
                      static_cast<size_t>(slice.offset),
-                     whole,
+                     0,
+                     whole && !is_fixed(buffer, dims),
                      (slice.flags & format::kSliceWritten) != 0};
+  if (!operand.whole) operand.bytes = operand.fixed.bytes();
   if (buffer.role == format::Role::kConstant) {
     operand.fixed.data = const_cast<char*>(module.text(buffer.data).data) + operand.offset;
     operand.buffer = format::kNone;

@@ -47,6 +47,11 @@ struct ThunkSource {
     return thunk;
   }
 
+  bool reads_scalar(uint32_t dtype) const {
+    return operands.count == 1 && !operands[0].written && !operands[0].whole &&
+           operands[0].fixed.rank == 0 && operands[0].fixed.dtype == dtype;
+  }
+
   template <class... Part>
   const Thunk* refuse(Part... parts) const {
     damaged(error, "thunk ", &record - module.thunks.data, " ", parts...);
@@ -62,6 +67,24 @@ const Thunk* lower_copy(const ThunkSource& source);
 const Thunk* lower_fill(const ThunkSource& source);
 const Thunk* lower_try(const ThunkSource& source);
 const Thunk* lower_raise(const ThunkSource& source);
+const Thunk* lower_switch(const ThunkSource& source);
+const Thunk* lower_while(const ThunkSource& source);
+const Thunk* lower_overlap(const ThunkSource& source);
+
+// The child of a switch that a scalar in host memory chooses.
+uint32_t choose_branch(const Array& index, uint32_t count);
+
+// The payload of an overlap.
+struct Deadlines {
+  Text bytes;
+
+  uint32_t operator[](uint32_t i) const {
+    uint32_t deadline;
+    __builtin_memcpy(&deadline, bytes.data + i * sizeof deadline, sizeof deadline);
+    return deadline;
+  }
+};
+bool check_deadlines(const ThunkSource& source);
 
 }  // namespace jaxsplice::runtime
 

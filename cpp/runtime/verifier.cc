@@ -26,8 +26,10 @@ const char* check_type(const Module& module, uint32_t dtype, format::Range dims)
   if (dtype_size(dtype) == 0) return "has an unknown dtype";
   if (dims.count > format::kMaxRank) return "has more than 32 dimensions";
   if (!module.words.holds(dims)) return "has its dimensions out of range";
+  int64_t room = dtype_size(dtype);
   for (int64_t dim : module.words[dims]) {
     if (dim < -int64_t{format::kMaxVariables}) return "has a dimension variable out of range";
+    if (dim > 0 && __builtin_mul_overflow(room, dim, &room)) return "is too large";
   }
   return nullptr;
 }
@@ -92,7 +94,7 @@ const char* check_image(const Module& module, const format::Image& image) {
 }
 
 const char* check_callback(const Module& module, const format::Callback& callback) {
-  if (callback.kind != format::CallbackKind::kLive && callback.kind != format::CallbackKind::kNamed)
+  if (callback.kind < format::CallbackKind::kLive || callback.kind > format::CallbackKind::kHandler)
     return "is of an unknown kind";
   if (callback.flags & ~format::kCallbackHasEffect) return "has unknown flags";
   const bool held = module.bytes.holds(callback.key) && module.bytes.holds(callback.data);

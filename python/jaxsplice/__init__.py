@@ -3,7 +3,7 @@
 from . import _extension  # noqa: F401 (it finds or builds _native, so it comes first)
 
 # isort: split
-from . import cpp, pallas, testing
+from . import cpp, pallas, testing, thunks
 from ._callbacks.adapter import last_error
 from ._callbacks.api import buffer_callback, io_callback, pure_callback
 from ._callbacks.channel import Channel
@@ -54,5 +54,6 @@ __all__ = [
     "register_callback",
     "send",
     "testing",
+    "thunks",
     "with_derivatives",
 ]

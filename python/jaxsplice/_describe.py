@@ -1,29 +1,44 @@
 """Shows the modules in a function."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from . import _call, _module
+from . import _call, _compat, _module
 from ._compat import ir
+from ._programs.cutting import reasons
+from ._programs.program import ProgramOp
 
 
 def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> str:
     """Returns text that lists the buffers, thunks and images of each module that `fn` calls.
 
+    It also says where a buffer program is cut into several modules, and why.
+
     `fn` is traced for `args`, which may be arrays or `jax.ShapeDtypeStruct`s, but does not run. The
     text is for people, and its layout may change.
     """
     jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
-    lowered = jitted.trace(*args).lower(lowering_platforms=None if platform is None else (platform,))
+    traced = jitted.trace(*args)
+    lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
     parts = [
         f"module {i}, {len(data)} bytes, called with ({operands})\n"
         + textwrap.indent(_module.to_text(_module.read(data)), "  ")
         for i, (data, operands) in enumerate(find_modules(lowered.compiler_ir()))
     ]
+    if cuts := list(_cuts(traced.jaxpr.jaxpr, platform or jax.default_backend())):
+        parts.append("\n".join(cuts))
     return "\n\n".join(parts) or "no jaxsplice modules"
+
+
+def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        if isinstance(op := eqn.params.get("op"), ProgramOp):
+            yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced(platform)))
+        for inner in _compat.jaxprs_in(eqn):
+            yield from _cuts(inner, platform)
 
 
 def find_modules(program: Any) -> list[tuple[bytes, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _locations, _toolchain
 from ._errors import LoadError, UnsupportedError
-from ._kernels import Kernel, Library, open_image
+from ._kernels import Kernel, Library, build_image, open_image
 
 __all__ = ["Kernel", "Library", "include_dir", "load", "load_inline", "load_library"]
 
@@ -128,4 +128,4 @@ def _build(what: str, include_dirs: Any, flags: Any, libraries: Any, defines: _D
         libraries=tuple(map(_library, _listed(libraries))),
         **source,
     )
-    return open_image(_toolchain.build(recipe), what)[1]
+    return build_image(recipe, what)[1]

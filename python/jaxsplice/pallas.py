@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ._pallas import lowering
+from ._pallas import compiling, lowering
 
 __all__ = ["CompilerParams", "enable", "pallas_call"]
 
@@ -25,7 +25,7 @@ class CompilerParams:
     def __post_init__(self) -> None:
         if self.dimension_semantics is None:
             return
-        kinds = tuple(lowering.semantics_of(self))
+        kinds = tuple(compiling.semantics_of(self))
         if not set(kinds) <= {"parallel", "arbitrary"}:
             raise ValueError(
                 f'dimension_semantics must list "parallel" or "arbitrary", not {self.dimension_semantics!r}'
@@ -43,8 +43,8 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     lowering.install()
     semantics: list[str] = []
     if isinstance(options.get("compiler_params"), CompilerParams):
-        semantics = lowering.semantics_of(options.pop("compiler_params"))
-    options["metadata"] = {**(options.get("metadata") or {}), lowering.MARK: " ".join(semantics)}
+        semantics = compiling.semantics_of(options.pop("compiler_params"))
+    options["metadata"] = {**(options.get("metadata") or {}), compiling.MARK: " ".join(semantics)}
 
     def call(*args: Any) -> Any:
         return capture.call(kernel, out_shape, options, args)

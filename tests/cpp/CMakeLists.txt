@@ -2,6 +2,7 @@ add_executable(
   jaxsplice_tests
   batch_test.cc
   channel_test.cc
+  control_test.cc
   half_test.cc
   host_test.cc
   kernel_test.cc

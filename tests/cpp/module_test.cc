@@ -87,7 +87,7 @@ TEST(Module, RefusesMalformedRecords) {
       {"dimensions out of range", [](Builder& b) { b.buffers[0].dims.first = 0xffffffff; }},
       {"variable out of range", [](Builder& b) { b.words[0] = -65; }},
       {"no fixed size", [](Builder& b) { b.words[0] = -1; }},
-      {"no fixed size", [](Builder& b) { b.words[0] = INT64_MAX; }},
+      {"is too large", [](Builder& b) { b.words[0] = INT64_MAX; }},
       {"names no buffer", [](Builder& b) { b.slices[0].buffer = 2; }},
       {"read-only", [](Builder& b) { b.slices[1].buffer = 0; }},
       {"past the end", [](Builder& b) { b.slices[2].offset = 12; }},

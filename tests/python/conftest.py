@@ -25,3 +25,11 @@ def lib(_private_cache):
     import jaxsplice as js
 
     return js.cpp.load(os.path.join(os.path.dirname(__file__), "kernels.cpp"), flags=["-Wall", "-Wextra", "-Werror"])
+
+
+@pytest.fixture(scope="session")
+def steps(_private_cache):
+    """The kernels of programs.cpp."""
+    import jaxsplice as js
+
+    return js.cpp.load(os.path.join(os.path.dirname(__file__), "programs.cpp"))

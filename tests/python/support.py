@@ -1,6 +1,8 @@
 """Helpers that several test files share."""
 
 import os
+import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -46,6 +48,26 @@ def run(*command, env=None, timeout=240, **options):
 def run_python(code, *arguments, options=(), **settings):
     """Runs code in a new process, where a hang or a crash cannot take the tests with it."""
     return run(sys.executable, *options, "-c", PRELUDE + textwrap.dedent(code), *arguments, **settings)
+
+
+def run_in_two_processes(code, *arguments):
+    """As one JAX job with two devices in each. Returns the lines of each that start with "result"."""
+    start = """
+        jax.config.update("jax_num_cpu_devices", 2)
+        options = {"coordinator_bind_address": sys.argv[2], "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[1]), **options)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(start) + textwrap.dedent(code)]
+    processes = [
+        subprocess.Popen([*command, rank, address, *arguments], stdout=subprocess.PIPE, text=True) for rank in "01"
+    ]
+    try:
+        return [re.findall("result.*", process.communicate(timeout=120)[0]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def mesh(*sizes, explicit=False):

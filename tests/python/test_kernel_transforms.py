@@ -6,16 +6,12 @@ import inspect
 import json
 import pydoc
 import re
-import socket
-import subprocess
-import sys
-import textwrap
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import PRELUDE, ROOT, close, f32, fails, mesh, random, sharded
+from support import ROOT, close, f32, fails, mesh, random, run_in_two_processes, sharded
 
 import jaxsplice as js
 
@@ -166,10 +162,6 @@ def test_failure_on_one_device_is_also_printed(lib, capfd):
 
 def test_two_processes(lib):
     code = """
-        rank = int(sys.argv[1])
-        jax.config.update("jax_num_cpu_devices", 2)
-        options = {"coordinator_bind_address": sys.argv[2], "cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(sys.argv[2], 2, rank, **options)
         lib = js.cpp.load(sys.argv[3])
         center = js.linear(lambda x: lib.center(x, scale=1), lambda ct: lib.center(ct, scale=1))
         grid = jax.sharding.Mesh(np.array(jax.devices()), "x")
@@ -187,19 +179,7 @@ def test_two_processes(lib):
         jax.effects_barrier()
         print("result", len(gradient.addressable_shards), total == data.sum(), len(calls))
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
-    source = ROOT / "tests/python/kernels.cpp"
-    processes = [
-        subprocess.Popen([*command, rank, address, source], stdout=subprocess.PIPE, text=True) for rank in "01"
-    ]
-    try:
-        outputs = [process.communicate(timeout=120)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [re.findall("result.*", text) for text in outputs] == [["result 2 True 1"], ["result 2 True 0"]]
+    assert run_in_two_processes(code, ROOT / "tests/python/kernels.cpp") == [["result 2 True 1"], ["result 2 True 0"]]
 
 
 def test_help_and_signature(lib):

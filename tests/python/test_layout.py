@@ -15,6 +15,18 @@ PYTHON = {
     "_callbacks": {"jax", "_call", "_compat", "_errors", "_keywords", "_module", "_native"},
     "_codegen": {"jax", "_compat", "_errors"},
     "_pallas": {"jax", "_call", "_callbacks", "_codegen", "_compat", "_errors", "_kernels", "_module", "_toolchain"},
+    "_programs": {
+        "jax",
+        "_call",
+        "_callbacks",
+        "_codegen",
+        "_compat",
+        "_errors",
+        "_kernels",
+        "_module",
+        "_native",
+        "_pallas",
+    },
     "_checks": {"jax", "_call", "_compat", "_errors"},
     "_derivatives": {"jax", "_compat", "_errors", "_keywords"},
 }
@@ -40,7 +52,7 @@ def imports(path):
 def test_python_folders(folder):
     names = [name for path in (PACKAGE / folder).rglob("*.py") for name in imports(path) if name.startswith("jax")]
     used = {name.split(".")[1] if name.startswith("jaxsplice.") else "jax" for name in names}
-    assert used - {folder} == PYTHON[folder]
+    assert used - {folder, "_once"} == PYTHON[folder]
 
 
 def test_only_compat_imports_jax_internals():

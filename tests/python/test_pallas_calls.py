@@ -320,7 +320,7 @@ def test_debug_print(capsys):
 
 
 def tasks_in(text):
-    return int(re.search(r"run_tasks\(context, int64_t\((\d+)\)", text)[1])
+    return int(re.search(r"tasks\((?:context|0), int64_t\((\d+)\)", text)[1])
 
 
 @pytest.mark.parametrize(

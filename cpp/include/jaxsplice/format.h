@@ -12,7 +12,9 @@ namespace jaxsplice::format {
 
 inline constexpr char kMagic[8] = {'J', 'X', 'S', 'P', 'L', 'I', 'C', 'E'};
 inline constexpr uint32_t kVersion = 1;
-inline constexpr uint32_t kKnownFeatures = 0;
+// Set by a module that has thunks from kSwitch to kOverlap, or a callback of kind kHandler.
+inline constexpr uint32_t kFeaturePrograms = 1;
+inline constexpr uint32_t kKnownFeatures = kFeaturePrograms;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -20,7 +22,8 @@ inline constexpr uint32_t kMaxSections = 64;
 inline constexpr uint32_t kMaxRecords = 1u << 22;  // buffers, slices, thunks, images, callbacks
 inline constexpr uint32_t kMaxRank = 32;           // batch dimensions included
 inline constexpr uint32_t kMaxVariables = 64;
-inline constexpr uint32_t kMaxDepth = 64;  // of nested thunks
+inline constexpr uint32_t kMaxDepth = 64;     // of nested thunks
+inline constexpr uint32_t kMaxInFlight = 32;  // background children of one kOverlap
 
 struct Header {
   char magic[8];
@@ -103,6 +106,13 @@ enum class ThunkKind : uint32_t {
   kFill = 5,      // repeats the element in `payload` over one slice
   kTry = 6,       // runs one child, and writes its failure's message, or zeros, to one slice
   kRaise = 7,     // fails with the message in one slice, if any; `entry` is 1 if that is an effect
+  // Runs one child, chosen by a scalar slice. A bool chooses the first of two if it is true. An
+  // int32 that is out of range chooses the last.
+  kSwitch = 8,
+  kWhile = 9,  // runs its first child, and then while a scalar bool slice is true, both in turn
+  // Starts its children in order. `payload` has a uint32 deadline for each: the index of the child
+  // before which it must have finished. Unless that is the next one, it runs in the background.
+  kOverlap = 10,
 };
 
 // Thunks form a tree. Children stand before their parent, and the last thunk is the root.
@@ -125,8 +135,9 @@ struct Image {
 };
 
 enum class CallbackKind : uint32_t {
-  kLive = 1,   // `key` identifies an object of the process that made the module
-  kNamed = 2,  // `key` is a registered name, and `data` says how to call it
+  kLive = 1,     // `key` identifies an object of the process that made the module
+  kNamed = 2,    // `key` is a registered name, and `data` says how to call it
+  kHandler = 3,  // `key` names an XLA FFI handler, and `data` holds its attributes
 };
 
 // The call must run even if nothing uses its results.

@@ -8,13 +8,13 @@ class CopyThunk final : public Thunk {
   explicit CopyThunk(const Operand* operands) : operands_(operands) {}
 
   bool run(Execution& execution) const override {
-    const Array from = operands_[0].in(execution), to = operands_[1].in(execution);
-    const size_t bytes = from.bytes();
-    if (bytes != to.bytes()) {
-      return execution.error.fail("cannot copy ", from.type(), " to ", to.type(),
-                                  ": their sizes differ");
+    const Operand &from = operands_[0], &to = operands_[1];
+    const size_t bytes = from.bytes_in(execution);
+    if (bytes != to.bytes_in(execution)) {
+      return execution.error.fail("cannot copy ", from.in(execution).type(), " to ",
+                                  to.in(execution).type(), ": their sizes differ");
     }
-    if (bytes != 0) __builtin_memmove(to.data, from.data, bytes);
+    if (bytes != 0) __builtin_memmove(to.address(execution), from.address(execution), bytes);
     return true;
   }
 
@@ -30,7 +30,7 @@ const Thunk* lower_copy(const ThunkSource& source) {
     return source.refuse("is a copy, so it must read one slice and write a second");
   }
   const bool fixed = !operands[0].whole && !operands[1].whole;
-  if (fixed && operands[0].fixed.bytes() != operands[1].fixed.bytes()) {
+  if (fixed && operands[0].bytes != operands[1].bytes) {
     return source.refuse("copies between slices of different sizes");
   }
   return source.make<CopyThunk>(operands.data);

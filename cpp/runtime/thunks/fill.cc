@@ -10,8 +10,8 @@ class FillThunk final : public Thunk {
   FillThunk(const Operand* target, Text element) : target_(target), element_(element) {}
 
   bool run(Execution& execution) const override {
-    const Array to = target_->in(execution);
-    fill(static_cast<char*>(to.data), element_.data, element_.size, to.bytes() / element_.size);
+    const size_t count = target_->bytes_in(execution) >> __builtin_ctzl(element_.size);
+    fill(target_->address(execution), element_.data, element_.size, count);
     return true;
   }
 

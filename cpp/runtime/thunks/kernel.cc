@@ -15,17 +15,40 @@ constexpr uint32_t kSamplePeriod = 64;
 // Chunks of a dense loop hold whole vectors and cache lines.
 constexpr int64_t kDenseGrain = 64;
 
+// A call whose shapes are fixed, and which one run of the loop computes. It lacks only addresses.
+struct Plan {
+  const jaxsplice_arg* args;  // null if there is no such plan
+  int64_t size;
+};
+
 class KernelThunk final : public Thunk {
  public:
-  explicit KernelThunk(KernelCall call) : call_(call) {}
+  KernelThunk(KernelCall call, Plan plan) : call_(call), plan_(plan) {}
 
   bool run(Execution& execution) const override {
+    const uint32_t cost = __atomic_load_n(&cost_, __ATOMIC_RELAXED);
+    const bool untimed = cost < kSampleNanoseconds && !sample_due();
+    if (plan_.args == nullptr || !(untimed || plan_.size == 1)) {
+      return run_batch(execution, cost, untimed);
+    }
+    jaxsplice_arg args[JAXSPLICE_MAX_PARAMS];
+    for (uint32_t i = 0; i < call_.overload->num_params; ++i) {
+      args[i] = {call_.operands[i].address(execution), plan_.args[i].dims, plan_.args[i].stride};
+    }
+    KernelRun run = {call_.name, execution};
+    KernelContext context(run);
+    call_.overload->loop(&context, args, plan_.size);
+    return run.failed == 0;
+  }
+
+ private:
+  __attribute__((noinline)) bool run_batch(Execution& execution, uint32_t cost,
+                                           bool untimed) const {
     Batch batch(call_);
-    if (!batch.plan(execution)) return false;
+    if (!batch.plan(execution.buffers, execution.error)) return false;
     if (batch.size() == 0) return true;
     KernelRun run = {call_.name, execution};
-    const uint32_t cost = __atomic_load_n(&cost_, __ATOMIC_RELAXED);
-    if (batch.size() == 1 || (cost < kSampleNanoseconds && !sample_due())) {
+    if (batch.size() == 1 || untimed) {
       KernelContext context(run);
       batch.run(&context, 0, batch.size());
     } else {
@@ -37,7 +60,6 @@ class KernelThunk final : public Thunk {
     return run.failed == 0;
   }
 
- private:
   // Concurrent calls may lose a count, which is cheaper than a locked increment and harmless.
   bool sample_due() const {
     const uint32_t calls = __atomic_load_n(&calls_, __ATOMIC_RELAXED) + 1;
@@ -79,6 +101,7 @@ class KernelThunk final : public Thunk {
   }
 
   KernelCall call_;
+  Plan plan_;
   mutable uint32_t cost_ = kUnknownCost;  // of the latest timed call, in nanoseconds
   mutable uint32_t calls_ = 0;
 };
@@ -101,6 +124,49 @@ bool suits(const jaxsplice_param& param, const Operand& operand, bool is_attribu
          (type.bytes() > 0 && static_cast<const char*>(type.data)[type.bytes() - 1] == '\0');
 }
 
+// Marks the operands that a dense loop overwrites. False if slices overlap in any other way.
+bool find_overwritten(KernelCall& call) {
+  for (uint32_t w = 0; w < call.num_arrays; ++w) {
+    const Operand& result = call.operands[w];
+    for (uint32_t i = 0; result.written && i < call.num_arrays; ++i) {
+      const Operand& other = call.operands[i];
+      if (i == w || other.buffer != result.buffer) continue;
+      if (result.whole) return false;
+      if (other.bytes == 0 || result.bytes == 0 || other.offset >= result.offset + result.bytes ||
+          result.offset >= other.offset + other.bytes) {
+        continue;
+      }
+      if (other.written || !(call.overload->flags & JAXSPLICE_OVERLOAD_DENSE) ||
+          other.offset != result.offset || other.bytes != result.bytes ||
+          !other.fixed.has_shape(result.fixed.dims, result.fixed.rank)) {
+        return false;
+      }
+      call.overwritten |= uint64_t{1} << i;
+    }
+  }
+  return true;
+}
+
+// False if fixed shapes do not fit each other.
+bool make_plan(const ThunkSource& source, const KernelCall& call, Plan& plan) {
+  Operand placed[JAXSPLICE_MAX_PARAMS];
+  for (uint32_t i = 0; i < source.operands.count; ++i) {
+    if (source.operands[i].whole) return true;
+    placed[i] = source.operands[i];
+    placed[i].buffer = format::kNone;
+  }
+  KernelCall trial = call;
+  trial.operands = placed;
+  Batch batch(trial);
+  if (!batch.plan(nullptr, source.error)) return false;
+  if (!batch.is_plain() || batch.size() == 0) return true;
+  const size_t bytes = source.operands.count * sizeof(jaxsplice_arg);
+  if (void* args = source.linker.allocate(bytes)) {
+    plan = {static_cast<jaxsplice_arg*>(__builtin_memcpy(args, batch.args(), bytes)), batch.size()};
+  }
+  return true;
+}
+
 }  // namespace
 
 const Thunk* lower_kernel(const ThunkSource& source) {
@@ -119,8 +185,9 @@ const Thunk* lower_kernel(const ThunkSource& source) {
       kernel->num_attributes > overload.num_params) {
     return source.refuse("passes '", name, "' the wrong number of slices");
   }
-  KernelCall call = {kernel->name, &overload, source.operands.data,
-                     overload.num_params - kernel->num_attributes, format::kNone};
+  KernelCall call = {kernel->name,         &overload,
+                     source.operands.data, overload.num_params - kernel->num_attributes,
+                     format::kNone,        0};
   for (uint32_t i = 0; i < overload.num_params; ++i) {
     if (!suits(overload.params[i], source.operands[i], i >= call.num_arrays)) {
       return source.refuse("passes '", name, "' a slice that does not suit parameter ", i);
@@ -128,7 +195,9 @@ const Thunk* lower_kernel(const ThunkSource& source) {
     if (source.operands[i].written) call.result = i;
   }
   if (call.result == format::kNone) return source.refuse("calls '", name, "' with no result");
-  return source.make<KernelThunk>(call);
+  if (!find_overwritten(call)) return source.refuse("passes '", name, "' slices that overlap");
+  Plan plan = {};
+  return make_plan(source, call, plan) ? source.make<KernelThunk>(call, plan) : nullptr;
 }
 
 }  // namespace jaxsplice::runtime

@@ -20,6 +20,10 @@ class Op(abc.ABC):
         return None
 
     @property
+    def effects(self) -> set[Effect]:
+        return {self.effect} if self.effect else set()
+
+    @property
     def needs_devices(self) -> bool:
         """Whether lowering depends on which devices the program runs on."""
         return False

@@ -21,7 +21,7 @@ def bind(op: Op, *operands: Any) -> Sequence[Any]:
 
 
 def _abstract_eval(*avals: _compat.Aval, op: Op) -> tuple[Sequence[_compat.Aval], set[_compat.Effect]]:
-    return op.result_avals(avals), {op.effect} if op.effect else set()
+    return op.result_avals(avals), op.effects
 
 
 def _lower_elsewhere(ctx: _compat.LoweringContext, *operands: Any, op: Op) -> NoReturn:

@@ -1,13 +1,13 @@
 """Makes the handlers known to XLA."""
 
 import re
-import threading
 from pathlib import Path
 
 import jax
 
 from .. import _native
 from .._errors import Error
+from .._once import once
 
 TARGET = "jaxsplice.module"
 # XLA ties a partitioner to a name, and this one would mistreat a call without batch axes.
@@ -26,19 +26,8 @@ def check_ffi_version() -> None:
         )
 
 
-_lock = threading.Lock()
-_registered = False
-
-
+@once
 def register() -> None:
-    global _registered
-    with _lock:
-        if not _registered:
-            _register()
-            _registered = True
-
-
-def _register() -> None:
     check_ffi_version()
     # Before the CPU backend starts, JAX queues registrations, and replays targets before their types.
     jax.devices("cpu")

@@ -42,7 +42,8 @@ class Adapter:
         self._convention = convention
         self.dtypes = tuple(leaf.host_dtype for leaf in (*convention.argument_leaves, *convention.result_leaves))
         self.lent_type = loans.Buffer if convention.style == "buffer" else None
-        self.function = _lending(fn, convention) if self.lent_type else _flat(fn, convention)
+        fit = {"buffer": _lending, "update": _updating}.get(convention.style, _flat)
+        self.function = fit(fn, convention)
         self.flatten: Callable[[Any], Sequence[Any]] | None = convention.results.flatten_up_to
         if convention.style == "debug" or any(leaf.needs_python for leaf in convention.result_leaves):
             self.flatten = _no_leaves
@@ -114,6 +115,21 @@ def _lending(fn: Callable[..., Any], convention: Convention) -> Callable[..., An
     def call(*arrays: Any) -> Any:
         args, kwargs = convention.arguments.unflatten(arrays[count:])
         return fn(context, convention.results.unflatten(arrays[:count]), *args, **kwargs)
+
+    return call
+
+
+def _updating(fn: Callable[..., Any], convention: Convention) -> Callable[..., Any]:
+    read_only = [k for k in range(len(convention.argument_leaves)) if k not in convention.updated]
+
+    def call(*arrays: Any) -> Any:
+        for k in read_only:
+            arrays[k].flags.writeable = False
+        returned = fn(*arrays)
+        for item in returned if isinstance(returned, tuple | list) else [returned]:
+            if isinstance(item, np.ndarray | np.number | jax.Array) and not any(item is array for array in arrays):
+                raise TypeError("it returned an array, which goes nowhere. Write into an argument, as in x[...] = ...")
+        return tuple(arrays[k] for k in convention.updated)
 
     return call
 

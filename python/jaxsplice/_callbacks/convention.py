@@ -11,7 +11,8 @@ from .leaves import Leaf
 
 # "copy": it returns its results. "gufunc": the same, and floats of another width are rounded.
 # "debug": what it returns is ignored. "buffer": it writes its results into lent memory.
-Style = Literal["copy", "gufunc", "debug", "buffer"]
+# "update": it changes the arguments at the places in `updated`, which become its results.
+Style = Literal["copy", "gufunc", "debug", "buffer", "update"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Convention:
     results: Any  # the tree of the results
     result_leaves: tuple[Leaf, ...]
     x64: bool
+    updated: tuple[int, ...] = ()
 
     @property
     def is_positional(self) -> bool:
@@ -31,7 +33,8 @@ class Convention:
         """Raises TypeError if a tree holds anything but tuples, lists, None and dicts with plain keys."""
         arguments = _encode(self.arguments, iter(self.argument_leaves))
         results = _encode(self.results, iter(self.result_leaves))
-        return json.dumps({"style": self.style, "arguments": arguments, "results": results, "x64": self.x64}).encode()
+        fields = {"style": self.style, "arguments": arguments, "results": results, "x64": self.x64}
+        return json.dumps(fields | ({"updated": self.updated} if self.updated else {})).encode()
 
     @staticmethod
     def from_json(data: bytes) -> "Convention":
@@ -39,7 +42,13 @@ class Convention:
         argument_leaves, arguments = jax.tree.flatten(_decode(fields["arguments"]))
         result_leaves, results = jax.tree.flatten(_decode(fields["results"]))
         return Convention(
-            fields["style"], arguments, tuple(argument_leaves), results, tuple(result_leaves), fields["x64"]
+            fields["style"],
+            arguments,
+            tuple(argument_leaves),
+            results,
+            tuple(result_leaves),
+            fields["x64"],
+            tuple(fields.get("updated", ())),
         )
 
 

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 
 from .. import _call, _compat
 from . import eager, partitioning, references, tracing
-from .adapter import Adapter, name_of
+from .adapter import name_of
 from .op import CallbackOp
 
 # Up to this size vmap unrolls, as JAX's does at any size. A loop compiles faster, but is compiled even eagerly.
@@ -53,7 +53,7 @@ class DebugOp(CallbackOp):
 
     def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any]:
         if all(x.is_fully_addressable for x in operands if isinstance(x, jax.Array)):
-            return eager.call_directly(self, Adapter(self.name, self.fn.value, self.convention), operands)
+            return eager.call_directly(self, operands)
         return eager.call_compiled(self, operands)
 
 

@@ -16,8 +16,9 @@ def is_on_one_device(operands: Sequence[Any]) -> bool:
     return len(devices) <= 1 and not _compat.has_mesh()
 
 
-def call_directly(op: _call.Op, adapter: Adapter, operands: Sequence[Any]) -> list[Any]:
-    """Behaves as the compiled call does, for operands on one device."""
+def call_directly(op: Any, operands: Sequence[Any]) -> list[Any]:
+    """Behaves as the compiled call does, for operands on one device. `op` has a `fn` and a `convention`."""
+    adapter = Adapter(op.name, op.fn.value, op.convention)
     avals = [jax.typeof(x) for x in operands]
     declared = op.result_avals(avals)
     arrays = [

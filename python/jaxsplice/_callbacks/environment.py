@@ -10,12 +10,13 @@ from typing import Any
 import jax
 
 from .. import _compat, _native
+from .._once import once
 
-_lock = threading.Lock()
 _device: Any = None
 channels: weakref.WeakSet[_native.Channel] = weakref.WeakSet()
 
 
+@once
 def prepare() -> None:
     """Makes a private, synchronous device the default one inside callbacks.
 
@@ -23,10 +24,8 @@ def prepare() -> None:
     part of, and deadlock once the caller has filled that queue.
     """
     global _device
-    with _lock:
-        if _device is None:
-            (_device,) = _compat.make_private_devices(1)
-            _native.set_callback_options(_compat.callback_options(_device))
+    (_device,) = _compat.make_private_devices(1)
+    _native.set_callback_options(_compat.callback_options(_device))
 
 
 def host_device() -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .. import _call, _compat, _keywords, _module
 from .._module import Slice
 from . import eager, references, tracing
-from .adapter import Adapter, name_of
+from .adapter import name_of
 from .convention import Convention
 from .leaves import Leaf
 from .op import Identity
@@ -28,7 +28,7 @@ class HostOp(_call.GufuncOp):
 
     def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any]:
         if eager.is_on_one_device(operands):
-            return eager.call_directly(self, Adapter(self.name, self.fn.value, self.convention), operands)
+            return eager.call_directly(self, operands)
         return eager.call_compiled(self, operands)
 
 

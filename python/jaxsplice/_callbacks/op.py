@@ -14,7 +14,6 @@ from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
 from .._module import Buffer, Slice
 from . import eager, ordering, references
-from .adapter import Adapter
 from .convention import Convention
 
 VMAP_METHODS = ("sequential", "sequential_unrolled", "expand_dims", "broadcast_all", "legacy_vectorized")
@@ -92,7 +91,7 @@ class CallbackOp(_call.Op):
 
     def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any]:
         if self.sharding is None and self.convention.style != "buffer" and eager.is_on_one_device(operands):
-            return eager.call_directly(self, Adapter(self.name, self.fn.value, self.convention), operands)
+            return eager.call_directly(self, operands)
         return eager.call_compiled(self, operands)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from .. import _call, _compat
+from .._once import once
 
 
 class Mark(enum.Enum):
@@ -28,20 +29,15 @@ class _Latest(threading.local):
 
 
 _latest = _Latest()
-_lock = threading.Lock()
-_installed = False
 
 
+@once
 def install() -> None:
     """Called on tracing an operation with an effect, so that other programs run in an untouched JAX."""
-    global _installed
-    with _lock:
-        if not _installed:
-            _compat.watch_effectful_runs(_before, _after)
-            _compat.clear_tokens_after_failed_barrier()
-            _compat.inline_token_only_calls(lambda keepalive: bool(_marks(keepalive)))
-            _compat.keep_in_scans(lambda eqn: bool(eqn.effects) and isinstance(eqn.params.get("op"), _call.Op))
-            _installed = True
+    _compat.watch_effectful_runs(_before, _after)
+    _compat.clear_tokens_after_failed_barrier()
+    _compat.inline_token_only_calls(lambda keepalive: bool(_marks(keepalive)))
+    _compat.keep_in_scans(lambda eqn: bool(eqn.effects) and isinstance(eqn.params.get("op"), _call.Op))
 
 
 def _marks(keepalive: Any) -> set[Mark]:

@@ -77,4 +77,4 @@ def _resolve(key: bytes, convention: bytes) -> Adapter:
     return Adapter(name, _registered[name], Convention.from_json(convention))
 
 
-_native.set_name_resolver(_resolve)
+_native.set_resolver(_module.CallbackKind.NAMED, _resolve)

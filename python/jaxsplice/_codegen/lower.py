@@ -39,11 +39,19 @@ def rule(names: str, group: str, fuses: bool = False) -> Callable[[Callable[...,
     return register
 
 
-def unsupported(b: Builder, what: str) -> UnsupportedError:
-    return UnsupportedError(
+class UncompilableError(UnsupportedError):
+    """`obstacle` names the thing and its place, for a caller that has another remedy."""
+
+    obstacle: str
+
+
+def unsupported(b: Builder, what: str) -> UncompilableError:
+    error = UncompilableError(
         f"jaxsplice cannot compile {what} for the CPU, at {b.location}. Write it with other operations, or "
         "pass interpret=True"
     )
+    error.obstacle = f"{what.removesuffix(',')}, at {b.location}"
+    return error
 
 
 def check_dtype(b: Builder, aval: Any) -> None:
@@ -103,9 +111,8 @@ def _forks(jaxpr: Any) -> set[Any]:
     """The variables that more than one statement would compute. Results of one shape count as one."""
     sinks: dict[Any, set[Any]] = {v: {v.aval.shape} for v in jaxpr.outvars if not isinstance(v, Literal)}
     for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
-        found = RULES.get(eqn.primitive.name)
         targets = {i}
-        if found and _fuses(eqn):
+        if _fuses(eqn):
             reached = [sinks.get(v, set()) for v in eqn.outvars]
             targets = set().union(*(those if len(those) <= 1 else {i} for those in reached))
         for v in eqn.invars:

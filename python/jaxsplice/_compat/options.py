@@ -3,8 +3,9 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core, mesh, shard_map
-from jaxlib import xla_client
+from jaxlib import lapack, xla_client
 
 
 def in_eager_shard_map() -> bool:
@@ -42,3 +43,10 @@ def dtype_promotion() -> str:
 
 def has_mesh() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
+
+
+def ffi_handler(name: str, platform: str) -> Any:
+    """Capsules by stage, if an FFI handler has the name."""
+    if name.startswith(("lapack_", "blas_")):  # these call through pointers that JAX fills in on first use
+        lapack.prepare_lapack_call("getrf_ffi", np.float32)
+    return xla_client.custom_call_targets({"cpu": "Host", "cuda": "CUDA"}[platform]).get(name)

@@ -1,6 +1,6 @@
 """C++ kernels as JAX operations."""
 
-from .kernel import Kernel
-from .library import Library, open_image
+from .kernel import Kernel, KernelOp
+from .library import Library, build_image, open_image, recipes
 
-__all__ = ["Kernel", "Library", "open_image"]
+__all__ = ["Kernel", "KernelOp", "Library", "build_image", "open_image", "recipes"]

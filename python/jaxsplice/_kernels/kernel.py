@@ -75,15 +75,21 @@ class Kernel:
             _compat.x64_enabled(),
             _compat.dtype_promotion(),
         )
+        op = self._op(overload, keywords)
+        converted = [_convert(name, i, operands[i], types[i], dtype) for i, dtype in enumerate(overload.operands)]
+        results = _call.bind(op, *converted)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _op(self, overload: Overload, keywords: dict[str, Any]) -> KernelOp:
+        name, signature = self.__name__, self._signature
         encoded = tuple(
             attributes.encode(f"the attribute {key} of {name}", keywords[key], param)
             for key, param in zip(signature.attributes, overload.attributes, strict=True)
         )
         sizes = signature.keyword_sizes(name, keywords)
-        op = KernelOp(name, signature, sizes, overload.results, overload.in_place, self._image, overload.index, encoded)
-        converted = [_convert(name, i, operands[i], types[i], dtype) for i, dtype in enumerate(overload.operands)]
-        results = _call.bind(op, *converted)
-        return results[0] if len(results) == 1 else tuple(results)
+        return KernelOp(
+            name, signature, sizes, overload.results, overload.in_place, self._image, overload.index, encoded
+        )
 
     def _check_keywords(self, keywords: dict[str, Any]) -> None:
         signature = self._signature

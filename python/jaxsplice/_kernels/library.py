@@ -9,6 +9,9 @@ from .._errors import LoadError
 from .kernel import Kernel
 from .overload import Kind, Overload, Param, match
 
+# By an image's digest: how it was built, so that it can be built again for another CPU.
+recipes: dict[bytes, _toolchain.Recipe] = {}
+
 
 class Library:
     """The kernels of one build: `lib.name` or `lib["name"]`. Iterating gives their names."""
@@ -35,6 +38,12 @@ class Library:
 
     def __missing(self, name: str) -> str:
         return f"the library has no kernel {name!r}; it has {', '.join(self)}"
+
+
+def build_image(recipe: _toolchain.Recipe, what: str) -> tuple[_module.Image, Library]:
+    image, library = open_image(_toolchain.build(recipe), what)
+    recipes[image.digest] = recipe
+    return image, library
 
 
 def open_image(data: bytes, what: str, path: Path | None = None) -> tuple[_module.Image, Library]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -59,6 +60,7 @@ class Image:
 class CallbackKind(enum.IntEnum):
     LIVE = 1
     NAMED = 2
+    HANDLER = 3
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,45 @@ class Raise:
     has_effect: bool
 
 
-Thunk = Sequence | Launch | Call | Copy | Fill | Try | Raise
+@dataclass(frozen=True)
+class Switch:
+    index: Slice
+    branches: tuple[Thunk, ...]
+
+
+@dataclass(frozen=True)
+class While:
+    flag: Slice
+    test: Thunk
+    body: Thunk
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Each step has finished before the one whose index is its deadline starts."""
+
+    steps: tuple[Thunk, ...]
+    deadlines: tuple[int, ...]
+
+
+Thunk = Sequence | Launch | Call | Copy | Fill | Try | Raise | Switch | While | Overlap
+
+
+def children(thunk: Thunk) -> tuple[Thunk, ...]:
+    match thunk:
+        case Sequence(steps) | Overlap(steps) | Switch(_, steps):
+            return steps
+        case Try(body):
+            return (body,)
+        case While(_, test, body):
+            return test, body
+    return ()
+
+
+def walk(thunk: Thunk) -> Iterator[Thunk]:
+    yield thunk
+    for child in children(thunk):
+        yield from walk(child)
 
 
 @dataclass(frozen=True)
@@ -138,15 +178,11 @@ class Module:
 
     @property
     def has_effect(self) -> bool:
-        return _has_effect(self.root)
+        return any(map(_has_effect, walk(self.root)))
 
 
 def _has_effect(thunk: Thunk) -> bool:
     match thunk:
-        case Sequence(steps):
-            return any(map(_has_effect, steps))
-        case Try(body):
-            return _has_effect(body)
         case Call(Callback(has_effect=has_effect)) | Raise(has_effect=has_effect):
             return has_effect
     return False

@@ -17,12 +17,15 @@ from .model import (
     Image,
     Launch,
     Module,
+    Overlap,
     Raise,
     Sequence,
     Slice,
+    Switch,
     Thunk,
     Try,
     Variable,
+    While,
 )
 from .records import Role, Section, ThunkKind
 
@@ -47,8 +50,8 @@ def _sections(data: bytes) -> dict[Section, bytes]:
         raise ValueError(f"it has {len(data)} bytes, where its header says {size}")
     if version == 0 or checksum != zlib.crc32(data[records.CHECKED_FROM :]):
         raise ValueError("its checksum does not match")
-    if features:
-        raise LoadError(f"the module needs features that this jaxsplice lacks (bits {features}). Upgrade jaxsplice")
+    if unknown := features & ~records.KNOWN_FEATURES:
+        raise LoadError(f"the module needs features that this jaxsplice lacks (bits {unknown}). Upgrade jaxsplice")
     sections = dict.fromkeys(Section, b"")
     for i in range(count):
         kind, width, offset, length = records.SECTION.unpack_from(data, records.HEADER.size + i * records.SECTION.size)
@@ -141,3 +144,11 @@ class _Reader:
                 return Try(children[0][0], slices[0]), depth
             case ThunkKind.RAISE:
                 return Raise(slices[0], bool(entry)), depth
+            case ThunkKind.SWITCH:
+                return Switch(slices[0], tuple(child for child, _ in children)), depth
+            case ThunkKind.WHILE:
+                return While(slices[0], children[0][0], children[1][0]), depth
+            case ThunkKind.OVERLAP:
+                return Overlap(
+                    tuple(child for child, _ in children), struct.unpack(f"<{len(children)}I", payload)
+                ), depth

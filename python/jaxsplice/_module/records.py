@@ -13,6 +13,11 @@ MAX_BYTES = 1 << 30
 MAX_RANK = 32
 MAX_VARIABLES = 64
 MAX_DEPTH = 64
+MAX_IN_FLIGHT = 32
+MAX_RECORDS = 1 << 22
+
+FEATURE_PROGRAMS = 1
+KNOWN_FEATURES = FEATURE_PROGRAMS
 
 HEADER = Struct("<8sIIIII4x")  # magic, version, checksum, features, size, sections
 SECTION = Struct("<IIII")  # kind, record size, offset, count
@@ -55,6 +60,9 @@ class ThunkKind(enum.IntEnum):
     FILL = 5
     TRY = 6
     RAISE = 7
+    SWITCH = 8
+    WHILE = 9
+    OVERLAP = 10
 
 
 BUFFER_BATCHED = 1

@@ -4,7 +4,25 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .model import Buffer, Call, Copy, Dim, Fill, Image, Launch, Module, Raise, Sequence, Slice, Thunk, Try, Variable
+from .model import (
+    Buffer,
+    Call,
+    Copy,
+    Dim,
+    Fill,
+    Image,
+    Launch,
+    Module,
+    Overlap,
+    Raise,
+    Sequence,
+    Slice,
+    Switch,
+    Thunk,
+    Try,
+    Variable,
+    While,
+)
 
 
 def to_text(module: Module) -> str:
@@ -53,9 +71,9 @@ class _Printer:
         return self._names.setdefault(buffer, f"const{len(self._names) - self._num_arrays}")
 
     def _slice(self, piece: Slice) -> str:
-        if piece.part is None:
+        if piece.part in (None, (piece.buffer.dtype, piece.buffer.dims, 0)):
             return self._name(piece.buffer)
-        dtype, dims, offset = piece.part
+        dtype, dims, offset = piece.part  # type: ignore[misc]
         return f"{self._name(piece.buffer)}+{offset} as {_type(dtype, dims)}"
 
     def _arguments(self, slices: tuple[Slice, ...]) -> str:
@@ -84,3 +102,16 @@ class _Printer:
                 yield from _indented(self.thunk(body))
             case Raise(message):
                 yield f"raise any message in {self._slice(message)}"
+            case Switch(index, branches):
+                yield f"switch on {self._slice(index)}"
+                for branch in branches:
+                    yield from _indented(self.thunk(branch))
+            case While(flag, test, body):
+                yield f"while {self._slice(flag)}, after the first of these"
+                yield from _indented([*self.thunk(test), *self.thunk(body)])
+            case Overlap(steps, deadlines):
+                yield "overlap"
+                for i, (step, deadline) in enumerate(zip(steps, deadlines, strict=True)):
+                    head, *rest = self.thunk(step)
+                    when = f"in the background, until before {deadline}: " * (deadline > i + 1)
+                    yield from _indented([f"{i}: {when}{head}", *rest])

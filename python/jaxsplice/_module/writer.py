@@ -1,5 +1,6 @@
 """Serializes a module. Equal modules give equal bytes."""
 
+import struct
 import zlib
 from collections.abc import Iterable
 
@@ -9,22 +10,29 @@ from .model import (
     Buffer,
     Call,
     Callback,
+    CallbackKind,
     Copy,
     Dim,
     Fill,
     Image,
     Launch,
     Module,
+    Overlap,
     Raise,
     Sequence,
     Slice,
+    Switch,
     Thunk,
     Try,
     Variable,
+    While,
+    children,
 )
 from .records import Role, Section, ThunkKind
 
 Range = tuple[int, int]
+_FEATURES = dict.fromkeys([ThunkKind.SWITCH, ThunkKind.WHILE, ThunkKind.OVERLAP], records.FEATURE_PROGRAMS)
+_CALLBACK_FEATURES = {CallbackKind.HANDLER: records.FEATURE_PROGRAMS}
 
 
 def write(module: Module) -> bytes:
@@ -49,6 +57,7 @@ class _Writer:
         self._buffers: dict[Buffer, int] = {}
         self._images: dict[bytes, int] = {}
         self._callbacks: dict[Callback, int] = {}
+        self._features = 0
         self._blobs: dict[bytes, Range] = {}
 
     def _count(self, section: Section) -> int:
@@ -118,6 +127,7 @@ class _Writer:
 
     def _callback(self, callback: Callback) -> int:
         if callback not in self._callbacks:
+            self._features |= _CALLBACK_FEATURES.get(callback.kind, 0)
             self._callbacks[callback] = self._append(
                 Section.CALLBACKS,
                 callback.kind,
@@ -130,11 +140,11 @@ class _Writer:
     def add_thunk(self, thunk: Thunk) -> int:
         target = entry = 0
         slices: tuple[Slice, ...] = ()
-        children: list[int] = []
+        indices = [self.add_thunk(child) for child in children(thunk)]
         payload = b""
         match thunk:
-            case Sequence(steps):
-                kind, children = ThunkKind.SEQUENCE, [self.add_thunk(step) for step in steps]
+            case Sequence():
+                kind = ThunkKind.SEQUENCE
             case Launch(image, name, entry, slices):
                 kind, target, payload = ThunkKind.KERNEL, self._image(image), name.encode()
             case Call(callback, slices):
@@ -143,14 +153,21 @@ class _Writer:
                 kind, slices = ThunkKind.COPY, (source, destination)
             case Fill(destination, payload):
                 kind, slices = ThunkKind.FILL, (destination,)
-            case Try(body, message):
-                kind, children, slices = ThunkKind.TRY, [self.add_thunk(body)], (message,)
+            case Try(_, message):
+                kind, slices = ThunkKind.TRY, (message,)
             case Raise(message, entry):
                 kind, slices = ThunkKind.RAISE, (message,)
+            case Switch(index):
+                kind, slices = ThunkKind.SWITCH, (index,)
+            case While(flag):
+                kind, slices = ThunkKind.WHILE, (flag,)
+            case Overlap(_, deadlines):
+                kind, payload = ThunkKind.OVERLAP, struct.pack(f"<{len(deadlines)}I", *deadlines)
+        self._features |= _FEATURES.get(kind, 0)
         first = self._count(Section.SLICES)
         for piece in slices:
             self._slice(piece)
-        ranges = (first, len(slices), *self._words(children), *self._bytes(payload))
+        ranges = (first, len(slices), *self._words(indices), *self._bytes(payload))
         return self._append(Section.THUNKS, kind, target, entry, *ranges)
 
     def finish(self) -> bytes:
@@ -161,7 +178,7 @@ class _Writer:
             records.SECTION.pack_into(data, records.HEADER.size + i * records.SECTION.size, *entry)
             data += body
         _check_size(len(data))
-        layout = (0, len(data), len(Section))
+        layout = (self._features, len(data), len(Section))
         records.HEADER.pack_into(data, 0, records.MAGIC, records.VERSION, 0, *layout)
         checksum = zlib.crc32(memoryview(data)[records.CHECKED_FROM :])
         records.HEADER.pack_into(data, 0, records.MAGIC, records.VERSION, checksum, *layout)

@@ -17,6 +17,7 @@ from .._codegen.passes import cost
 from .._codegen.passes.dead_code import remove_dead_code
 from .._codegen.rules.indexing import all_of
 from .._codegen.rules.refs import allocate
+from .._codegen.source import Tasks
 from .._codegen.tile import Ref, uniform
 from .blocks import Array, Block
 from .independence import axes_without_carry, is_independent
@@ -28,18 +29,21 @@ _THREADED_COST = 400_000
 
 @dataclass
 class Kernel:
-    """`body` runs once for each value of `task` below `num_tasks`, after `prologue` has run on that thread."""
-
     operands: list[Buffer]
     results: list[Buffer]
     constants: dict[Buffer, np.ndarray]
-    scratch: list[Buffer]
     log: Log
-    prologue: list[ir.Statement]
-    body: list[ir.Statement]
-    task: Expr
-    num_tasks: Expr
-    threaded: bool
+    tasks: Tasks
+
+    @property
+    def read(self) -> list[Buffer]:
+        return [buffer for buffer in (*self.operands, *self.constants) if buffer.fixed]
+
+    @property
+    def written(self) -> list[Buffer]:
+        """The results, the inputs that the kernel changes, and any log."""
+        changed = [buffer for buffer in self.operands if not buffer.fixed and buffer not in self.results]
+        return [*self.results, *changed, *[self.log.buffer] * bool(self.log)]
 
 
 def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence[str]) -> Kernel:
@@ -54,7 +58,8 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     b.on_debug = log.append
     skipped, num_scalars = mapping.num_dynamic_grid_bounds, mapping.num_index_operands
     num_inputs = len(avals) - skipped
-    written = {k for k, v in enumerate(jaxpr.invars) if _compat.uses_of(jaxpr, v)[1]}
+    uses = [_compat.uses_of(jaxpr, v) for v in jaxpr.invars]
+    written = {k for k, (_, writes) in enumerate(uses) if writes}
     aliases = dict(params["input_output_aliases"])
 
     def array(name: str, aval: Any, fixed: bool) -> Array:
@@ -84,9 +89,9 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     for k, (item, spec) in enumerate(
         zip([*inputs, *outputs][num_scalars:], mapping.block_mappings, strict=True), num_scalars
     ):
-        reads, writes = _compat.uses_of(jaxpr, jaxpr.invars[k])
+        reads, writes = uses[k]
         # An input block keeps its values while the output that it aliases is written.
-        overwritten = _compat.uses_of(jaxpr, jaxpr.invars[num_inputs + aliases[k]])[1] if k in aliases else []
+        overwritten = uses[num_inputs + aliases[k]][1] if k in aliases else []
         private = bool(reads and overwritten and not writes and reads[-1] >= overwritten[0])
         blocks[k] = Block(b, item, spec, indices, private)
 
@@ -121,7 +126,7 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     threaded = any(parallel) and cost.estimate(versions[0]) * steps > _THREADED_COST
     operands, results = ([item.buffer for item in side] for side in ([*bounds, *inputs], outputs))
     lasting = [ref.buffer for ref in scratch]
-    return Kernel(operands, results, b.constants, lasting, log, prologue, body, task, num_tasks, threaded)
+    return Kernel(operands, results, b.constants, log, Tasks(body, prologue, lasting, task, num_tasks, threaded))
 
 
 def _names(mapping: Any, axes: list[Expr], sizes: list[Expr]) -> dict[Any, tuple[Expr, Expr]]:

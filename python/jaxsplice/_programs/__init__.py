@@ -1,0 +1,1 @@
+"""Buffer programs: recording their steps, compiling JAX functions into more of them, and making modules."""

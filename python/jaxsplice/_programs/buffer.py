@@ -1,0 +1,102 @@
+"""What the body of a program sees of its memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from .memory import View
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_serials = itertools.count()
+
+
+class _Shaped:
+    def __init__(self, recorder: Recorder, view: View) -> None:
+        self._recorder, self._view, self._serial = recorder, view, next(_serials)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar buffer has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._view})"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "computing with a buffer's contents is unsupported in the body of a program, which can only copy them, as "
+            "in dst[...] = src[...]. Wrap array operations in thunks.call_jax, and pass it the buffers as arguments"
+        )
+
+    __array__ = __jax_array__ = __bool__ = __index__ = __float__ = __neg__ = __abs__ = __invert__ = astype = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
+    __floordiv__ = __mod__ = __matmul__ = __rmatmul__ = __and__ = __or__ = __xor__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+class Value(_Shaped):
+    """What `buffer[...]` held when it was read."""
+
+
+class Buffer(_Shaped):
+    """Memory in a program. `at[...]`, `reshape` and `bitcast` give contiguous views of it, as for a ref."""
+
+    @property
+    def at(self) -> _Indexer:
+        return _Indexer(self)
+
+    def reshape(self, *shape: Any) -> Buffer:
+        is_packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
+        return Buffer(self._recorder, self._view.reshape(shape[0] if is_packed else shape))
+
+    def bitcast(self, dtype: Any) -> Buffer:
+        return Buffer(self._recorder, self._view.bitcast(np.dtype(dtype)))
+
+    def __getitem__(self, key: Any) -> Value:
+        return self._current("reading a buffer that is not an argument").read(self._view.select(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        recorder, target = self._current("writing a buffer that is not an argument"), self._view.select(key)
+        if isinstance(value, bool | int | float | complex):
+            raise ValueError("a buffer cannot be assigned a number. Use thunks.memset, or assign inside call_jax")
+        source = recorder.view("the value", value)
+        if (source.shape, source.dtype) != (target.shape, target.dtype):
+            raise ValueError(f"cannot assign {source} to a buffer of {target}. Convert it inside call_jax")
+        recorder.copy(source, target)
+
+    def _current(self, what: str) -> Recorder:
+        from .recorder import current
+
+        recorder = current(what)
+        recorder.view("the buffer", self)
+        return recorder
+
+
+class _Indexer:
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+    def __getitem__(self, key: Any) -> Buffer:
+        return Buffer(self._buffer._recorder, self._buffer._view.select(key))

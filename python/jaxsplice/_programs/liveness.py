@@ -1,0 +1,90 @@
+"""Lays scratch out in one buffer. Variables share memory if they are never needed at the same time."""
+
+import bisect
+import heapq
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from . import steps
+from .memory import Var
+from .steps import Block
+
+ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class _Span:
+    first: int
+    last: int = 0
+
+
+@dataclass
+class _Life:
+    first: int
+    last: int
+    first_loops: tuple[_Span, ...]
+    last_loops: tuple[_Span, ...]
+    backgrounds: set[_Span] = field(default_factory=set)
+
+
+def lay_out(block: Block, scratch: Collection[Var], loops: int = 0) -> tuple[dict[Var, int], int]:
+    """Each variable's offset, and the size in bytes. The block itself stands inside so many `loops`."""
+    offsets: dict[Var, int] = {}
+    ending: list[tuple[int, int, int]] = []  # a heap of (last use, offset, end)
+    holes: list[tuple[int, int]] = []  # in order, and never adjacent
+    total = 0
+    for var, (first, last) in sorted(_lifetimes(block, scratch, loops).items(), key=lambda item: item[1][0]):
+        while ending and ending[0][0] < first:
+            _release(holes, *heapq.heappop(ending)[1:])
+        size = max(-(-var.whole.nbytes // ALIGNMENT), 1) * ALIGNMENT
+        k = next((k for k, (start, end) in enumerate(holes) if end - start >= size or end == total), None)
+        offset, end = (total, total) if k is None else holes.pop(k)
+        if offset + size < end:
+            _release(holes, offset + size, end)
+        offsets[var], total = offset, max(total, offset + size)
+        heapq.heappush(ending, (last, offset, offset + size))
+    return offsets, total
+
+
+def _release(holes: list[tuple[int, int]], start: int, end: int) -> None:
+    k = bisect.bisect(holes, (start, end))
+    if k < len(holes) and holes[k][0] == end:
+        end = holes.pop(k)[1]
+    if k > 0 and holes[k - 1][1] == start:
+        k -= 1
+        start = holes.pop(k)[0]
+    holes.insert(k, (start, end))
+
+
+def _lifetimes(block: Block, scratch: Collection[Var], outer_loops: int) -> dict[Var, tuple[int, int]]:
+    lives: dict[Var, _Life] = {}
+    started: dict[steps.Start, _Span] = {}
+    now = 0
+
+    def visit(body: Block, loops: tuple[_Span, ...], backgrounds: tuple[_Span, ...]) -> None:
+        nonlocal now
+        for action, uses, blocks in body:
+            span = _Span(now := now + 1)
+            inner = (*loops, span) if isinstance(action, steps.While) else loops
+            if isinstance(action, steps.Start):
+                started[action] = span
+            elif isinstance(action, steps.Wait):
+                started[action.start].last = now
+            # A loop reads its flag between its two blocks, so the flag is taken to be in use at both ends.
+            for end in range(1 + isinstance(action, steps.While)):
+                for var in (view.var for view, _ in uses if view.var in scratch):
+                    life = lives.setdefault(var, _Life(now, now, inner, inner))
+                    life.last, life.last_loops = now, inner
+                    life.backgrounds.update(backgrounds)
+                for nested in () if end else blocks:
+                    visit(nested, inner, (*backgrounds, span) if isinstance(action, steps.Start) else backgrounds)
+            span.last = now
+
+    visit(block, (), ())
+    result = {}
+    for var, life in lives.items():
+        spans = [life, *life.backgrounds]
+        for loops, others in [(life.first_loops, life.last_loops), (life.last_loops, life.first_loops)]:
+            spans += [loop for level, loop in enumerate(loops, outer_loops) if level >= var.loops or loop not in others]
+        result[var] = min(span.first for span in spans), max(span.last for span in spans)  # type: ignore[attr-defined]
+    return result

@@ -1,0 +1,186 @@
+"""Collects the steps of the program that is being traced, and refuses those that could go wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _compat
+from .._module import records
+from . import memory, steps
+from .buffer import Buffer, Value
+from .memory import Var, View
+from .steps import Step, Use
+
+# Each region is two levels of thunks, and a few are left for what call_jax and the runtime add.
+MAX_NESTING = records.MAX_DEPTH // 2 - 8
+# A larger array is an operand, because a module grows several times over in a serialized executable.
+_CONSTANT_BYTES = 1024
+
+_current: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("recorder", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Token:
+    """From async_start, for async_done."""
+
+    start: steps.Start
+    uses: dict[Var, set[Use]]
+
+
+@dataclass
+class _Region:
+    steps: list[Step] = field(default_factory=list)
+    pending: list[Token] = field(default_factory=list)
+
+
+def active() -> Recorder | None:
+    return _current.get()
+
+
+def current(what: str) -> Recorder:
+    recorder = _current.get()
+    if recorder is None:
+        raise TypeError(f"{what} works only in the body of a jaxsplice.thunks.jit function, and not inside call_jax")
+    if not recorder.is_on_top:
+        raise TypeError(
+            f"{what} is inside a JAX transformation or loop, where it would run just once. In a program, use "
+            "thunks.while_loop, thunks.cond or a Python loop"
+        )
+    return recorder
+
+
+@contextlib.contextmanager
+def using(recorder: Recorder | None) -> Iterator[None]:
+    token = _current.set(recorder)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.captured: dict[int, tuple[Var, Any]] = {}  # arrays from outside, by identity
+        self._trace = _compat.current_trace()
+        self._regions: list[_Region] = []
+        self._loops = 0
+        self._values: dict[Var, weakref.WeakSet[Value]] = {}  # those that still share their buffer's memory
+
+    @property
+    def is_on_top(self) -> bool:
+        return _compat.current_trace() is self._trace
+
+    def scratch(self, label: str, spec: Any) -> Buffer:
+        return Buffer(self, Var(*memory.array_type(label, spec), label, loops=self._loops).whole)
+
+    def buffer(self, what: str, x: Any) -> View:
+        if isinstance(x, Buffer):
+            return self.view(what, x)
+        remedy = "Pass it to the program as an argument" if _compat.is_ref(x) else "Use a ref argument, or scratch"
+        raise TypeError(f"{what} must be a buffer of this program, but got {type(x).__name__}. {remedy}")
+
+    def view(self, what: str, x: Any) -> View:
+        """Of anything that can be read: a buffer, a buffer's value, or an array from outside."""
+        if isinstance(x, Buffer | Value):
+            if x._recorder is not self:
+                raise ValueError(f"{what} belongs to another program, or another trace of it. Pass it as an argument")
+            return x._view
+        if _compat.is_ref(x) or not isinstance(x, jax.Array | np.ndarray | np.generic):
+            return self.buffer(what, x)
+        shape, dtype = memory.array_type(what, jax.typeof(x))
+        if not isinstance(x, jax.core.Tracer) and x.nbytes <= _CONSTANT_BYTES:
+            return memory.constant(np.asarray(x, dtype))
+        return self.captured.setdefault(id(x), (Var(shape, dtype, "an array", writable=False), x))[0].whole
+
+    def read(self, view: View) -> Value:
+        """The value is copied only if its buffer changes while it is still in use."""
+        self._check_races([Use(view)])
+        value = Value(self, view)
+        if view.var.writable:
+            self._values.setdefault(view.var, weakref.WeakSet()).add(value)
+        return value
+
+    def settle(self, written: View | None = None) -> None:
+        """Copies the values that a write would change; or all, before steps that may be skipped or repeated."""
+        for var in list(self._values) if written is None else [written.var]:
+            for value in sorted(self._values.get(var, ()), key=lambda value: value._serial):
+                if written is None or written.overlaps(value._view):
+                    self._values[var].discard(value)
+                    source, value._view = value._view, memory.temporary(value._view)
+                    self._regions[-1].steps.append(steps.copy_step(source, value._view))
+        if written is None:
+            self._values.clear()
+
+    def add(self, action: steps.Action, uses: Sequence[Use] = (), blocks: Sequence[steps.Block] = ()) -> None:
+        self._check_races(uses)
+        for view, written in uses:
+            if written and not view.var.writable:
+                raise TypeError(
+                    f"{view.var.label} is mutated in-place, but is a read-only array. It must be passed as a Ref, "
+                    "from jax.new_ref"
+                )
+            if written and view.var in self._values:
+                self.settle(view)
+        self._regions[-1].steps.append(Step(action, uses, blocks))
+
+    def copy(self, source: View, target: View) -> View:
+        self.add(*steps.copy_step(source, target))
+        return target
+
+    def region(self, what: str, fn: Callable[[], Any], is_loop: bool = False) -> list[Step]:
+        if not callable(fn):
+            raise TypeError(f"{what} must be a function without arguments, but got {type(fn).__name__}")
+        if len(self._regions) > MAX_NESTING:
+            raise ValueError(f"loops, branches and async regions are nested over {MAX_NESTING} deep. Flatten them")
+        self.settle()
+        region = _Region()
+        self._regions.append(region)
+        self._loops += is_loop
+        try:
+            fn()
+        finally:
+            self._loops -= is_loop
+            self._values.clear()
+            self._regions.pop()
+        if region.pending:
+            raise ValueError(f"{what} ends without async_done for one of its async_start calls. Pass it the token")
+        return region.steps
+
+    def start(self, fn: Callable[[], Any]) -> Token:
+        if len(self._regions[-1].pending) == records.MAX_IN_FLIGHT:
+            raise ValueError(f"over {records.MAX_IN_FLIGHT} async regions are in flight. Call async_done on some first")
+        body = self.region("the function of async_start", fn)
+        token = Token(steps.Start(), {})
+        for step in steps.walk(body):
+            for use in step.uses:
+                token.uses.setdefault(use.view.var, set()).add(use)
+        self.add(token.start, blocks=[body])
+        self._regions[-1].pending.append(token)
+        return token
+
+    def wait(self, token: Token) -> None:
+        if not isinstance(token, Token):
+            raise TypeError(f"async_done takes the token that async_start returned, but got {type(token).__name__}")
+        if token not in self._regions[-1].pending:
+            raise ValueError("async_done takes each token once, in the same loop body or branch as its async_start")
+        self._regions[-1].pending.remove(token)
+        self.add(steps.Wait(token.start))
+
+    def _check_races(self, uses: Sequence[Use]) -> None:
+        for token in (token for region in self._regions for token in region.pending):
+            for view, written in uses:
+                for other, also_written in token.uses.get(view.var, ()):
+                    if (written or also_written) and view.overlaps(other):
+                        raise ValueError(
+                            f"a race on {view.var.label}: this step {'writes' if written else 'reads'} memory that "
+                            f"an async region {'writes' if also_written else 'reads'} meanwhile. Call async_done "
+                            "first, or use slices that do not overlap"
+                        )
