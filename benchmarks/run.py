@@ -12,7 +12,7 @@ import tempfile
 import jax
 from harness import cpu_name
 
-GROUPS = ("calls", "callbacks", "kernels", "scaling", "programs", "pallas", "memory")
+GROUPS = ("calls", "callbacks", "kernels", "scaling", "programs", "standalone", "pallas", "memory")
 
 
 def main() -> None:

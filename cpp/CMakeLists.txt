@@ -2,7 +2,7 @@
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS sources.txt)
 file(STRINGS sources.txt all_sources)
-foreach(folder runtime host ffi bindings)
+foreach(folder runtime standalone host ffi bindings)
   set(${folder}_sources ${all_sources})
   list(FILTER ${folder}_sources INCLUDE REGEX "^${folder}/")
 endforeach()
@@ -20,6 +20,11 @@ if(JAXSPLICE_SANITIZERS MATCHES undefined)
   target_compile_options(jaxsplice_runtime PUBLIC -fno-sanitize=vptr)
 endif()
 
+# js.aot compiles this and the runtime for each target, so the package holds their sources.
+add_library(jaxsplice_standalone STATIC ${standalone_sources})
+target_compile_options(jaxsplice_standalone PRIVATE -ffreestanding -nostdinc++ -fno-exceptions -fno-rtti)
+target_link_libraries(jaxsplice_standalone PUBLIC jaxsplice_runtime)
+
 find_package(Threads REQUIRED)
 add_library(jaxsplice_host STATIC ${host_sources})
 target_link_libraries(jaxsplice_host PUBLIC jaxsplice_runtime Threads::Threads ${CMAKE_DL_LIBS})
@@ -35,5 +40,5 @@ endif()
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(jaxspliceConfigVersion.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
-install(DIRECTORY include cmake DESTINATION jaxsplice)
+install(DIRECTORY include cmake runtime standalone DESTINATION jaxsplice)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/jaxspliceConfigVersion.cmake" DESTINATION jaxsplice/cmake)

@@ -36,7 +36,7 @@ const jaxsplice_library* LoadedModule::find_image(const runtime::Module& module,
   if (library == nullptr) {
     error.fail("the module holds code for ", module.text(image.triple),
                " that this process has not built or loaded, so it is not trusted. Load the same "
-               "kernels with jaxsplice.cpp first");
+               "kernels with jaxsplice.cpp first, or use jaxsplice.export");
   }
   return library;
 }

@@ -2,7 +2,7 @@
 #ifndef JAXSPLICE_RUNTIME_DTYPE_H_
 #define JAXSPLICE_RUNTIME_DTYPE_H_
 
-#include <stdint.h>
+#include "jaxsplice/abi.h"
 
 namespace jaxsplice::runtime {
 
@@ -32,6 +32,10 @@ inline const char* dtype_name(uint32_t dtype) { return dtype_info(dtype).name; }
 
 // In bytes; 0 for a number that is no dtype.
 inline uint32_t dtype_size(uint32_t dtype) { return dtype_info(dtype).size; }
+
+inline bool is_complex(uint32_t dtype) {
+  return dtype == JAXSPLICE_COMPLEX64 || dtype == JAXSPLICE_COMPLEX128;
+}
 
 }  // namespace jaxsplice::runtime
 

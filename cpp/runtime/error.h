@@ -52,6 +52,23 @@ class Error {
   void print(int64_t number);
 };
 
+// Keeps as much of the message as fits in `size` bytes, which is at least 1, with a final NUL.
+class StoredError final : public Error {
+ public:
+  StoredError(char* data, size_t size) : next_(data), left_(size - 1) { *next_ = '\0'; }
+
+ private:
+  void write(Text text) override {
+    for (size_t i = 0; i < text.size && left_ > 0; ++i, --left_) {
+      *next_++ = text.data[i] != '\0' ? text.data[i] : '?';
+    }
+    *next_ = '\0';
+  }
+
+  char* next_;
+  size_t left_;
+};
+
 }  // namespace jaxsplice::runtime
 
 #endif  // JAXSPLICE_RUNTIME_ERROR_H_

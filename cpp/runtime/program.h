@@ -15,6 +15,8 @@ class Program {
   bool run(Execution& execution, uint32_t num_operands, uint32_t num_results) const;
 
   const Module& module() const { return module_; }
+  uint32_t num_operands() const { return num_operands_; }
+  uint32_t num_results() const { return num_results_; }
 
  private:
   bool check_arrays(const Execution& execution) const;

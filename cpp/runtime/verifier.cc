@@ -94,7 +94,7 @@ const char* check_image(const Module& module, const format::Image& image) {
 }
 
 const char* check_callback(const Module& module, const format::Callback& callback) {
-  if (callback.kind < format::CallbackKind::kLive || callback.kind > format::CallbackKind::kHandler)
+  if (callback.kind < format::CallbackKind::kLive || callback.kind > format::CallbackKind::kChannel)
     return "is of an unknown kind";
   if (callback.flags & ~format::kCallbackHasEffect) return "has unknown flags";
   const bool held = module.bytes.holds(callback.key) && module.bytes.holds(callback.data);

@@ -3,7 +3,7 @@
 from . import _extension  # noqa: F401 (it finds or builds _native, so it comes first)
 
 # isort: split
-from . import cpp, pallas, testing, thunks
+from . import aot, cpp, export, pallas, testing, thunks
 from ._callbacks.adapter import last_error
 from ._callbacks.api import buffer_callback, io_callback, pure_callback
 from ._callbacks.channel import Channel
@@ -38,11 +38,13 @@ __all__ = [
     "ExecutionContext",
     "LoadError",
     "UnsupportedError",
+    "aot",
     "buffer_callback",
     "cpp",
     "debug_callback",
     "debug_print",
     "describe",
+    "export",
     "host_device",
     "host_op",
     "io_callback",

@@ -2,8 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from . import __version__, _doctor, _locations
+from . import __version__, _doctor, _inspect, _locations
 from ._errors import Error
 from ._toolchain import cache
 
@@ -17,6 +18,8 @@ def _main() -> int:
     commands.add_parser("doctor", help="show versions and compilers, and what is missing")
     cache_parser = commands.add_parser("cache", help="show the cache of built kernels")
     cache_parser.add_argument("--clear", action="store_true", help="empty it first")
+    inspect_parser = commands.add_parser("inspect", help="describe an export or a library, without running it")
+    inspect_parser.add_argument("file", type=Path)
     options = parser.parse_args()
 
     if options.include_dir:
@@ -25,11 +28,11 @@ def _main() -> int:
         print(_locations.cmake_dir())
     if options.command == "doctor":
         return 0 if _doctor.examine() else 1
-    if options.command == "cache":
+    if options.command:
         try:
-            if options.clear:
+            if options.command == "cache" and options.clear:
                 cache.trim(0)
-            print(cache.summary())
+            print(cache.summary() if options.command == "cache" else _inspect.inspect(options.file))
         except (Error, OSError) as error:
             parser.exit(1, f"{error}\n")
     elif not (options.include_dir or options.cmake_dir):

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from . import _call, _compat, _module
-from ._compat import ir
 from ._programs.cutting import reasons
 from ._programs.program import ProgramOp
 
@@ -26,7 +25,7 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
     parts = [
         f"module {i}, {len(data)} bytes, called with ({operands})\n"
         + textwrap.indent(_module.to_text(_module.read(data)), "  ")
-        for i, (data, operands) in enumerate(find_modules(lowered.compiler_ir()))
+        for i, (data, operands) in enumerate(_call.find_modules(lowered.compiler_ir()))
     ]
     if cuts := list(_cuts(traced.jaxpr.jaxpr, platform or jax.default_backend())):
         parts.append("\n".join(cuts))
@@ -39,17 +38,3 @@ def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
             yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced(platform)))
         for inner in _compat.jaxprs_in(eqn):
             yield from _cuts(inner, platform)
-
-
-def find_modules(program: Any) -> list[tuple[bytes, str]]:
-    """Each module in a StableHLO program, with the types of its call's operands."""
-    found = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith(_call.TARGET):
-            operands = ", ".join(str(operand.type).removeprefix("tensor<").removesuffix(">") for operand in op.operands)
-            found.append((op.attributes["mhlo.backend_config"]["module"].value_bytes, operands))
-        return ir.WalkResult.ADVANCE
-
-    program.operation.walk(visit)
-    return found

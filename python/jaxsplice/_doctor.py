@@ -1,5 +1,6 @@
 """Finds out whether this installation works, by using each part of it."""
 
+import functools
 import importlib.metadata
 import platform
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from . import __version__, _native, _toolchain, cpp
+from . import __version__, _native, _toolchain, aot, cpp
 from ._call.registration import check_ffi_version
 from ._callbacks.api import pure_callback
 from ._errors import Error
@@ -29,6 +30,7 @@ def examine() -> bool:
         ("compiler", True, _compiler),
         ("kernels", True, lambda: _adds_one(cpp.load_inline(_KERNEL).f)),
         ("cache", True, cache.summary),
+        *((name, False, functools.partial(_cross, name)) for name in ("aarch64", "hexagon-v68")),
         ("cmake", False, _cmake),
         ("cppimport", False, _cppimport),
     ]
@@ -40,7 +42,7 @@ def examine() -> bool:
             except Exception as error:
                 state, text = "PROBLEM" if required else "optional", str(error)
                 healthy &= not required
-        print(f"{state:9}{name:11}{text}", *(f"\n{'warning':9}{name:11}{note.message}" for note in caught), sep="")
+        print(f"{state:9}{name:13}{text}", *(f"\n{'warning':9}{name:13}{note.message}" for note in caught), sep="")
     return healthy
 
 
@@ -62,6 +64,10 @@ def _compiler() -> str:
         raise no_compiler()
     version = compiler.run(["--version"], "the compiler does not run").stdout.decode(errors="replace")
     return f"{compiler.command[0]}: {version.partition(chr(10))[0]}"
+
+
+def _cross(target: str) -> str:
+    return aot.toolchain(target).version
 
 
 def _cmake() -> str:

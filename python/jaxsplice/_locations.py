@@ -10,14 +10,14 @@ def checkout() -> Path | None:
     return root if _PACKAGE.parent.name == "python" and (root / "cpp" / "sources.txt").is_file() else None
 
 
-def _cpp_dir() -> Path:
+def cpp_dir() -> Path:
     root = checkout()
     return _PACKAGE if root is None else root / "cpp"
 
 
 def include_dir() -> Path:
-    return _cpp_dir() / "include"
+    return cpp_dir() / "include"
 
 
 def cmake_dir() -> Path:
-    return _cpp_dir() / "cmake"
+    return cpp_dir() / "cmake"

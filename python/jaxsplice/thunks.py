@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from ._kernels import Kernel
@@ -174,7 +175,7 @@ def switch(index_buf: Any, branches: Sequence[Callable[[], None]]) -> None:
         raise ValueError(f"the index of switch must have scalar shape () and dtype bool or int32, but is {index}")
     if not branches or (index.dtype == bool and len(branches) != 2):
         raise ValueError(f"switch requires at least 1 branch, and a bool requires 2 branches, but got {len(branches)}")
-    recorder.add(steps.Switch(), [Use(index)], [recorder.region("a branch", branch) for branch in branches])
+    recorder.add(steps.Switch(), [Use(index)], [recorder.region("a branch", branch, "maybe") for branch in branches])
 
 
 def cond(pred_buf: Any, true_fn: Callable[[], None], false_fn: Callable[[], None]) -> None:
@@ -185,13 +186,19 @@ def cond(pred_buf: Any, true_fn: Callable[[], None], false_fn: Callable[[], None
     switch(pred_buf, (true_fn, false_fn))
 
 
-def while_loop(cond_buf: Any, cond_fn: Callable[[], None], body_fn: Callable[[], None]) -> None:
+def while_loop(cond_buf: Any, cond_fn: Callable[[], Any], body_fn: Callable[[], None]) -> None:
     """Runs `cond_fn`, which sets the scalar bool `cond_buf`. While that is true, runs `body_fn` and `cond_fn`."""
     recorder = current("while_loop")
     flag = recorder.buffer("the condition of while_loop", cond_buf)
     if flag.shape or flag.dtype != bool:
         raise ValueError(f"the condition buffer of while_loop must have shape () and dtype bool, but is {flag}")
-    blocks = [recorder.region(name, fn, is_loop=True) for name, fn in [("cond_fn", cond_fn), ("body_fn", body_fn)]]
+    returned: list[Any] = []
+    test = recorder.region("cond_fn", lambda: returned.append(cond_fn()), "repeatedly")
+    if jax.tree.leaves(returned) and not steps.variables(test).get(flag.var):
+        raise TypeError(
+            "cond_fn returned a value, but must write the condition buffer. Use thunks.copy(value, cond_buf)"
+        )
+    blocks = [test, recorder.region("body_fn", body_fn, "repeatedly")]
     recorder.add(steps.While(), [Use(flag)], blocks)
 
 

@@ -3,6 +3,7 @@ add_executable(
   batch_test.cc
   channel_test.cc
   control_test.cc
+  device_array_test.cc
   half_test.cc
   host_test.cc
   kernel_test.cc

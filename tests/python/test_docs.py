@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_code_runs(page, tmp_path):
     blocks = BLOCK.findall(page.read_text())
     for language, code in blocks:
-        if language == "cpp" and (name := re.match(r"// (\S+\.cpp)", code)):
+        if language in ("c", "cpp") and (name := re.match(r"// (\S+\.c(pp|u)?)\b", code)):
             with (tmp_path / name[1]).open("a") as file:
                 file.write(code)
     (tmp_path / "page.py").write_text("\n".join(code for language, code in blocks if language == "python"))

@@ -27,11 +27,25 @@ PYTHON = {
         "_native",
         "_pallas",
     },
+    "_export": {"jax", "_call", "_callbacks", "_compat", "_errors", "_kernels", "_module", "_native", "_toolchain"},
+    "_standalone": {
+        "jax",
+        "_callbacks",
+        "_compat",
+        "_errors",
+        "_kernels",
+        "_locations",
+        "_module",
+        "_pallas",
+        "_programs",
+        "_toolchain",
+    },
     "_checks": {"jax", "_call", "_compat", "_errors"},
     "_derivatives": {"jax", "_compat", "_errors", "_keywords"},
 }
 CPP = {
     "runtime": {"jaxsplice"},
+    "standalone": {"jaxsplice", "runtime"},
     "host": {"jaxsplice", "runtime"},
     "ffi": {"jaxsplice", "runtime", "host", "xla"},
     "bindings": {"jaxsplice", "runtime", "host", "ffi"},
@@ -52,7 +66,7 @@ def imports(path):
 def test_python_folders(folder):
     names = [name for path in (PACKAGE / folder).rglob("*.py") for name in imports(path) if name.startswith("jax")]
     used = {name.split(".")[1] if name.startswith("jaxsplice.") else "jax" for name in names}
-    assert used - {folder, "_once"} == PYTHON[folder]
+    assert used - {folder, "_once", "_files"} == PYTHON[folder]
 
 
 def test_only_compat_imports_jax_internals():

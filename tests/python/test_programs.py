@@ -300,6 +300,16 @@ def nested(x, depth):
     thunks.async_done(thunks.async_start(lambda: nested(x, depth - 1))) if depth else None
 
 
+def flag_in(x):
+    return x.bitcast(bool).at[0]
+
+
+def leak(x):
+    made = []
+    thunks.cond(flag_in(x), lambda: made.append(thunks.call_jax(lambda x: x[...] + 1, x)), lambda: None)
+    thunks.copy(made[0], x)
+
+
 REFUSED = [
     (ValueError, "size mismatch", lambda x, r, k: thunks.copy(x, x.at[:3])),
     (ValueError, "6:10 is out of bounds", lambda x, r, k: x.at[6:10]),
@@ -313,7 +323,12 @@ REFUSED = [
     (TypeError, "numpy scalar", lambda x, r, k: thunks.memset(x, 1.0)),
     (TypeError, "numpy scalar", lambda x, r, k: thunks.memset(x, np.float64(1))),
     (ValueError, "call_jax", lambda x, r, k: x[...] + 1),
-    (ValueError, "call_jax", lambda x, r, k: thunks.call_jax(lambda: x[...] * 2)),
+    (TypeError, "not an argument", lambda x, r, k: thunks.call_jax(lambda: x[...] * 2)),
+    (ValueError, "call_jax", lambda x, r, k: x[0] == 0),
+    (ValueError, "call_jax", lambda x, r, k: jnp.sin(x[...])),
+    (ValueError, "thunks.kernel", lambda x, r, k: k.axpy(x, x, x)),
+    (ValueError, "made inside a branch or a loop", lambda x, r, k: leak(x)),
+    (TypeError, "cond_fn returned", lambda x, r, k: thunks.while_loop(flag_in(x), lambda: x[0], print)),
     (TypeError, "returned a value", lambda x, r, k: x),
     (TypeError, "inside a JAX transformation", lambda x, r, k: lax.fori_loop(0, 3, lambda *_: thunks.memzero(x), None)),
     (ValueError, "overlap", lambda x, r, k: thunks.call_jax(lambda a, b: a.set(b[...]), x.at[1:], x.at[:-1])),
@@ -334,7 +349,7 @@ REFUSED = [
 @pytest.mark.parametrize("kind, match, body", REFUSED)
 def test_refusals(steps, kind, match, body):
     ref = jax.new_ref(jnp.ones(8))
-    with pytest.raises((kind, TypeError) if match == "call_jax" else kind, match=match):
+    with pytest.raises(kind, match=match):
         thunks.jit(lambda x, read_only: body(x, read_only, steps))(ref, jnp.ones(8))
     assert ref[...].sum() == 8
 

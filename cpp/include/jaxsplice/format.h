@@ -14,7 +14,9 @@ inline constexpr char kMagic[8] = {'J', 'X', 'S', 'P', 'L', 'I', 'C', 'E'};
 inline constexpr uint32_t kVersion = 1;
 // Set by a module that has thunks from kSwitch to kOverlap, or a callback of kind kHandler.
 inline constexpr uint32_t kFeaturePrograms = 1;
-inline constexpr uint32_t kKnownFeatures = kFeaturePrograms;
+// Set by a module that has a callback of kind kPickled or kChannel.
+inline constexpr uint32_t kFeatureExports = 2;
+inline constexpr uint32_t kKnownFeatures = kFeaturePrograms | kFeatureExports;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -138,6 +140,9 @@ enum class CallbackKind : uint32_t {
   kLive = 1,     // `key` identifies an object of the process that made the module
   kNamed = 2,    // `key` is a registered name, and `data` says how to call it
   kHandler = 3,  // `key` names an XLA FFI handler, and `data` holds its attributes
+  kPickled =
+      4,  // `key` is the SHA-256 of a pickle in the export; `data` is as for kNamed, or empty
+  kChannel = 5,  // `key` is the name of a channel, and `data` says which end, and for what items
 };
 
 // The call must run even if nothing uses its results.

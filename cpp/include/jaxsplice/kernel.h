@@ -36,7 +36,15 @@
   extern "C" __attribute__((visibility("hidden"))) const jaxsplice_kernel symbol =  \
       ::jaxsplice::detail::Kernel<::jaxsplice::detail::count_attributes(signature), \
                                   __VA_ARGS__>::describe(name, signature, doc);     \
+  JAXSPLICE_DETAIL_REGISTER(symbol)
+
+// A standalone library finds its kernels by their symbols, and so runs no code when it is loaded.
+#ifdef JAXSPLICE_DETAIL_STANDALONE
+#define JAXSPLICE_DETAIL_REGISTER(symbol) static_assert(true)
+#else
+#define JAXSPLICE_DETAIL_REGISTER(symbol) \
   static const ::jaxsplice::detail::Registration symbol##_registration(&symbol)
+#endif
 
 // Each shared library keeps a list of its own, whatever its default visibility.
 #pragma GCC visibility push(hidden)
@@ -78,10 +86,12 @@ struct Registration : jaxsplice_kernel_list {
 }  // namespace jaxsplice::detail
 #pragma GCC visibility pop
 
+#ifndef JAXSPLICE_DETAIL_STANDALONE
 extern "C"
     __attribute__((used,
                    visibility("default"))) inline const jaxsplice_library* jaxsplice_get_library() {
   return &jaxsplice::detail::library;
 }
+#endif
 
 #endif  // JAXSPLICE_KERNEL_H_

@@ -3,24 +3,6 @@
 namespace jaxsplice::runtime {
 namespace {
 
-// Writes into zeroed memory, and always leaves a NUL at the end.
-class StoredError final : public Error {
- public:
-  StoredError(char* data, size_t size) : next_(data), left_(size - 1) {
-    __builtin_memset(data, 0, size);
-  }
-
- private:
-  void write(Text text) override {
-    for (size_t i = 0; i < text.size && left_ > 0; ++i, --left_) {
-      *next_++ = text.data[i] != '\0' ? text.data[i] : '?';
-    }
-  }
-
-  char* next_;
-  size_t left_;
-};
-
 class TryThunk final : public Thunk {
  public:
   TryThunk(const Thunk* body, const Operand* message) : body_(body), message_(message) {}
@@ -28,6 +10,7 @@ class TryThunk final : public Thunk {
   bool run(Execution& execution) const override {
     const Array message = message_->in(execution);
     if (message.bytes() < 2) return execution.error.fail("a try thunk has no room for a message");
+    __builtin_memset(message.data, 0, message.bytes());
     StoredError error(static_cast<char*>(message.data), message.bytes());
     Execution inner = {execution.buffers, execution.executor, error};
     body_->run(inner);

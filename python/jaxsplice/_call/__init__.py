@@ -1,15 +1,16 @@
 """The JAX primitive that carries modules, and its rules."""
 
 from .gufunc import GufuncOp, operand_aval
-from .lowering import TARGET, emit
+from .lowering import emit, find_modules
 from .op import Op
 from .pinning import ModuleOp, emit_once
 from .primitive import bind
-from .registration import register
+from .registration import TARGET, TARGETS, register
 from .signature import Signature, parse_signature
 
 __all__ = [
     "TARGET",
+    "TARGETS",
     "GufuncOp",
     "ModuleOp",
     "Op",
@@ -17,6 +18,7 @@ __all__ = [
     "bind",
     "emit",
     "emit_once",
+    "find_modules",
     "operand_aval",
     "parse_signature",
     "register",

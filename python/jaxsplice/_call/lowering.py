@@ -11,8 +11,6 @@ from .._compat import Aval, Effect, LoweringContext, ir
 from . import poison
 from .registration import SHARDED_TARGET, TARGET, register
 
-__all__ = ["TARGET", "emit"]
-
 
 def emit(
     ctx: LoweringContext,
@@ -65,3 +63,17 @@ def _location(ctx: LoweringContext, name: str) -> Any:
     """As JAX marks a primitive of this name. XLA names the instruction after it, and the profiler shows that."""
     path = ir.Location.name(str(ctx.name_stack.extend(name)), childLoc=_compat.source_location(ctx))
     return ir.Location.name(f"{name}:", childLoc=path)
+
+
+def find_modules(program: Any) -> list[tuple[bytes, str]]:
+    """Each module in a StableHLO program, with the types of its call's operands."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith(TARGET):
+            operands = ", ".join(str(operand.type).removeprefix("tensor<").removesuffix(">") for operand in op.operands)
+            found.append((op.attributes["mhlo.backend_config"]["module"].value_bytes, operands))
+        return ir.WalkResult.ADVANCE
+
+    program.operation.walk(visit)
+    return found

@@ -12,6 +12,7 @@ from .._once import once
 TARGET = "jaxsplice.module"
 # XLA ties a partitioner to a name, and this one would mistreat a call without batch axes.
 SHARDED_TARGET = "jaxsplice.module.sharded"
+TARGETS = (TARGET, SHARDED_TARGET)
 
 
 def check_ffi_version() -> None:
@@ -32,6 +33,6 @@ def register() -> None:
     # Before the CPU backend starts, JAX queues registrations, and replays targets before their types.
     jax.devices("cpu")
     jax.ffi.register_ffi_type("jaxsplice.LoadedModule", _native.STATE_TYPE, platform="cpu")  # type: ignore[arg-type]
-    for target in (TARGET, SHARDED_TARGET):
+    for target in TARGETS:
         jax.ffi.register_ffi_target(target, _native.HANDLERS, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(SHARDED_TARGET)

@@ -1,7 +1,9 @@
 """The host's side of a channel."""
 
+import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
@@ -24,7 +26,7 @@ class Channel:
     closes on leaving.
 
     Args:
-      name: for messages.
+      name: for messages, and for an export to find it by.
       capacity: how many items it holds before `put` and `send` wait.
       timeout: how many seconds a `send` or `recv` waits before it fails the computation. None is for ever.
     """
@@ -45,6 +47,7 @@ class Channel:
         self._texts: dict[tuple[Any, tuple[Leaf | None, ...]], str] = {}
         self._structures: dict[str, tuple[Any, tuple[Leaf | None, ...]]] = {}
         environment.channels.add(self._queue)
+        _by_age[next(_serials)] = self
 
     @property
     def name(self) -> str:
@@ -113,6 +116,10 @@ class Channel:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled callback that uses a channel gets the one of that name where it is loaded."""
+        return named, (self._name, self._capacity, self._timeout)
+
     def __repr__(self) -> str:
         return f"<jaxsplice channel {self._name!r}, {self.qsize()} of {self._capacity} items{', closed' * self.closed}>"
 
@@ -145,6 +152,17 @@ class Channel:
         if status == _native.CLOSED:
             return ChannelClosedError(f"the channel {self._name!r} is closed{' and empty' * (state == 'empty')}")
         return ChannelTimeoutError(f"the channel {self._name!r} was still {state} after {timeout} s")
+
+
+_serials = itertools.count()
+_by_age: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
+
+
+def named(name: str, capacity: int, timeout: float | None) -> Channel:
+    """The newest open channel with the name, or else a new one. Saved pickles call this, so it must stay."""
+    channels = (reference() for reference in reversed(_by_age.valuerefs()))
+    found = next((channel for channel in channels if channel and channel.name == name and not channel.closed), None)
+    return found or Channel(name, capacity, timeout=timeout)
 
 
 def _checked(timeout: float | None) -> float | None:

@@ -31,16 +31,16 @@ class Convention:
 
     def to_json(self) -> bytes:
         """Raises TypeError if a tree holds anything but tuples, lists, None and dicts with plain keys."""
-        arguments = _encode(self.arguments, iter(self.argument_leaves))
-        results = _encode(self.results, iter(self.result_leaves))
+        arguments = encode_tree(self.arguments, iter(self.argument_leaves))
+        results = encode_tree(self.results, iter(self.result_leaves))
         fields = {"style": self.style, "arguments": arguments, "results": results, "x64": self.x64}
         return json.dumps(fields | ({"updated": self.updated} if self.updated else {})).encode()
 
     @staticmethod
     def from_json(data: bytes) -> "Convention":
         fields = json.loads(data)
-        argument_leaves, arguments = jax.tree.flatten(_decode(fields["arguments"]))
-        result_leaves, results = jax.tree.flatten(_decode(fields["results"]))
+        argument_leaves, arguments = jax.tree.flatten(decode_tree(fields["arguments"]))
+        result_leaves, results = jax.tree.flatten(decode_tree(fields["results"]))
         return Convention(
             fields["style"],
             arguments,
@@ -52,7 +52,7 @@ class Convention:
         )
 
 
-def _encode(tree: Any, leaves: Any) -> Any:
+def encode_tree(tree: Any, leaves: Any) -> Any:
     if tree.node_data() is None:
         leaf = next(leaves)
         if not leaf.is_key:
@@ -61,7 +61,7 @@ def _encode(tree: Any, leaves: Any) -> Any:
             raise TypeError("it takes or returns a PRNG key of a custom kind")
         return ["key", leaf.key_impl]
     kind, keys = tree.node_data()
-    children = [_encode(child, leaves) for child in tree.children()]
+    children = [encode_tree(child, leaves) for child in tree.children()]
     if kind is dict and all(type(key) in (str, int) for key in keys):
         return ["dict", list(zip(keys, children, strict=True))]
     if kind in (tuple, list, type(None)):
@@ -69,18 +69,18 @@ def _encode(tree: Any, leaves: Any) -> Any:
     raise TypeError(f"it takes or returns a {kind.__name__} that cannot be written down")
 
 
-def _decode(node: Any) -> Any:
+def decode_tree(node: Any) -> Any:
     match node:
         case ["dtype", name]:
             return Leaf(jax.float0 if name == "float0" else np.dtype(name))
         case ["key", impl]:
             return Leaf(jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype)
         case ["dict", items]:
-            return {key: _decode(child) for key, child in items}
+            return {key: decode_tree(child) for key, child in items}
         case ["tuple", children]:
-            return tuple(map(_decode, children))
+            return tuple(map(decode_tree, children))
         case ["list", children]:
-            return list(map(_decode, children))
+            return list(map(decode_tree, children))
         case ["NoneType", _]:
             return None
     raise ValueError(f"the callback's convention holds the unknown part {node!r}")

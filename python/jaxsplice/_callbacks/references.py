@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .. import _call, _compat, _module, _native
 from .._errors import LoadError, UnsupportedError
-from . import environment, ordering
+from . import environment, ordering, pickles
 from .adapter import Adapter
 from .convention import Convention
 
@@ -48,13 +48,17 @@ def reference(
     if has_effect and not exporting:
         ordering.mark(ctx, ordering.Mark.CALLBACK)
     obstacle = "it is an object of this process. Give it a name with jaxsplice.register_callback"
-    if registered := _name_of(fn):
+    if known := _name_of(fn):
         try:
-            return _module.Callback(_module.CallbackKind.NAMED, registered, convention.to_json(), has_effect)
+            return _module.Callback(_module.CallbackKind.NAMED, known, convention.to_json(), has_effect)
         except TypeError as error:
-            name, obstacle = registered, f"{error}. Use tuples, lists and dicts"
+            name, obstacle = known, f"{error}. Use tuples, lists and dicts"
+    if exporting and (saving := pickles.current()) and saving.may_pickle:
+        return pickles.reference(saving, name, fn, convention, has_effect)
     if exporting:
-        raise UnsupportedError(f"cannot export the callback {name}: {obstacle}")
+        raise UnsupportedError(
+            f"cannot export the callback {name}: {obstacle}, or pass pickle_callbacks=True to jaxsplice.export.save"
+        )
     code = getattr(getattr(fn, "__code__", None), "co_code", b"")
     key = live_key(f"{name}#{hashlib.sha256(code).hexdigest()[:8]}")
     ctx.module_context.add_keepalive(_native.live_callback(key, Adapter(name, fn, convention)))
@@ -70,11 +74,15 @@ def _name_of(fn: Callable[..., Any]) -> str | None:
     return next(matches, None)
 
 
-def _resolve(key: bytes, convention: bytes) -> Adapter:
-    name = key.decode(errors="replace")
+def registered(name: str) -> Callable[..., Any]:
     if name not in _registered:
         raise LoadError(f"no callback is named {name!r}. Call jaxsplice.register_callback({name!r}, fn) first")
-    return Adapter(name, _registered[name], Convention.from_json(convention))
+    return _registered[name]
+
+
+def _resolve(key: bytes, convention: bytes) -> Adapter:
+    name = key.decode(errors="replace")
+    return Adapter(name, registered(name), Convention.from_json(convention))
 
 
 _native.set_resolver(_module.CallbackKind.NAMED, _resolve)

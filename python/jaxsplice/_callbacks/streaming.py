@@ -1,18 +1,22 @@
 """A computation's side of a channel."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 from jax import lax
 
-from .. import _call, _compat, _module
+from .. import _call, _compat, _module, _native
 from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
-from . import eager, environment, ordering, references, tracing
-from .channel import Channel
+from . import eager, environment, ordering, pickles, references, tracing
+from .channel import Channel, named
+from .convention import decode_tree, encode_tree
+from .leaves import Leaf
 from .op import call_module
 
 # XLA runs a program of under 1,000 operations on the thread that calls it, which could then never serve
@@ -44,19 +48,29 @@ class ChannelOp(_call.Op):
         return [_compat.varying_aval(shape, dtype) for shape, dtype in self.results]
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        channel = self.channel
-        if _compat.is_exporting(ctx):
-            raise UnsupportedError(f"cannot export the channel {channel.name!r}: it is an object of this process")
         environment.prepare()
-        ordering.mark(ctx, ordering.Mark.CHANNEL)
-        key = references.live_key(f"{self.name}:{channel.name}")
-        make_end = channel._queue.sender if self.name == "send" else channel._queue.receiver
-        ctx.module_context.add_keepalive(make_end(key, self.structure, channel._timeout))
-        callback = _module.Callback(_module.CallbackKind.LIVE, key, has_effect=True)
+        if _compat.is_exporting(ctx):
+            callback = self._by_name()
+        else:
+            ordering.mark(ctx, ordering.Mark.CHANNEL)
+            end = _end(self.channel, self.name, self.structure)
+            ctx.module_context.add_keepalive(end)
+            callback = _module.Callback(_module.CallbackKind.LIVE, end.key, has_effect=True)
         module = call_module(callback, ctx.avals_in[:-1], ctx.avals_out)
         ballast = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
         module = dataclasses.replace(module, operands=(*module.operands, ballast))
         return _call.emit_once(ctx, self.name, module, operands, self.effect)
+
+    def _by_name(self) -> _module.Callback:
+        channel, (tree, leaves) = self.channel, self.channel._structures[self.structure]
+        try:
+            if pickles.current() is None:
+                raise TypeError("it is an object of this process. Use jaxsplice.export.save")
+            items = encode_tree(tree, (leaf or Leaf(np.dtype(np.float32)) for leaf in leaves))
+        except TypeError as error:
+            raise UnsupportedError(f"cannot export the channel {channel.name!r}: {error}") from None
+        fields = {"end": self.name, "items": items, "capacity": int(channel.capacity), "timeout": channel._timeout}
+        return _module.Callback(_module.CallbackKind.CHANNEL, channel.name, json.dumps(fields).encode(), True)
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> NoReturn:
         raise ValueError(f"cannot vmap a send on the channel {self.channel.name!r}. Send the whole batch, outside vmap")
@@ -65,6 +79,26 @@ class ChannelOp(_call.Op):
         results = eager.call_compiled(self, operands)
         _compat.current_tokens()[self.effect].block_until_ready()
         return results
+
+
+def _end(channel: Channel, which: str, structure: str) -> _native.LiveFunction:
+    make = channel._queue.sender if which == "send" else channel._queue.receiver
+    return make(references.live_key(f"{which}:{channel.name}"), structure, channel._timeout)
+
+
+def channel_for(name: str, data: bytes) -> Channel:
+    """The channel that an export refers to."""
+    fields = json.loads(data)
+    return named(name, fields["capacity"], fields["timeout"])
+
+
+def _resolve(key: bytes, data: bytes) -> _native.LiveFunction:
+    channel, fields = channel_for(key.decode(), data), json.loads(data)
+    leaves, tree = jax.tree.flatten(decode_tree(fields["items"]))
+    return _end(channel, fields["end"], channel._structure_text(tree, leaves))
+
+
+_native.set_resolver(_module.CallbackKind.CHANNEL, _resolve)
 
 
 def send(channel: Channel, x: Any) -> None:

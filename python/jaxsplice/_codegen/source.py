@@ -12,6 +12,7 @@ from .passes.memory import plan_memory
 # A warning about generated code, such as a loop that stays scalar, is nothing that the user can act on.
 FLAGS = ("-O2", "-w", "-ftree-vectorize", "-fpeel-loops", "-fno-strict-aliasing", "-fno-exceptions")
 MAX_ARRAYS = 63  # a kernel has up to 64 parameters, and one may be its scratch
+OPEN_SIZE = 2**62  # of a buffer whose length only the call knows
 _HEAD = """\
 #include <jaxsplice/detail/tile/matmul.h>
 #include <jaxsplice/detail/tile/special.h>
@@ -78,7 +79,8 @@ def to_source(tasks: Tasks, name: str, read: Sequence[Buffer], written: Sequence
             e.line(
                 f"if (const char* message = tasks(0, {e.name(tasks.count)}, {scratch}, {data})) context.fail(message);"
             )
-    sides = [b.size for b in read], [b.size for b in written] + [given] * bool(given)
+    length = lambda buffer: e.names[buffer] if buffer.size == OPEN_SIZE else buffer.size
+    sides = [*map(length, read)], [*map(length, written)] + [given] * bool(given)
     signature = "->".join(",".join(f"({size})" for size in side) for side in sides)
     name = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return Source(name, "\n".join(e.lines), signature, given, layout.scratch_bytes - given)

@@ -13,6 +13,7 @@ from .avals import (
     result_aval,
     varying_aval,
 )
+from .exports import parsed_export, with_effects
 from .jaxprs import (
     DECOMPOSED,
     decomposition,
@@ -37,7 +38,9 @@ from .lowering import (
     is_exporting,
     lower_untyped,
     on_several_devices,
+    reshape,
     source_location,
+    symbolic_values,
 )
 from .options import (
     callback_options,
@@ -77,6 +80,7 @@ from .refs import (
     evaluate_with_refs,
     is_ref,
     is_ref_aval,
+    named_axes,
     split_ref,
     trace_untyped,
 )
@@ -126,12 +130,15 @@ __all__ = [
     "lower_untyped",
     "make_private_devices",
     "match_varying_axes",
+    "named_axes",
     "named_like",
     "on_several_devices",
     "open_jaxpr",
+    "parsed_export",
     "place_like",
     "register_lowering",
     "require_devices",
+    "reshape",
     "result_aval",
     "scan_counts",
     "sdy",
@@ -140,12 +147,14 @@ __all__ = [
     "small_cache",
     "source_location",
     "split_ref",
+    "symbolic_values",
     "trace_closure",
     "trace_untyped",
     "user_line",
     "uses_of",
     "varying_aval",
     "watch_effectful_runs",
+    "with_effects",
     "x64_enabled",
     "x64_enabled_globally",
 ]

@@ -12,6 +12,7 @@ from .avals import Aval
 
 LoweringContext: TypeAlias = Any  # mlir.LoweringRuleContext, whose avals are typed too loosely to use
 broadcast_in_dim = mlir.broadcast_in_dim
+reshape = mlir.reshape
 constrain_to_type: Callable[..., Any] = mlir.lower_with_sharding_in_types
 
 
@@ -67,6 +68,11 @@ def lower_untyped(ctx: LoweringContext, on: Any, function: Callable[..., Any], o
     if inner.tokens_out is not None:
         ctx.set_tokens_out(inner.tokens_out)
     return [constrain_to_type(ctx, result, aval) for result, aval in zip(results, ctx.avals_out, strict=True)]
+
+
+def symbolic_values(ctx: LoweringContext, sizes: Sequence[Any]) -> Sequence[Any]:
+    """As int32 scalars."""
+    return mlir.eval_dynamic_shape_as_vals(ctx, tuple(sizes)) if sizes else ()
 
 
 def source_location(ctx: LoweringContext) -> Any:

@@ -56,3 +56,8 @@ def evaluate_with_refs(jaxpr: Any, values: Sequence[Any]) -> tuple[list[Any], li
     finals = iter(results[len(jaxpr.outvars) :])
     inputs = zip(jaxpr.invars, values, strict=True)
     return results[: len(jaxpr.outvars)], [next(finals) if is_ref_aval(v.aval) else x for v, x in inputs]
+
+
+def named_axes(jaxpr: Any) -> list[Any]:
+    """Those that its collectives use."""
+    return [effect.name for effect in jaxpr.effects if isinstance(effect, core.NamedAxisEffect)]

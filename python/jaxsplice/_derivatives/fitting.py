@@ -30,11 +30,10 @@ class Space:
 
     def fill(self, arrays: Sequence[Any], rest: Any = None) -> Any:
         """Integer leaves come from `rest`, or else get JAX's empty tangent."""
-        others = (
-            [np.zeros(a.shape, jax.float0) for a in self._avals] if rest is None else self._tree.flatten_up_to(rest)
-        )
+        others = None if rest is None else self._tree.flatten_up_to(rest)
         given = dict(zip(self._active, arrays, strict=True))
-        return self._tree.unflatten([given.get(i, other) for i, other in enumerate(others)])
+        other = lambda i: _no_tangent(self._avals[i].shape) if others is None else others[i]
+        return self._tree.unflatten([given[i] if i in given else other(i) for i in range(len(self._avals))])
 
     def fit(self, rule: str, value: Any, sums: bool) -> list[Any]:
         """Checks what a rule returned. With `sums`, it undoes the broadcasting of operands."""
@@ -63,3 +62,8 @@ def _fit(rule: str, index: int, value: Any, aval: Any, sums: bool) -> Any:
     if jnp.iscomplexobj(value) and not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         value = value.real
     return _compat.place_like(lax.convert_element_type(value, aval.dtype), aval, sums)
+
+
+def _no_tangent(shape: Sequence[Any]) -> Any:
+    is_symbolic = any(map(jax.export.is_symbolic_dim, shape))
+    return lax.broadcast(np.zeros((), jax.float0), shape) if is_symbolic else np.zeros(shape, jax.float0)

@@ -61,6 +61,8 @@ class CallbackKind(enum.IntEnum):
     LIVE = 1
     NAMED = 2
     HANDLER = 3
+    PICKLED = 4
+    CHANNEL = 5
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ def read(data: bytes) -> Module:
         raise LoadError(f"the module is damaged: {error}. Trace or export the function again") from error
 
 
+def count_slices(data: bytes) -> int:
+    return len(_sections(data)[Section.SLICES]) // records.RECORDS[Section.SLICES].size
+
+
 def _sections(data: bytes) -> dict[Section, bytes]:
     _, version, checksum, features, size, count = records.HEADER.unpack_from(data)
     if version > records.VERSION:

@@ -17,7 +17,8 @@ MAX_IN_FLIGHT = 32
 MAX_RECORDS = 1 << 22
 
 FEATURE_PROGRAMS = 1
-KNOWN_FEATURES = FEATURE_PROGRAMS
+FEATURE_EXPORTS = 2
+KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS
 
 HEADER = Struct("<8sIIIII4x")  # magic, version, checksum, features, size, sections
 SECTION = Struct("<IIII")  # kind, record size, offset, count

@@ -32,7 +32,11 @@ from .records import Role, Section, ThunkKind
 
 Range = tuple[int, int]
 _FEATURES = dict.fromkeys([ThunkKind.SWITCH, ThunkKind.WHILE, ThunkKind.OVERLAP], records.FEATURE_PROGRAMS)
-_CALLBACK_FEATURES = {CallbackKind.HANDLER: records.FEATURE_PROGRAMS}
+_CALLBACK_FEATURES = {
+    CallbackKind.HANDLER: records.FEATURE_PROGRAMS,
+    CallbackKind.PICKLED: records.FEATURE_EXPORTS,
+    CallbackKind.CHANNEL: records.FEATURE_EXPORTS,
+}
 
 
 def write(module: Module) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _compat
 from .._codegen import expr, ir
 from .._codegen.builder import Builder
 from .._codegen.expr import Buffer, Expr, Index, apply
@@ -20,8 +21,18 @@ class Array:
     """An operand or a result, and every point of it that the kernel touches."""
 
     buffer: Buffer
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # the first may be symbolic, and no stride depends on it
+    rows: Index | None = None  # its value, if so
     touched: list[Point] = field(default_factory=list)
+
+    @property
+    def extents(self) -> list[Index]:
+        return [Index(size) if isinstance(size, int) else self.rows or Index() for size in self.shape]
+
+
+def _is_below(index: Index, limit: Index) -> Expr:
+    """And not negative."""
+    return all_of([apply("le", expr.const(0, expr.INT64), index.expr()), apply("lt", index.expr(), limit.expr())])
 
 
 class Block:
@@ -40,12 +51,15 @@ class Block:
                 raise unsupported(b, f"a block dimension of the kind {kind}")
             low, high = getattr(dim, "padding", (0, 0))
             start = next(places) * (1 if kind == "Element" else size)
-            if extent > 0:
+            if not _compat.is_static_shape([size]):
+                raise unsupported(b, "a block whose size is symbolic")
+            if extent != 0:
                 problem = f"the index map of {mapping.origin} chose a block outside its shape, {array.shape}"
-                b.check(start.test_inside(low + extent + high), problem)
+                b.check(_is_below(start, array.extents[axis] + low + high), problem)
             self._starts.append(start - low)
             self._sizes.append(size)
-            fits = (start - low).is_inside(extent - size + 1) or (kind != "Element" and size and extent % size == 0)
+            fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
+            fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
             self.may_overhang |= not fits or (extent == 0 and size > 0)
             self._kept += [axis] * (kind != "Squeezed")
 
@@ -53,8 +67,8 @@ class Block:
         """Whether this step's block lies inside the array."""
         if not self.may_overhang:
             return expr.const(True, expr.BOOL)
-        places = zip(self._starts, self._sizes, self._array.shape, strict=True)
-        return all_of([start.test_inside(extent - size + 1) for start, size, extent in places])
+        places = zip(self._starts, self._sizes, self._array.extents, strict=True)
+        return all_of([_is_below(start, extent - size + 1) for start, size, extent in places])
 
     @contextlib.contextmanager
     def opened(self, whole: bool, written: bool) -> Iterator[Ref]:
@@ -84,7 +98,7 @@ class Block:
     def _overlap(self) -> tuple[list[Index], list[Index]]:
         """Where the array begins inside the block, and how much of it there is."""
         firsts = [(start * -1).clamp(0, size) for start, size in zip(self._starts, self._sizes, strict=True)]
-        ends = [(self._starts[k] * -1 + extent).clamp(0, self._sizes[k]) for k, extent in enumerate(self._array.shape)]
+        ends = [(extent - self._starts[k]).clamp(0, self._sizes[k]) for k, extent in enumerate(self._array.extents)]
         return firsts, [end - first for first, end in zip(firsts, ends, strict=True)]
 
     def _move(self, copy: Ref, outwards: bool) -> None:

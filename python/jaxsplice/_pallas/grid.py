@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import _compat
 from .._codegen import expr, ir, rules  # noqa: F401 (importing the rules registers them)
 from .._codegen.builder import Builder
-from .._codegen.expr import INT64, Buffer, Expr, apply
+from .._codegen.expr import INT64, Buffer, Expr, Index, apply
 from .._codegen.lower import check_dtype, lower_jaxpr, unsupported
 from .._codegen.passes import cost
 from .._codegen.passes.dead_code import remove_dead_code
 from .._codegen.rules.indexing import all_of
 from .._codegen.rules.refs import allocate
-from .._codegen.source import Tasks
+from .._codegen.source import OPEN_SIZE, Tasks
 from .._codegen.tile import Ref, uniform
 from .blocks import Array, Block
 from .independence import axes_without_carry, is_independent
@@ -32,12 +33,13 @@ class Kernel:
     operands: list[Buffer]
     results: list[Buffer]
     constants: dict[Buffer, np.ndarray]
+    symbols: dict[Any, Buffer]  # by symbolic size: a scalar with its value
     log: Log
     tasks: Tasks
 
     @property
     def read(self) -> list[Buffer]:
-        return [buffer for buffer in (*self.operands, *self.constants) if buffer.fixed]
+        return [buffer for buffer in (*self.operands, *self.symbols.values(), *self.constants) if buffer.fixed]
 
     @property
     def written(self) -> list[Buffer]:
@@ -62,8 +64,18 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     written = {k for k, (_, writes) in enumerate(uses) if writes}
     aliases = dict(params["input_output_aliases"])
 
+    symbols: dict[Any, Buffer] = {}
+
+    def symbolic(size: Any) -> Expr:
+        buffer = symbols.setdefault(size, Buffer("size", np.dtype(np.int32), 1, fixed=True))
+        return apply("max", expr.convert(Ref.dense(buffer, ()).tile().scalar(), INT64), expr.const(0, INT64))
+
     def array(name: str, aval: Any, fixed: bool) -> Array:
-        return Array(Buffer(name, aval.dtype, math.prod(aval.shape), fixed), tuple(aval.shape))
+        if _compat.is_static_shape(aval.shape):
+            return Array(Buffer(name, aval.dtype, math.prod(aval.shape), fixed), tuple(map(int, aval.shape)))
+        if not _compat.is_static_shape(aval.shape[1:]) or aval.dtype == bool:
+            raise unsupported(b, f"an array of {aval}: only the first axis of a numeric array can be symbolic,")
+        return Array(Buffer(name, aval.dtype, OPEN_SIZE, fixed), aval.shape, Index.of(symbolic(aval.shape[0])))
 
     outputs = [array("out", aval, False) for aval in params["out_avals"]]
     bounds = [array("bound", aval, True) for aval in avals[:skipped]]
@@ -75,6 +87,8 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     sizes = [
         expr.const(size, INT64)
         if isinstance(size, int | np.integer)
+        else symbolic(size)
+        if jax.export.is_symbolic_dim(size)
         else apply("max", expr.convert(next(given), INT64), expr.const(0, INT64))
         for size in mapping.grid
     ]
@@ -83,6 +97,8 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     scratch = [allocate(b, aval) for aval in mapping.scratch_avals]
     prologue, b.body = b.body, []
 
+    if any(item.rows for item in inputs[:num_scalars]):
+        raise unsupported(b, "a prefetched array whose size is symbolic")
     scalars = [Ref.dense(item.buffer, item.shape) for item in inputs[:num_scalars]]
     indices = [*(uniform(expr.convert(axis, np.dtype(np.int32))) for axis in axes), *scalars]
     blocks = {}
@@ -126,7 +142,9 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     threaded = any(parallel) and cost.estimate(versions[0]) * steps > _THREADED_COST
     operands, results = ([item.buffer for item in side] for side in ([*bounds, *inputs], outputs))
     lasting = [ref.buffer for ref in scratch]
-    return Kernel(operands, results, b.constants, log, Tasks(body, prologue, lasting, task, num_tasks, threaded))
+    return Kernel(
+        operands, results, b.constants, symbols, log, Tasks(body, prologue, lasting, task, num_tasks, threaded)
+    )
 
 
 def _names(mapping: Any, axes: list[Expr], sizes: list[Expr]) -> dict[Any, tuple[Expr, Expr]]:

@@ -10,9 +10,10 @@ from .. import _call, _compat, _module
 from .._callbacks.debug import debug_callback
 from .._codegen import emit
 from .._codegen.expr import Buffer
-from .._errors import UnsupportedError
+from .._codegen.source import OPEN_SIZE
 from .._once import once
 from . import compiling, printing
+from .grid import Kernel
 
 switches: set[object] = set()  # while there is any, unmarked calls are compiled too
 
@@ -26,12 +27,10 @@ def _lower(jaxs_rule: Any, ctx: _compat.LoweringContext, *operands: Any, **param
     mark = (params["metadata"] or {}).get(compiling.MARK)
     if params["interpret"] or (mark is None and not switches):
         return list(jaxs_rule(ctx, *operands, **params))
-    if not all(_compat.is_static_shape(aval.shape) for aval in (*ctx.avals_in, *ctx.avals_out)):
-        raise UnsupportedError("a Pallas kernel is compiled for fixed shapes, so it cannot take symbolic ones")
     kernel, source = compiling.translate(ctx.avals_in, params, give_scratch=False)
     if ctx.tokens_in.effects():
         ctx.set_tokens_out(ctx.tokens_in)
-    read, written = kernel.read, kernel.written
+    written = kernel.written
     if not written:
         return []
     image, (name,) = compiling.compile_sources([source])
@@ -43,22 +42,53 @@ def _lower(jaxs_rule: Any, ctx: _compat.LoweringContext, *operands: Any, **param
         *ctx.avals_out,
         *(ctx.avals_in[kernel.operands.index(b)] if b in kernel.operands else log_aval for b in extra),
     ]
-    inputs = [_module.Buffer(aval.dtype, aval.shape) for aval in ctx.avals_in]
-    outputs = [
-        _module.Buffer(aval.dtype, aval.shape, alias=kernel.operands.index(b) if b in kernel.operands else None)
-        for b, aval in zip(written, avals, strict=True)
+    values = [*operands, *_compat.symbolic_values(ctx, list(kernel.symbols))]
+    avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
+    module = _module_of(kernel, image, name, avals_in, avals)
+    flat_in, flat_out = (list(map(_flattened, side)) for side in (avals_in, avals))
+    values = [
+        x if flat is aval else _compat.reshape(ctx, x, flat)
+        for x, aval, flat in zip(values, avals_in, flat_in, strict=True)
     ]
-    homes = {buffer: _module.constant(value) for buffer, value in kernel.constants.items()}
-    homes |= dict(zip([*kernel.operands, *written], [*inputs, *outputs], strict=True))
-
-    def flat(buffer: Buffer) -> _module.Slice:
-        return _module.Slice(homes[buffer], not buffer.fixed, (emit.stored_dtype(buffer.dtype), (buffer.size,), 0))
-
-    module = _module.Module(
-        tuple(inputs), tuple(outputs), _module.Launch(image, name, 0, tuple(map(flat, [*read, *written])))
-    )
-    results = _call.emit(ctx.replace(avals_out=avals), name, module, operands)
+    results = _call.emit(ctx.replace(avals_in=flat_in, avals_out=flat_out), name, module, values)
+    results = [
+        x if flat is aval else _compat.reshape(ctx, x, aval)
+        for x, aval, flat in zip(results, avals, flat_out, strict=True)
+    ]
     if kernel.log:
         show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words) or [])
         show(ctx.replace(avals_in=[log_aval], avals_out=[], tokens_in=mlir.TokenSet(), tokens_out=None), results[-1])
     return results[: len(ctx.avals_out)]
+
+
+def _flattened(aval: Any) -> Any:
+    """Only an array of fixed shape can be viewed as flat inside a module."""
+    return aval if _compat.is_static_shape(aval.shape) else _compat.Aval((aval.size,), aval.dtype)
+
+
+def _module_of(
+    kernel: Kernel, image: _module.Image, name: str, avals_in: list[Any], avals_out: list[Any]
+) -> _module.Module:
+    operands, variables = [*kernel.operands, *kernel.symbols.values()], dict[Any, _module.Variable]()
+
+    def home(aval: Any, alias: int | None = None) -> _module.Buffer:
+        if _compat.is_static_shape(aval.shape):
+            return _module.Buffer(aval.dtype, aval.shape, alias=alias)
+        return _module.Buffer(
+            aval.dtype, (variables.setdefault(aval.size, _module.Variable(len(variables))),), alias=alias
+        )
+
+    inputs = list(map(home, avals_in))
+    outputs = [
+        home(aval, operands.index(b) if b in operands else None)
+        for b, aval in zip(kernel.written, avals_out, strict=True)
+    ]
+    homes = {buffer: _module.constant(value) for buffer, value in kernel.constants.items()}
+    homes |= dict(zip([*operands, *kernel.written], [*inputs, *outputs], strict=True))
+
+    def flat(buffer: Buffer) -> _module.Slice:
+        part = None if buffer.size == OPEN_SIZE else (emit.stored_dtype(buffer.dtype), (buffer.size,), 0)
+        return _module.Slice(homes[buffer], not buffer.fixed, part)
+
+    launch = _module.Launch(image, name, 0, tuple(map(flat, [*kernel.read, *kernel.written])))
+    return _module.Module(tuple(inputs), tuple(outputs), launch)

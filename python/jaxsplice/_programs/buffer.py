@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -13,12 +14,18 @@ from .memory import View
 if TYPE_CHECKING:
     from .recorder import Recorder
 
+NO_COMPUTING = (
+    "computing with a buffer's contents is unsupported in the body of a program, which can only copy them, as in "
+    "dst[...] = src[...]. Wrap array operations in thunks.call_jax, and pass it the buffers as arguments. For a C++ "
+    "kernel, use thunks.kernel"
+)
 _serials = itertools.count()
 
 
 class _Shaped:
-    def __init__(self, recorder: Recorder, view: View) -> None:
+    def __init__(self, recorder: Recorder, view: View, scope: object = None) -> None:
         self._recorder, self._view, self._serial = recorder, view, next(_serials)
+        self._scope = scope or recorder.scope  # the branch or loop body that it exists in
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,19 +52,19 @@ class _Shaped:
         return f"{type(self).__name__}({self._view})"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(
-            "computing with a buffer's contents is unsupported in the body of a program, which can only copy them, as "
-            "in dst[...] = src[...]. Wrap array operations in thunks.call_jax, and pass it the buffers as arguments"
-        )
+        raise ValueError(NO_COMPUTING)
 
     __array__ = __jax_array__ = __bool__ = __index__ = __float__ = __neg__ = __abs__ = __invert__ = astype = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
     __floordiv__ = __mod__ = __matmul__ = __rmatmul__ = __and__ = __or__ = __xor__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = sum = _refuse
+    __hash__ = object.__hash__
 
 
 class Value(_Shaped):
     """What `buffer[...]` held when it was read."""
+
+    reshape = __getitem__ = _Shaped._refuse
 
 
 class Buffer(_Shaped):
@@ -69,10 +76,19 @@ class Buffer(_Shaped):
 
     def reshape(self, *shape: Any) -> Buffer:
         is_packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
-        return Buffer(self._recorder, self._view.reshape(shape[0] if is_packed else shape))
+        return self._viewed(self._view.reshape(shape[0] if is_packed else shape))
 
     def bitcast(self, dtype: Any) -> Buffer:
-        return Buffer(self._recorder, self._view.bitcast(np.dtype(dtype)))
+        return self._viewed(self._view.bitcast(np.dtype(dtype)))
+
+    def set(self, value: Any) -> None:
+        self[...] = value
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return (self.at[i] for i in range(len(self)))
+
+    def _viewed(self, view: View) -> Buffer:
+        return Buffer(self._recorder, view, self._scope)
 
     def __getitem__(self, key: Any) -> Value:
         return self._current("reading a buffer that is not an argument").read(self._view.select(key))
@@ -99,4 +115,4 @@ class _Indexer:
         self._buffer = buffer
 
     def __getitem__(self, key: Any) -> Buffer:
-        return Buffer(self._buffer._recorder, self._buffer._view.select(key))
+        return self._buffer._viewed(self._buffer._view.select(key))

@@ -1,7 +1,7 @@
 """Steps that call code: C++ kernels, Python functions and JAX functions."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -29,12 +29,24 @@ def check_apart(what: str, written: Sequence[View], read: Sequence[View] = ()) -
             raise ValueError(f"{what} is given views of {a.var.label} that overlap, and may write one. Copy one first")
 
 
+def check_mesh_axes(what: str, names: Iterable[Any]) -> None:
+    known = jax.sharding.get_abstract_mesh().manual_axes
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{what} needs the mesh axis {unknown[0]!r}, but has only {known}. Call the program inside a jax.shard_map "
+            "over that axis; an axis of vmap will not do"
+        )
+
+
 def launch_step(op: _kernels.KernelOp, operands: Sequence[View], results: Sequence[View]) -> steps.Step:
     """The first results must already hold the operands that are updated in place."""
     updated = dict(zip(op.in_place, results, strict=False))
     uses = [Use(updated.get(i, view), i in updated) for i, view in enumerate(operands)]
     uses += [Use(view, True) for view in results[len(updated) :]]
-    uses += [Use(Var(shape, dtype, writable=False, data=data).whole) for dtype, shape, data in op.attributes]
+    uses += [
+        Use(Var(shape, dtype, memory.ATTRIBUTE, writable=False, data=data).whole)
+        for dtype, shape, data in op.attributes
+    ]
     return steps.Step(steps.Launch(op.image, op.name, op.overload), uses)
 
 
@@ -124,6 +136,7 @@ def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) ->
     avals = [_compat.buffer_aval(view.shape, view.dtype, is_ref) for view, is_ref in inputs]
     with using(None):
         jaxpr, captured, effects = _compat.trace_untyped(_compat.named_like(flat, fn), avals)
+    check_mesh_axes(name, _compat.named_axes(jaxpr))
     views = [*(recorder.view(f"a ref that {name} captures", x) for x in captured), *(view for view, _ in inputs)]
     uses = [Use(view, bool(_compat.uses_of(jaxpr, v)[1])) for view, v in zip(views, jaxpr.invars, strict=True)]
     written = [view for view, is_written in uses if is_written]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import steps
-from .calls import check_apart
+from .calls import check_apart, check_mesh_axes
 from .memory import View
 from .recorder import current
 from .steps import Use
@@ -28,10 +28,8 @@ class _Collective:
         self.sources = [self._recorder.view(f"the source of {name}", x) for x in sources]
         self.targets = [self._recorder.buffer(f"the destination of {name}", x) for x in targets]
         check_apart(name, self.targets)
-        try:
-            total = int(lax.axis_size(self.axis))
-        except NameError:
-            raise ValueError(f"{name} needs the mesh axis {axis!r}. Call the program inside jax.shard_map") from None
+        check_mesh_axes(name, self.axis if isinstance(self.axis, tuple) else [self.axis])
+        total = int(lax.axis_size(self.axis))
         self.groups = None if groups is None else [list(map(int, group)) for group in groups]
         self.members = self.groups or [list(range(total))]
         self.size = len(self.members[0])

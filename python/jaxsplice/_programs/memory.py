@@ -14,6 +14,7 @@ from .._module.dtypes import NUMBERS
 from .._module.records import MAX_RANK
 
 ALWAYS_FRESH = 2**31  # the `loops` of a variable that is filled anew before each use
+ATTRIBUTE = "an attribute"  # the label of a constant that must stay in the module
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import contextvars
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -37,6 +37,7 @@ class Token:
 
 @dataclass
 class _Region:
+    scope: object
     steps: list[Step] = field(default_factory=list)
     pending: list[Token] = field(default_factory=list)
 
@@ -72,11 +73,16 @@ class Recorder:
         self._trace = _compat.current_trace()
         self._regions: list[_Region] = []
         self._loops = 0
-        self._values: dict[Var, weakref.WeakSet[Value]] = {}  # those that still share their buffer's memory
+        # The values that still share their buffer's memory.
+        self._values: dict[Var, weakref.WeakValueDictionary[int, Value]] = {}
 
     @property
     def is_on_top(self) -> bool:
         return _compat.current_trace() is self._trace
+
+    @property
+    def scope(self) -> object:
+        return self._regions[-1].scope if self._regions else self
 
     def scratch(self, label: str, spec: Any) -> Buffer:
         return Buffer(self, Var(*memory.array_type(label, spec), label, loops=self._loops).whole)
@@ -85,6 +91,8 @@ class Recorder:
         if isinstance(x, Buffer):
             return self.view(what, x)
         remedy = "Pass it to the program as an argument" if _compat.is_ref(x) else "Use a ref argument, or scratch"
+        if isinstance(x, Value):
+            raise TypeError(f"{what} must be a buffer, but got its contents. For a view, write x.at[...], not x[...]")
         raise TypeError(f"{what} must be a buffer of this program, but got {type(x).__name__}. {remedy}")
 
     def view(self, what: str, x: Any) -> View:
@@ -92,6 +100,11 @@ class Recorder:
         if isinstance(x, Buffer | Value):
             if x._recorder is not self:
                 raise ValueError(f"{what} belongs to another program, or another trace of it. Pass it as an argument")
+            if not any(x._scope is region.scope for region in self._regions):
+                raise ValueError(
+                    f"{what} was made inside a branch or a loop, and does not exist outside it. Copy it there to an "
+                    "argument or to scratch"
+                )
             return x._view
         if _compat.is_ref(x) or not isinstance(x, jax.Array | np.ndarray | np.generic):
             return self.buffer(what, x)
@@ -105,15 +118,15 @@ class Recorder:
         self._check_races([Use(view)])
         value = Value(self, view)
         if view.var.writable:
-            self._values.setdefault(view.var, weakref.WeakSet()).add(value)
+            self._values.setdefault(view.var, weakref.WeakValueDictionary())[value._serial] = value
         return value
 
     def settle(self, written: View | None = None) -> None:
         """Copies the values that a write would change; or all, before steps that may be skipped or repeated."""
         for var in list(self._values) if written is None else [written.var]:
-            for value in sorted(self._values.get(var, ()), key=lambda value: value._serial):
+            for value in list(self._values[var].values()):
                 if written is None or written.overlaps(value._view):
-                    self._values[var].discard(value)
+                    del self._values[var][value._serial]
                     source, value._view = value._view, memory.temporary(value._view)
                     self._regions[-1].steps.append(steps.copy_step(source, value._view))
         if written is None:
@@ -135,13 +148,15 @@ class Recorder:
         self.add(*steps.copy_step(source, target))
         return target
 
-    def region(self, what: str, fn: Callable[[], Any], is_loop: bool = False) -> list[Step]:
+    def region(
+        self, what: str, fn: Callable[[], Any], runs: Literal["once", "maybe", "repeatedly"] = "once"
+    ) -> list[Step]:
         if not callable(fn):
             raise TypeError(f"{what} must be a function without arguments, but got {type(fn).__name__}")
         if len(self._regions) > MAX_NESTING:
             raise ValueError(f"loops, branches and async regions are nested over {MAX_NESTING} deep. Flatten them")
         self.settle()
-        region = _Region()
+        region, is_loop = _Region(self.scope if runs == "once" else object()), runs == "repeatedly"
         self._regions.append(region)
         self._loops += is_loop
         try:

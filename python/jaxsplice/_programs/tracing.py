@@ -1,6 +1,7 @@
 """From a Python function over buffers to a call of a program."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 from .. import _call, _compat
 from .._callbacks.adapter import name_of
 from . import memory, recorder, steps
-from .buffer import Buffer, Value
+from .buffer import NO_COMPUTING, Buffer, Value
 from .memory import Var
 from .program import Program, ProgramOp
 from .recorder import Recorder
@@ -35,7 +36,13 @@ def jit(fn: Callable[..., Any], scratch_shapes: Any) -> Callable[..., None]:
             lambda spec: tracer.scratch(f"scratch {label} of {name}", spec), specs
         )
         scratch = [fresh(i, specs) for i, specs in enumerate(positional)]
-        if jax.tree.leaves(fn(*args, *scratch, **{key: fresh(key, specs) for key, specs in named.items()})):
+        try:
+            returned = fn(*args, *scratch, **{key: fresh(key, specs) for key, specs in named.items()})
+        except (TypeError, ValueError) as error:
+            if re.search(r"__jax_array__|_programs\.buffer|but got (Value|Buffer)\. Convert", str(error)):
+                raise ValueError(NO_COMPUTING) from error  # JAX's own advice does not apply
+            raise
+        if jax.tree.leaves(returned):
             raise TypeError(f"{name} returned a value, but a program returns nothing. Copy it to a ref argument")
 
     def call(tree: Any, layout: _Layout, *bases: Any) -> None:

@@ -1,7 +1,8 @@
 """Compilers, targets and the build cache. Nothing here imports JAX."""
 
-from .build import build
+from .build import build, still_builds
 from .recipe import Recipe
 from .target import Target, check_runs_here, host_target, target_of
+from .toolchain import Toolchain
 
-__all__ = ["Recipe", "Target", "build", "check_runs_here", "host_target", "target_of"]
+__all__ = ["Recipe", "Target", "Toolchain", "build", "check_runs_here", "host_target", "still_builds", "target_of"]

@@ -14,6 +14,7 @@ from .._errors import CompileError
 from . import cache, inputs
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe
+from .runners import Argument
 
 _INLINE_NAME = "inline.cpp"
 # UTF-32 stands first, since its little-endian mark starts with UTF-16's.
@@ -41,6 +42,14 @@ def build(recipe: Recipe) -> bytes:
     if not used.changed_since(started):
         cache.store(recipe_key, _digest(compiler.identity), used, fingerprint, library)
     return library
+
+
+def still_builds(recipe: Recipe, digest: bytes) -> bool:
+    """Whether its files are still those that gave the library with this SHA-256."""
+    try:
+        return hashlib.sha256(build(recipe)).digest() == digest
+    except CompileError:
+        return False
 
 
 def _digest(value: object) -> str:
@@ -74,15 +83,15 @@ def _cpu_model() -> list[str]:
     return sorted({line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))})
 
 
-def _source_arguments(source: Path, copy: Path) -> list[str]:
+def source_arguments(source: Path, copy: Path) -> list[Argument]:
     """Compilers read no UTF-16, which some editors save, so they get a copy that stands for the file."""
     data = _read(source)
     for encoding, marks in _WIDE_ENCODINGS.items():
         if data.startswith(marks):
             name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
             copy.write_bytes(f'#line 1 "{name}"\n{data.decode(encoding, "replace")}'.encode())
-            return ["-iquote", str(source.parent), str(copy)]
-    return [str(source)]
+            return ["-iquote", source.parent, copy]
+    return [source]
 
 
 def _compile(recipe: Recipe, compiler: Compiler, work: Path) -> tuple[bytes, inputs.Inputs]:
@@ -94,10 +103,10 @@ def _compile(recipe: Recipe, compiler: Compiler, work: Path) -> tuple[bytes, inp
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         compiles, scans = [], []
         for i, source in enumerate(sources):
-            arguments = [
+            arguments: list[Argument] = [
                 *recipe.compile_flags(is_c=source.suffix == ".c"),
                 f"-ffile-prefix-map={work}/=",
-                *_source_arguments(source, work / f"{i}.utf8"),
+                *source_arguments(source, work / f"{i}.utf8"),
             ]
             failure = f"cannot compile {source}"
             compiles.append(pool.submit(compiler.run, [*arguments, "-c", "-o", objects[i]], failure))

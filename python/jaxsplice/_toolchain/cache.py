@@ -9,12 +9,13 @@ import dataclasses
 import hashlib
 import json
 import os
-import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from .._errors import Error
+from .._files import replacing
 from .inputs import Inputs
 
 _DEFAULT_MEGABYTES = 512
@@ -77,7 +78,8 @@ def store(recipe_key: str, compiler_key: str, inputs: Inputs, fingerprint: str, 
     try:
         path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        _write_atomically(path, _checksum(path, body) + body)
+        with replacing(path, 0o600) as file:
+            file.write(_checksum(path, body) + body)
     except OSError as error:
         warnings.warn(
             f"jaxsplice cannot write to its cache in {path.parent} ({error.strerror}), so it will compile this "
@@ -86,6 +88,14 @@ def store(recipe_key: str, compiler_key: str, inputs: Inputs, fingerprint: str, 
         )
         return
     trim(size_limit())
+
+
+def remembered(identity: object, make: Callable[[], bytes]) -> bytes:
+    """For something that depends on nothing but `identity`."""
+    key, nothing = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32], Inputs([], [], [])
+    if (data := find(key, "fixed")) is None:
+        store(key, "fixed", nothing, nothing.fingerprint(), data := make())
+    return data
 
 
 def trim(limit: int) -> None:
@@ -104,14 +114,3 @@ def trim(limit: int) -> None:
 
 def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
-    except BaseException:
-        Path(partial).unlink(missing_ok=True)
-        raise

@@ -4,10 +4,13 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-from dataclasses import dataclass
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from .._errors import CompileError
+from .runners import Argument, Done, Runner
 
 _MAX_OUTPUT = 50_000
 _USUAL_NAMES = ("c++", "g++", "clang++")
@@ -16,7 +19,11 @@ _REMEDY = "Install g++ or clang (on Debian or Ubuntu: apt-get install g++), or s
 
 @dataclass(frozen=True)
 class Compiler:
+    """Or another tool of a toolchain."""
+
     command: tuple[str, ...]
+    runner: Runner = field(default_factory=Runner)
+    verbose: bool = False
 
     @property
     def identity(self) -> list[object]:
@@ -25,10 +32,14 @@ class Compiler:
         files = [(os.path.realpath(path), os.stat(path)) for path in paths]
         return [*self.command[1:], *((name, info.st_size, info.st_mtime_ns) for name, info in files)]
 
-    def run(self, arguments: list[str], failure: str) -> subprocess.CompletedProcess[bytes]:
-        command = [*self.command, *arguments]
+    def run(
+        self, arguments: Sequence[Argument], failure: str, inputs: Collection[Path] = (), outputs: Collection[Path] = ()
+    ) -> Done:
+        command = list(map(str, [*self.command, *arguments]))
+        if self.verbose:
+            print(shlex.join(command), file=sys.stderr)
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+            done = self.runner.run([*self.command, *arguments], inputs, outputs)
         except OSError as error:
             raise CompileError(f"cannot run the compiler {command[0]}: {error.strerror}. {_REMEDY}") from None
         if done.returncode != 0:

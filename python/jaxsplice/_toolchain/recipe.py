@@ -9,7 +9,7 @@ from .._locations import include_dir
 from .target import Target
 
 # Nothing here lets the compiler reorder arithmetic or assume that values are finite.
-_COMPILE_FLAGS = (
+COMPILE_FLAGS = (
     "-O3",
     "-fPIC",
     "-fvisibility=hidden",
@@ -39,26 +39,34 @@ class Recipe:
         language = ["-x", "c", "-std=gnu11"] if is_c else ["-x", "c++", "-std=gnu++17"]
         return [
             *language,
-            *_COMPILE_FLAGS,
+            *COMPILE_FLAGS,
             *self.target.flags,
             *(f"-I{folder}" for folder in (include_dir(), *self.include_dirs)),
             *(f"-D{define}" for define in self.defines),
-            *(word for flag in self._grouped_flags() if _compiles(flag[0], is_c) for word in flag),
+            *self.own_flags(is_c),
         ]
+
+    def own_flags(self, is_c: bool) -> list[str]:
+        """Those of `flags` that are for the compiler."""
+        return [word for flag in self._grouped_flags() if _compiles(flag[0], is_c) for word in flag]
 
     def link_flags(self) -> list[str]:
         """To stand after the objects."""
-        shared = [item.parent for item in self.libraries if isinstance(item, Path) and ".so" in item.name]
         # A sanitizer's runtime comes from the process, not from the library.
         sanitized = any(flag.startswith("-fsanitize") for flag in self.flags)
+        return ["-shared", "-Wl,-Bsymbolic", *["-Wl,-z,defs"] * (not sanitized), *self.own_link_flags()]
+
+    def own_link_flags(self) -> list[str]:
+        shared = [item.parent for item in self.libraries if isinstance(item, Path) and ".so" in item.name]
         return [
-            "-shared",
-            "-Wl,-Bsymbolic",
-            *["-Wl,-z,defs"] * (not sanitized),
             *(word for flag in self._grouped_flags() if not flag[0].startswith("-std=") for word in flag),
             *(str(item) if isinstance(item, Path) else f"-l{item}" for item in self.libraries),
             *(word for folder in (*shared, *self._folders("-L")) for word in ("-Xlinker", f"-rpath={folder}")),
         ]
+
+    def mentions(self, word: str) -> bool:
+        texts = (source.read_bytes() for source in self.sources if source.is_file())
+        return word in (self.inline or "") or any(word.encode() in text for text in texts)
 
     def search_dirs(self) -> list[Path]:
         """The user's folders, where a new header or library would be found before the one now used."""

@@ -133,8 +133,9 @@ JAXSPLICE_OP T log(T x) {
   }
   const T y =
       k * T(kLn2High) + (f + (s * (half_square + z * series) + k * T(kLn2Low) - half_square));
-  const T edge = x == 0 ? -kInfinity<T> : x < 0 ? T(__builtin_nan("")) : x;
-  return ((x > 0) & (x < kInfinity<T>)) ? y : edge;
+  constexpr T least = T(kSingle<T> ? 0x1p-126 : 0x1p-1022);  // a subnormal counts as zero
+  const T edge = abs(x) < least ? -kInfinity<T> : x < 0 ? T(__builtin_nan("")) : x;
+  return ((x >= least) & (x < kInfinity<T>)) ? y : edge;
 }
 
 // 2.5 ULP. The quotient puts back what rounding 1 + x lost.

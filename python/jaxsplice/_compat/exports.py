@@ -1,0 +1,20 @@
+"""The inside of JAX's exports."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+
+
+@contextlib.contextmanager
+def parsed_export(exported: Any) -> Iterator[Any]:
+    with mlir.make_ir_context(), ir.Location.unknown():
+        yield ir.Module.parse(exported.mlir_module())
+
+
+def with_effects(exported: Any, ordered: Any, unordered: Any, change_vjp: Callable[[Any], Any]) -> Any:
+    get_vjp = (lambda _: change_vjp(exported.vjp())) if exported.has_vjp() else None
+    return dataclasses.replace(exported, ordered_effects=ordered, unordered_effects=unordered, _get_vjp=get_vjp)

@@ -1,0 +1,1 @@
+"""Files that hold a JAX export together with the code that its modules call."""

@@ -1,0 +1,61 @@
+"""Exports a function, and gathers what its modules refer to."""
+
+import dataclasses
+import platform
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .. import _call, _compat, _kernels, _module, _toolchain
+from .._callbacks import pickles
+from .._errors import CompileError
+from . import programs
+from .container import Contents
+
+# By an image's digest: those that can stand in for it, from a file that was loaded.
+known_variants: dict[bytes, list[_module.Image]] = {}
+
+
+def gather(
+    fn: Callable[..., Any],
+    specs: Sequence[Any],
+    platforms: Sequence[str] | None,
+    may_pickle: bool,
+    vjp_order: int,
+    version: str,
+) -> Contents:
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in _call.TARGETS]
+    # A new function, because JAX would otherwise reuse what it lowered under other settings.
+    jitted = jax.jit(_compat.named_like(lambda *args: fn(*args), fn))
+    with pickles.saving(may_pickle) as state:
+        exported = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(*specs)
+        program, effects = programs.serialize(exported, vjp_order)
+    made_with = {"python": platform.python_version(), "jax": jax.__version__, "jaxsplice": version}
+    _, modules = programs.deserialize(Contents(program, effects, [], [], made_with), "its own export")
+    keys = programs.callbacks(modules, _module.CallbackKind.PICKLED)
+    blobs = [state.pickles.get(key) or pickles.loaded[key][0] for key in keys]
+    return Contents(program, effects, list(map(_variants, programs.images(modules).values())), blobs, made_with)
+
+
+def _variants(use: _module.Launch) -> list[_module.Image]:
+    """The image, and one for the oldest CPU of its architecture."""
+    image, recipe = use.image, _kernels.recipes.get(use.image.digest)
+    if not image.features or image.digest in known_variants:
+        return known_variants.get(image.digest, [image])
+    try:
+        if recipe is None:
+            raise CompileError("it came from load_library")
+        if not _toolchain.still_builds(recipe, image.digest):
+            raise CompileError("its source has changed or gone since it was loaded")
+        flags = tuple(flag for flag in recipe.flags if not flag.startswith(("-march", "-mcpu", "-mtune")))
+        data = _toolchain.build(dataclasses.replace(recipe, target=_toolchain.Target(image.triple), flags=flags))
+    except CompileError as error:
+        warnings.warn(
+            f"the export will need a CPU with {', '.join(image.features)}, because the kernel {use.name} cannot be "
+            f"built for an older one: {str(error).splitlines()[0]}",
+            stacklevel=4,
+        )
+        return [image]
+    return [image, _module.Image(data, image.triple, _toolchain.target_of(data, use.name).features)]

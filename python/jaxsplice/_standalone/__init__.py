@@ -1,0 +1,1 @@
+"""Libraries that run a JAX function without Python or XLA."""

@@ -1,0 +1,107 @@
+"""A library that has been built, and running it natively or under QEMU."""
+
+import hashlib
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _compat
+from .._errors import Error, LoadError
+from .._locations import cpp_dir
+from .._once import once
+from .._programs.memory import Var
+from .._toolchain import discovery, ziglang
+from .building import FREESTANDING
+from .glue import Glue
+
+
+class Artifact:
+    """What `jaxsplice.aot.build` made."""
+
+    __module__ = "jaxsplice.aot"
+
+    def __init__(self, glue: Glue, target: str, files: list[Path]) -> None:
+        self._glue = glue
+        self.name: str = glue.name
+        self.target: str = target
+        self.library, self.static_library, self.header = files
+        self.workspace_bytes: int = glue.workspace_bytes
+        self._linked = self.static_library if target.startswith("hexagon") else self.library
+        self._digest = _digest(self._linked)
+        self._command = once(self._make_driver)
+
+    def __repr__(self) -> str:
+        return f"<jaxsplice artifact {self.library} for {self.target}>"
+
+    def run(self, *arrays: Any) -> Any:
+        """Runs the library in a new process, under QEMU unless it is for this machine. For testing, not for speed.
+
+        Returns what the function does, with NumPy arrays, and updates any refs.
+        """
+        plan = self._glue.plan
+        leaves, tree = jax.tree.flatten(arrays, is_leaf=_compat.is_ref)
+        if tree != plan.input_tree:
+            raise TypeError(f"{self.name} was built for arguments like {plan.input_tree}, but got {tree}")
+        data = b"".join(self._bytes(i, var, x) for i, (var, x) in enumerate(zip(plan.inputs, leaves, strict=True)))
+        done = subprocess.run(self._command(), input=data, capture_output=True, check=False)
+        said, results = done.stderr.decode(errors="replace").strip(), [*plan.written, *plan.outputs]
+        start = len(done.stdout) - sum(var.whole.nbytes for var in results)  # a kernel may have printed
+        if done.returncode != 0 or start < 0:
+            raise Error(f"{self.name} {'failed' if done.returncode == 1 else f'ended with {done.returncode}'}: {said}")
+        values = {}
+        for var in results:
+            values[var] = np.frombuffer(done.stdout[start : (start := start + var.whole.nbytes)], var.dtype)
+        for var in plan.written:
+            leaves[plan.inputs.index(var)][...] = values[var].reshape(var.shape)
+        return plan.output_tree.unflatten(values[var].reshape(var.shape).copy() for var in plan.outputs)
+
+    def _bytes(self, index: int, var: Var, x: Any) -> bytes:
+        if var in self._glue.plan.written and not _compat.is_ref(x):
+            raise TypeError(f"input {index} of {self.name} is updated in place, so it must be a ref")
+        array = np.asarray(x[...] if _compat.is_ref(x) else x)
+        if array.shape != var.shape or var.dtype not in (array.dtype, jax.dtypes.canonicalize_dtype(array.dtype)):
+            raise TypeError(
+                f"input {index} of {self.name} must be {var.whole}, but is {array.dtype}{list(array.shape)}"
+            )
+        return array.astype(var.dtype, copy=False).tobytes()
+
+    def _make_driver(self) -> list[str]:
+        if not self._linked.is_file() or _digest(self._linked) != self._digest:
+            raise LoadError(f"{self._linked} has been changed or removed since it was built. Build it again")
+        is_dsp, emulator = self.target.startswith("hexagon"), _emulator(self.target)
+        if is_dsp and ziglang.folder() is None:
+            raise LoadError(f"running Hexagon code needs the compiler's builtins. {ziglang.REMEDY}")
+        tools = discovery.open_hexagon(self.target, hvx=False) if is_dsp else discovery.toolchain(self.target)
+        self._folder = tempfile.TemporaryDirectory(prefix="jaxsplice-")
+        work = Path(self._folder.name)
+        (work / self.header.name).write_text(self._glue.header())
+        (source := work / "driver.cpp").write_text(self._glue.driver())
+        library = Path(shutil.copy(self._linked, work))
+        main = tools.compile(source, work / "driver.o", include_dirs=[cpp_dir()], flags=FREESTANDING)
+        flags = ["-static"] if is_dsp else ["-Wl,-rpath,$ORIGIN"]
+        return [*emulator, str(tools._link([main, library], work / "driver", flags))]
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _emulator(target: str) -> list[str]:
+    machine = target.partition("-")[0]
+    if machine in ("host", platform.machine()):
+        return []
+    qemu = shutil.which(f"qemu-{machine}") or shutil.which(f"qemu-{machine}-static")
+    if qemu is None:
+        raise LoadError(f"qemu-{machine} was not found. Install it (on Debian: apt-get install qemu-user)")
+    if machine != "hexagon":
+        return [qemu, "-L", f"/usr/{machine}-linux-gnu"]
+    version = subprocess.run([qemu, "--version"], capture_output=True, text=True, check=False).stdout
+    return [qemu, *["-cpu", "v67"] * bool(re.search(r"version ([67]\.|8\.0)", version))]  # those know no other

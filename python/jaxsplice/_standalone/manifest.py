@@ -1,0 +1,36 @@
+"""The description that a library carries in front of its module, for `python -m jaxsplice inspect`."""
+
+import json
+import struct
+from typing import Any
+
+from .._errors import LoadError
+
+VERSION = 1
+_MAGIC = b"\x89JXSPLICE LIBRARY\r\n\x1a"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sIII")  # magic, version, bytes of JSON, bytes of module
+
+
+def pack(fields: dict[str, Any], module: bytes) -> tuple[bytes, int]:
+    """With the offset of the module, which is a multiple of 16."""
+    text = json.dumps(fields).encode()
+    text += b" " * (-(_HEADER.size + len(text)) % 16)
+    return _HEADER.pack(_MAGIC, VERSION, len(text), len(module)) + text + module, _HEADER.size + len(text)
+
+
+def find_all(data: bytes) -> list[tuple[dict[str, Any], bytes]]:
+    """The fields and the module of each library that is linked into a file."""
+    found, start = [], data.find(_MAGIC)
+    while start >= 0:
+        try:
+            _, version, text_size, module_size = _HEADER.unpack_from(data, start)
+            if version > VERSION:
+                raise LoadError(
+                    f"the library has format {version}, but this jaxsplice reads up to {VERSION}. Upgrade it"
+                )
+            middle = start + _HEADER.size + text_size
+            found.append((json.loads(data[start + _HEADER.size : middle]), data[middle : middle + module_size]))
+        except (struct.error, ValueError, RecursionError):
+            raise LoadError("the library is damaged: its description cannot be read. Build it again") from None
+        start = data.find(_MAGIC, middle + module_size)
+    return found

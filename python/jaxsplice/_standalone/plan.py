@@ -1,0 +1,164 @@
+"""From a JAX function to one module, its weights, and the code that it calls."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _compat, _kernels, _module, _toolchain
+from .._callbacks.adapter import name_of
+from .._errors import UnsupportedError
+from .._pallas import compiling
+from .._programs import assembly, memory, splicing, steps
+from .._programs.memory import Var, View
+from .._programs.program import generated_sources
+from .._programs.steps import Block, Use
+
+ALIGNMENT = 128
+_COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "reduce_scatter")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Source that is compiled together, and those of its kernels that are called."""
+
+    recipe: _toolchain.Recipe
+    digest: bytes | None  # of the image that the user loaded
+    kernels: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The module's operands are the inputs and then the weights. Its outputs are the written inputs, then `outputs`."""
+
+    inputs: list[Var]
+    written: list[Var]
+    outputs: list[Var]
+    input_tree: Any
+    output_tree: Any
+    module: _module.Module
+    weights: bytearray
+    units: list[Unit]
+    heap_bytes: int  # for generated kernels
+
+
+def make_plan(fn: Callable[..., Any], specs: Sequence[Any], triple: str) -> Plan:
+    input_tree: Any
+    leaves, input_tree = jax.tree.flatten(tuple(specs), is_leaf=_compat.is_ref)
+    inputs = [_input(i, leaf) for i, leaf in enumerate(leaves)]
+    output_tree: Any = None
+
+    def flat(*values: Any) -> list[Any]:
+        nonlocal output_tree
+        results, output_tree = jax.tree.flatten(fn(*input_tree.unflatten(values)))
+        return results
+
+    avals = [_compat.buffer_aval(var.shape, var.dtype, var.writable) for var in inputs]
+    jaxpr, captured, effects = _compat.trace_untyped(_compat.named_like(flat, fn), avals)
+    if any(isinstance(x, jax.core.Tracer) or _compat.is_ref(x) for x in captured):
+        raise TypeError(f"{name_of(fn)} captures a ref or a traced value. Pass it as an argument")
+    _refuse_collectives(jaxpr)
+    outputs = [Var(*memory.array_type(f"output {i}", v.aval), loops=0) for i, v in enumerate(jaxpr.outvars)]
+    views = [*map(_weight, captured), *(var.whole for var in (*inputs, *outputs))]
+    block: Block = splicing.splice([steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))])
+    for step in steps.walk(block):
+        _check(step.action)
+    block, weights, blob = _gather_weights(block)
+    used = steps.variables(block)
+    written = [var for var in inputs if used.get(var)]
+    linker = _Linker(block, triple)
+    module = assembly.assemble(block, assembly.Interface([*inputs, weights], [*written, *outputs]), linker)
+    heap = max((source.heap_bytes for source in generated_sources(block)), default=0)
+    return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, list(linker.units.values()), heap)
+
+
+def _input(index: int, spec: Any) -> Var:
+    try:
+        aval = jax.typeof(spec)
+    except TypeError:
+        aval = spec
+    return Var(*memory.array_type(f"input {index}", aval), writable=_compat.is_ref(spec), loops=0)
+
+
+def _weight(x: Any) -> View:
+    return memory.constant(np.asarray(x, memory.array_type("a captured array", jax.typeof(x))[1]))
+
+
+def _refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot build a standalone library: {what}. Write that part with other operations or as a C++ kernel, or "
+        "use jaxsplice.export"
+    )
+
+
+def _refuse_collectives(jaxpr: Any) -> None:
+    """They stand inside a shard_map, which is all that the compiler would name."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name.startswith(_COLLECTIVES):
+            raise _refusal(f"{eqn.primitive.name.removesuffix('_invariant')} is a collective")
+        for step in steps.walk(getattr(getattr(eqn.params.get("op"), "program", None), "steps", ())):
+            _check(step.action)
+        for inner in _compat.jaxprs_in(eqn):
+            _refuse_collectives(inner)
+
+
+def _check(action: steps.Action) -> None:
+    if isinstance(action, steps.Xla):
+        raise _refusal(action.reason)
+    if isinstance(action, steps.Callback | steps.Handler | steps.Ptx):
+        kind = {steps.Callback: "the callback", steps.Handler: "the FFI handler", steps.Ptx: "the PTX kernel"}
+        raise _refusal(f"it calls {kind[type(action)]} {action.name}")
+
+
+def _gather_weights(block: Block) -> tuple[Block, Var, bytearray]:
+    """Moves large constants out of the module, whose every byte is checked on the first call."""
+    offsets: dict[bytes, int] = {}
+    blob = bytearray()
+    is_large = lambda var: len(var.data or b"") > ALIGNMENT and var.label != memory.ATTRIBUTE
+    for var in steps.variables(block):
+        if var.data is not None and is_large(var) and var.data not in offsets:
+            blob += bytes(-len(blob) % ALIGNMENT)
+            offsets[var.data] = len(blob)
+            blob += var.data
+    weights = Var((len(blob),), np.dtype(np.uint8), writable=False)
+
+    def place(view: View) -> View:
+        if view.var.data is None or not is_large(view.var):
+            return view
+        return view._replace(var=weights, offset=offsets[view.var.data] + view.offset)
+
+    return steps.rewrite(block, place), weights, blob
+
+
+class _Linker:
+    """The code is linked into the library, so an image holds only the index of its unit."""
+
+    def __init__(self, block: Block, triple: str) -> None:
+        self._triple, self._images = triple, dict[bytes | None, _module.Image]()
+        self.units: dict[bytes | None, Unit] = {}
+        if sources := generated_sources(block):
+            recipe, names = compiling.recipe_for(sources)
+            self._names = dict(zip(sources, names, strict=True))
+            self._add(Unit(recipe, None, []))
+
+    def _add(self, unit: Unit) -> None:
+        self._images[unit.digest] = _module.Image(struct.pack("<I", len(self.units)), self._triple)
+        self.units[unit.digest] = unit
+
+    def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
+        if isinstance(action, steps.Generated):
+            digest, name, overload = None, self._names[action.source], 0
+        else:
+            assert isinstance(action, steps.Launch)
+            digest, name, overload = action.image.digest, action.name, action.overload
+            if digest not in _kernels.recipes:
+                raise UnsupportedError(
+                    f"the kernel {name} came from load_library, but js.aot needs its source. Use load"
+                )
+            if digest not in self.units:
+                self._add(Unit(_kernels.recipes[digest], digest, []))
+        self.units[digest].kernels.extend({name} - set(self.units[digest].kernels))
+        return _module.Launch(self._images[digest], name, overload, slices)
