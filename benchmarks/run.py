@@ -17,9 +17,9 @@ GROUPS = ("calls", "callbacks", "kernels", "scaling", "programs", "standalone", 
 
 def main() -> None:
     groups = sys.argv[1:] or GROUPS
-    if unknown := set(groups) - set(GROUPS):
-        sys.exit(f"there is no group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
-    jax.config.update("jax_platforms", "cpu")
+    if unknown := set(groups) - set(GROUPS) - ({"gpu"} if groups == ["gpu"] else set()):
+        sys.exit(f"there is no group {', '.join(unknown)}; choose from {', '.join(GROUPS)}, or gpu alone")
+    jax.config.update("jax_platforms", "cuda,cpu" if groups == ["gpu"] else "cpu")
     cores = len(os.sched_getaffinity(0))
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {cores} cores of {cpu_name()}\n")
     print(f"{'':44}{'jaxsplice':>11}{'peer':>11}  {'result':16}{'target':12}")

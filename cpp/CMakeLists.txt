@@ -2,7 +2,7 @@
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS sources.txt)
 file(STRINGS sources.txt all_sources)
-foreach(folder runtime standalone host ffi bindings)
+foreach(folder runtime standalone host cuda ffi bindings)
   set(${folder}_sources ${all_sources})
   list(FILTER ${folder}_sources INCLUDE REGEX "^${folder}/")
 endforeach()
@@ -29,9 +29,13 @@ find_package(Threads REQUIRED)
 add_library(jaxsplice_host STATIC ${host_sources})
 target_link_libraries(jaxsplice_host PUBLIC jaxsplice_runtime Threads::Threads ${CMAKE_DL_LIBS})
 
+# It loads the driver when it first needs it, so no part of CUDA is needed to build it.
+add_library(jaxsplice_cuda STATIC ${cuda_sources})
+target_link_libraries(jaxsplice_cuda PUBLIC jaxsplice_host)
+
 if(JAXSPLICE_PYTHON)
   add_library(jaxsplice_ffi STATIC ${ffi_sources})
-  target_link_libraries(jaxsplice_ffi PUBLIC jaxsplice_host xla::ffi)
+  target_link_libraries(jaxsplice_ffi PUBLIC jaxsplice_cuda xla::ffi)
 
   pybind11_add_module(_native MODULE NO_EXTRAS ${bindings_sources})
   target_link_libraries(_native PRIVATE jaxsplice_ffi Python::NumPy)

@@ -4,6 +4,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/channel.h"
+#include "bindings/cuda.h"
 #include "bindings/interrupt.h"
 #include "bindings/python_callback.h"
 #include "bindings/resolver.h"
@@ -24,7 +25,7 @@ py::tuple describe_kernel(const jaxsplice_kernel& kernel) {
       const jaxsplice_param& param = overload.params[k];
       params.append(py::make_tuple(param.kind, param.dtype, param.rank));
     }
-    overloads.append(params);
+    overloads.append(py::make_tuple(overload.flags, params));
   }
   return py::make_tuple(py::bytes(kernel.name), py::bytes(kernel.signature),
                         py::bytes(kernel.doc ? kernel.doc : ""), overloads);
@@ -44,10 +45,16 @@ void bind_ffi(py::module_& module) {
     return py::capsule(reinterpret_cast<void*>(function));
   };
   module.attr("FFI_VERSION") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.attr("HANDLERS") = py::dict(py::arg("instantiate") = handler(ffi::instantiate),
-                                     py::arg("execute") = handler(ffi::execute));
-  module.attr("STATE_TYPE") = py::dict(py::arg("type_id") = py::capsule(&ffi::state_type_id),
-                                       py::arg("type_info") = py::capsule(&ffi::state_type_info));
+  const auto describe = [&](ffi::Backend backend) {
+    const ffi::Handlers found = ffi::handlers(backend);
+    return py::make_tuple(py::dict(py::arg("instantiate") = handler(found.instantiate),
+                                   py::arg("execute") = handler(found.execute)),
+                          py::dict(py::arg("type_id") = py::capsule(found.state_type_id),
+                                   py::arg("type_info") = py::capsule(found.state_type_info)));
+  };
+  module.attr("HANDLERS") = py::dict(py::arg("cpu") = describe(ffi::Backend::kCpu),
+                                     py::arg("cuda") = describe(ffi::Backend::kCuda),
+                                     py::arg("cuda graph") = describe(ffi::Backend::kCudaGraph));
 }
 
 void bind_callbacks(py::module_& module) {
@@ -72,6 +79,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_ffi(module);
   bindings::bind_callbacks(module);
   bindings::bind_channel(module);
+  bindings::bind_cuda(module);
   module.def("cpu_features", host::cpu_features);
   module.def("load_image", bindings::load_image);
 }

@@ -46,7 +46,9 @@ class PythonCallback final : public runtime::HostFunction {
     bool interrupted;
     try {
       const CallbackOptions options;
-      if (lent_type_.is_none()) {
+      if (execution.executor.device_stream().stream != nullptr) {
+        call_on_device(operands, num_arguments + num_results, execution);
+      } else if (lent_type_.is_none()) {
         call_on_copies(operands, num_arguments, num_results, execution);
       } else {
         call_on_loans(operands, num_arguments, num_results, execution);
@@ -125,6 +127,15 @@ class PythonCallback final : public runtime::HostFunction {
       shapes.append(shape);
     }
     return shapes;
+  }
+
+  void call_on_device(const Operand* operands, uint32_t count, const Execution& execution) const {
+    const auto [stream, ordinal] = execution.executor.device_stream();
+    py::list addresses;
+    for (uint32_t i = 0; i < count; ++i)
+      addresses.append(reinterpret_cast<uintptr_t>(operands[i].address(execution)));
+    adapter_.get().attr("call_on_device")(reinterpret_cast<uintptr_t>(stream), ordinal, addresses,
+                                          shapes_of(operands, count, execution));
   }
 
   // Every view of a lent array refers to it, so its count of references tells if one is left.

@@ -3,18 +3,23 @@
 #include <cstdio>
 #include <exception>
 
+#include "cuda/thunks.h"
 #include "ffi/xla_executor.h"
 #include "host/loaded_module.h"
 #include "host/message.h"
 
 namespace jaxsplice::ffi {
 
-XLA_FFI_TypeId state_type_id = {0};
+namespace {
+
+XLA_FFI_TypeId cpu_state_type = {0}, cuda_state_type = {0};
 XLA_FFI_TypeInfo state_type_info = {XLA_FFI_TypeInfo_STRUCT_SIZE, nullptr, [](void* state) {
                                       delete static_cast<host::LoadedModule*>(state);
                                     }};
 
-namespace {
+XLA_FFI_TypeId& state_type(Backend backend) {
+  return backend == Backend::kCpu ? cpu_state_type : cuda_state_type;
+}
 
 // Calls with more arrays than this describe them on the heap.
 constexpr int64_t kInlineArrays = 128;
@@ -28,14 +33,16 @@ XLA_FFI_Error* to_error(const XLA_FFI_CallFrame& frame, XLA_FFI_Error_Code code,
 }
 
 // On registration XLA calls each handler once, to ask what it is.
-bool answers_query(const XLA_FFI_CallFrame& frame, XLA_FFI_TypeId state) {
+bool answers_query(const XLA_FFI_CallFrame& frame, Backend backend, XLA_FFI_TypeId state) {
   if (frame.extension_start == nullptr) return false;
   if (frame.extension_start->type != XLA_FFI_Extension_Metadata) return false;
   XLA_FFI_Metadata& metadata =
       *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame.extension_start)->metadata;
   metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                           XLA_FFI_API_MINOR};
-  metadata.traits = 0;
+  metadata.traits = backend == Backend::kCudaGraph
+                        ? uint32_t{XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE}
+                        : 0;
   metadata.state_type_id = state;
   return true;
 }
@@ -61,17 +68,24 @@ bool check_count(const XLA_FFI_Attrs& attrs, const char* name, int64_t expected,
                     ", as its module says");
 }
 
-std::unique_ptr<host::LoadedModule> load(const XLA_FFI_Attrs& attrs, runtime::Error& error) {
+std::unique_ptr<host::LoadedModule> load(const XLA_FFI_Attrs& attrs, Backend backend,
+                                         runtime::Error& error) {
   const auto* bytes = find_attribute<XLA_FFI_ByteSpan>(attrs, "module", XLA_FFI_AttrType_STRING);
   if (bytes == nullptr) {
     error.fail("the call has no string attribute 'module'");
     return nullptr;
   }
-  auto loaded = host::LoadedModule::load({bytes->ptr, bytes->len}, error);
+  auto loaded =
+      host::LoadedModule::load({bytes->ptr, bytes->len}, error,
+                               backend == Backend::kCpu ? runtime::lower_thunk : cuda::lower);
   if (loaded == nullptr) return nullptr;
   const runtime::Module& module = loaded->program().module();
   if (!check_count(attrs, "num_aliased_outputs", module.count(format::Role::kAliased), error) ||
       !check_count(attrs, "num_scratch", module.count(format::Role::kScratch), error)) {
+    return nullptr;
+  }
+  if (backend == Backend::kCudaGraph && !cuda::is_capturable(module)) {
+    error.fail("the module has steps for the host, so it cannot be part of a CUDA graph");
     return nullptr;
   }
   return loaded;
@@ -90,10 +104,14 @@ uint32_t describe(void* const* buffers, int64_t count, runtime::Array* arrays) {
 }
 
 XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const runtime::Program& program,
-                   runtime::Array* arrays) {
+                   runtime::Executor& executor) {
+  runtime::Array nearby[kInlineArrays];
+  std::vector<runtime::Array> many;
+  const int64_t count = frame.args.size + frame.rets.size;
+  if (count > kInlineArrays) many.resize(static_cast<size_t>(count));
+  runtime::Array* arrays = many.empty() ? nearby : many.data();
   const uint32_t num_operands = describe(frame.args.args, frame.args.size, arrays);
   const uint32_t num_results = describe(frame.rets.rets, frame.rets.size, arrays + num_operands);
-  XlaExecutor executor(frame);
   host::Message message;
   runtime::Execution execution = {arrays, executor, message};
   if (program.run(execution, num_operands, num_results)) return nullptr;
@@ -103,17 +121,28 @@ XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const runtime::Program& progr
   return to_error(frame, XLA_FFI_Error_Code_INTERNAL, message.text());
 }
 
-}  // namespace
-
-XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) try {
-  if (answers_query(*frame, state_type_id)) return nullptr;
+XLA_FFI_Error* run_on_gpu(const XLA_FFI_CallFrame& frame, const runtime::Program& program) {
+  XLA_FFI_Stream_Get_Args args = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
+  if (XLA_FFI_Error* error = frame.api->XLA_FFI_Stream_Get(&args)) return error;
   host::Message message;
-  std::unique_ptr<host::LoadedModule> loaded = load(frame->attrs, message);
+  cuda::Device* device = cuda::Device::current(message);
+  if (args.stream == nullptr) message.fail("XLA gave the call no stream");
+  if (device == nullptr || args.stream == nullptr)
+    return to_error(frame, XLA_FFI_Error_Code_INTERNAL, message.text());
+  cuda::StreamExecutor executor(*device, static_cast<cuda::Stream>(args.stream));
+  return run(frame, program, executor);
+}
+
+template <Backend On>
+XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) try {
+  if (answers_query(*frame, On, state_type(On))) return nullptr;
+  host::Message message;
+  std::unique_ptr<host::LoadedModule> loaded = load(frame->attrs, On, message);
   if (loaded == nullptr) {
     return to_error(*frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, message.text());
   }
-  XLA_FFI_State_Set_Args args = {XLA_FFI_State_Set_Args_STRUCT_SIZE, nullptr,        frame->ctx,
-                                 XLA_FFI_ExecutionStage_INSTANTIATE, &state_type_id, loaded.get()};
+  XLA_FFI_State_Set_Args args = {XLA_FFI_State_Set_Args_STRUCT_SIZE, nullptr,         frame->ctx,
+                                 XLA_FFI_ExecutionStage_INSTANTIATE, &state_type(On), loaded.get()};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Set(&args)) return error;
   loaded.release();
   return nullptr;
@@ -121,21 +150,31 @@ XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) try {
   return to_error(*frame, XLA_FFI_Error_Code_INTERNAL, error.what());
 }
 
+template <Backend On>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) try {
-  if (answers_query(*frame, {0})) return nullptr;
-  XLA_FFI_State_Get_Args args = {XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr,        frame->ctx,
-                                 XLA_FFI_ExecutionStage_INSTANTIATE, &state_type_id, nullptr};
+  if (answers_query(*frame, On, {0})) return nullptr;
+  XLA_FFI_State_Get_Args args = {XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr,         frame->ctx,
+                                 XLA_FFI_ExecutionStage_INSTANTIATE, &state_type(On), nullptr};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
   const runtime::Program& program = static_cast<const host::LoadedModule*>(args.state)->program();
-  const int64_t count = frame->args.size + frame->rets.size;
-  if (count > kInlineArrays) {
-    std::vector<runtime::Array> arrays(static_cast<size_t>(count));
-    return run(*frame, program, arrays.data());
-  }
-  runtime::Array arrays[kInlineArrays];
-  return run(*frame, program, arrays);
+  if (On != Backend::kCpu) return run_on_gpu(*frame, program);
+  XlaExecutor executor(*frame);
+  return run(*frame, program, executor);
 } catch (const std::exception& error) {
   return to_error(*frame, XLA_FFI_Error_Code_INTERNAL, error.what());
+}
+
+template <Backend On>
+Handlers handlers_for() {
+  return {instantiate<On>, execute<On>, &state_type(On), &state_type_info};
+}
+
+}  // namespace
+
+Handlers handlers(Backend backend) {
+  if (backend == Backend::kCpu) return handlers_for<Backend::kCpu>();
+  return backend == Backend::kCuda ? handlers_for<Backend::kCuda>()
+                                   : handlers_for<Backend::kCudaGraph>();
 }
 
 }  // namespace jaxsplice::ffi

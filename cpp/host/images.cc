@@ -18,6 +18,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::map<std::string, const jaxsplice_library*> images;
+  std::map<std::string, std::string> ptx;
 };
 
 // Leaked, because XLA's threads may outlive static destructors.
@@ -107,6 +108,17 @@ const jaxsplice_library* find_image(const std::string& digest) {
   const std::lock_guard lock(registry().mutex);
   const auto found = registry().images.find(digest);
   return found == registry().images.end() ? nullptr : found->second;
+}
+
+void load_ptx(const std::string& digest, const std::string& code) {
+  const std::lock_guard lock(registry().mutex);
+  registry().ptx.try_emplace(digest, code);
+}
+
+const char* find_ptx(const std::string& digest) {
+  const std::lock_guard lock(registry().mutex);
+  const auto found = registry().ptx.find(digest);
+  return found == registry().ptx.end() ? nullptr : found->second.c_str();
 }
 
 }  // namespace jaxsplice::host

@@ -21,6 +21,10 @@ const jaxsplice_library& load_image(const std::string& digest, std::string_view 
 // Null if it is not loaded.
 const jaxsplice_library* find_image(const std::string& digest);
 
+// The same for PTX, which is kept as text until a GPU needs it.
+void load_ptx(const std::string& digest, const std::string& code);
+const char* find_ptx(const std::string& digest);
+
 }  // namespace jaxsplice::host
 
 #endif  // JAXSPLICE_HOST_IMAGES_H_

@@ -9,8 +9,10 @@ std::string string_of(runtime::Text text) { return {text.data, text.data + text.
 
 }  // namespace
 
-std::unique_ptr<LoadedModule> LoadedModule::load(std::string_view bytes, runtime::Error& error) {
+std::unique_ptr<LoadedModule> LoadedModule::load(std::string_view bytes, runtime::Error& error,
+                                                 Lowering lowering) {
   auto loaded = std::make_unique<LoadedModule>();
+  loaded->lowering_ = lowering;
   auto* copy = static_cast<char*>(loaded->allocate(bytes.size() + 1));
   if (copy == nullptr) {
     error.fail("out of memory while loading the module");

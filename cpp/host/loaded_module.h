@@ -12,12 +12,17 @@
 
 namespace jaxsplice::host {
 
-class LoadedModule final : private runtime::Linker {
+class LoadedModule final : public runtime::Linker {
  public:
+  using Lowering = const runtime::Thunk* (*)(const runtime::ThunkSource&);
+
   // Copies `bytes`. Returns null after reporting why.
-  static std::unique_ptr<LoadedModule> load(std::string_view bytes, runtime::Error& error);
+  static std::unique_ptr<LoadedModule> load(std::string_view bytes, runtime::Error& error,
+                                            Lowering lowering = runtime::lower_thunk);
 
   const runtime::Program& program() const { return program_; }
+  // Of a callback that a thunk has been lowered for.
+  const FunctionPointer& function(uint32_t index) const { return functions_[index]; }
 
  private:
   void* allocate(size_t bytes) override;
@@ -25,7 +30,11 @@ class LoadedModule final : private runtime::Linker {
                                       runtime::Error&) override;
   runtime::HostFunction* find_callback(const runtime::Module&, const format::Callback&,
                                        runtime::Error&) override;
+  const runtime::Thunk* lower(const runtime::ThunkSource& source) override {
+    return lowering_(source);
+  }
 
+  Lowering lowering_ = nullptr;
   std::pmr::monotonic_buffer_resource memory_;
   std::vector<FunctionPointer> functions_;
   runtime::Program program_;

@@ -28,6 +28,7 @@ class Batch {
   // Whether one call of the loop with args() computes all of it.
   bool is_plain() const { return rank_ == 0; }
   const jaxsplice_arg* args() const { return args_; }
+  jaxsplice_batch axes() const { return {rank_, dims_, strides_}; }
 
   // Runs the kernel over elements [begin, end) in row-major order, until `context` fails.
   void run(jaxsplice_context* context, int64_t begin, int64_t end) const {
@@ -37,7 +38,7 @@ class Batch {
 
  private:
   // After neighbours that every array walks alike have been merged.
-  static constexpr uint32_t kMaxAxes = 16;
+  static constexpr uint32_t kMaxAxes = JAXSPLICE_MAX_BATCH_AXES;
 
   class Cursor;
 

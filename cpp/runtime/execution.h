@@ -30,6 +30,11 @@ struct Array {
   }
 };
 
+struct DeviceStream {
+  void* stream;  // null on a CPU
+  int ordinal;
+};
+
 // Threads, time and memory. Every method may be called from any thread of the run.
 class Executor {
  public:
@@ -45,6 +50,12 @@ class Executor {
   virtual void finish(void*) {}
   // Whether the user wants a long run stopped. It may take microseconds.
   virtual bool interrupted() { return false; }
+  // Where the arrays are, and how to copy from one to another.
+  virtual DeviceStream device_stream() { return {nullptr, 0}; }
+  virtual bool move(void* to, const void* from, size_t bytes, Error&) {
+    if (bytes != 0 && to != from) __builtin_memmove(to, from, bytes);
+    return true;
+  }
   virtual uint64_t nanoseconds() = 0;
   // For kernels' scratch: aligned to 64 bytes, or null.
   virtual void* allocate(size_t bytes) = 0;

@@ -19,8 +19,8 @@ struct KernelRun {
 class KernelContext : public jaxsplice_context {
  public:
   explicit KernelContext(KernelRun& run)
-      : jaxsplice_context{sizeof(jaxsplice_context), 0,          nullptr,         on_fail,
-                          on_parallel_for,           on_scratch, on_reset_scratch},
+      : jaxsplice_context{sizeof(jaxsplice_context), 0,          nullptr,          on_fail,
+                          on_parallel_for,           on_scratch, on_reset_scratch, nullptr},
         run_(run) {}
   KernelContext(const KernelContext&) = delete;
   ~KernelContext() {

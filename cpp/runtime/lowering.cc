@@ -53,21 +53,25 @@ struct Node {
   uint32_t depth;
 };
 
-const Thunk* lower_thunk(const ThunkSource& source) {
-  for (const ThunkType& type : kThunkTypes) {
-    if (type.kind != source.record.kind) continue;
-    if (!type.has_children && source.children.count != 0) return source.refuse("has children");
-    return type.lower(source);
-  }
-  return source.refuse("is of the unknown kind ", static_cast<uint32_t>(source.record.kind));
-}
-
 template <class T>
 T* allocate(Linker& linker, uint32_t count) {
   return static_cast<T*>(linker.allocate(sizeof(T) * (count + 1)));
 }
 
 }  // namespace
+
+const Thunk* lower_thunk(const ThunkSource& source) {
+  for (const ThunkType& type : kThunkTypes) {
+    if (type.kind != source.record.kind) continue;
+    if (!type.has_children && source.children.count != 0) return source.refuse("has children");
+    return type.lower(source);
+  }
+  if (source.record.kind == format::ThunkKind::kPtx) {
+    source.error.fail("the module launches PTX, which runs only on a CUDA GPU");
+    return nullptr;
+  }
+  return source.refuse("is of the unknown kind ", static_cast<uint32_t>(source.record.kind));
+}
 
 const Thunk* lower(const Module& module, Linker& linker, Error& error) {
   const uint32_t count = module.thunks.count;
@@ -103,7 +107,7 @@ const Thunk* lower(const Module& module, Linker& linker, Error& error) {
       error.fail("thunks are nested over ", format::kMaxDepth, " deep. Flatten the program");
       return nullptr;
     }
-    nodes[i] = {lower_thunk(source), depth};
+    nodes[i] = {linker.lower(source), depth};
     if (nodes[i].thunk == nullptr) return nullptr;
   }
   if (adopted != count - 1) {

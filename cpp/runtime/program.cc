@@ -75,8 +75,9 @@ bool Program::run(Execution& execution, uint32_t num_operands, uint32_t num_resu
                                   ", but aliases an operand that is ", operand.type());
     }
     // XLA passes the same memory twice. Another caller may keep the two apart.
-    if (result.data != operand.data && result.bytes() != 0) {
-      __builtin_memmove(result.data, operand.data, result.bytes());
+    if (result.data != operand.data &&
+        !execution.executor.move(result.data, operand.data, result.bytes(), execution.error)) {
+      return false;
     }
   }
   return root_->run(execution);

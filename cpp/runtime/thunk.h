@@ -8,6 +8,12 @@
 
 namespace jaxsplice::runtime {
 
+class Thunk;
+struct ThunkSource;
+
+// Checks a record, and makes its thunk for a CPU.
+const Thunk* lower_thunk(const ThunkSource& source);
+
 // Ties a module to the process. All that it returns must outlive the program.
 class Linker {
  public:
@@ -15,6 +21,8 @@ class Linker {
   virtual void* allocate(size_t bytes) = 0;
   virtual const jaxsplice_library* find_image(const Module&, const format::Image&, Error&) = 0;
   virtual HostFunction* find_callback(const Module&, const format::Callback&, Error&) = 0;
+
+  virtual const Thunk* lower(const ThunkSource& source) { return lower_thunk(source); }
 
  protected:
   ~Linker() = default;
@@ -71,6 +79,10 @@ const Thunk* lower_switch(const ThunkSource& source);
 const Thunk* lower_while(const ThunkSource& source);
 const Thunk* lower_overlap(const ThunkSource& source);
 
+// Finds and checks what a kernel thunk calls.
+struct KernelCall;
+bool find_kernel_call(const ThunkSource& source, KernelCall& call);
+
 // The child of a switch that a scalar in host memory chooses.
 uint32_t choose_branch(const Array& index, uint32_t count);
 
@@ -84,7 +96,6 @@ struct Deadlines {
     return deadline;
   }
 };
-bool check_deadlines(const ThunkSource& source);
 
 }  // namespace jaxsplice::runtime
 

@@ -96,7 +96,9 @@ const char* check_image(const Module& module, const format::Image& image) {
 const char* check_callback(const Module& module, const format::Callback& callback) {
   if (callback.kind < format::CallbackKind::kLive || callback.kind > format::CallbackKind::kChannel)
     return "is of an unknown kind";
-  if (callback.flags & ~format::kCallbackHasEffect) return "has unknown flags";
+  if (callback.flags &
+      ~(format::kCallbackHasEffect | format::kCallbackDetached | format::kCallbackOnDevice))
+    return "has unknown flags";
   const bool held = module.bytes.holds(callback.key) && module.bytes.holds(callback.data);
   return held ? nullptr : "has bytes out of range";
 }

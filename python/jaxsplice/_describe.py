@@ -27,7 +27,7 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
         + textwrap.indent(_module.to_text(_module.read(data)), "  ")
         for i, (data, operands) in enumerate(_call.find_modules(lowered.compiler_ir()))
     ]
-    if cuts := list(_cuts(traced.jaxpr.jaxpr, platform or jax.default_backend())):
+    if cuts := list(_cuts(traced.jaxpr.jaxpr, "cpu" if (platform or jax.default_backend()) == "cpu" else "cuda")):
         parts.append("\n".join(cuts))
     return "\n\n".join(parts) or "no jaxsplice modules"
 

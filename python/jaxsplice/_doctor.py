@@ -14,7 +14,7 @@ from . import __version__, _native, _toolchain, aot, cpp
 from ._call.registration import check_ffi_version
 from ._callbacks.api import pure_callback
 from ._errors import Error
-from ._toolchain import cache
+from ._toolchain import cache, nvcc
 from ._toolchain.compiler import find_compiler, no_compiler
 
 _KERNEL = '#include <jaxsplice/kernel.h>\nvoid f(float x, float& y) { y = x + 1; }\nJAXSPLICE_KERNEL(f, "()->()", f);'
@@ -31,6 +31,7 @@ def examine() -> bool:
         ("kernels", True, lambda: _adds_one(cpp.load_inline(_KERNEL).f)),
         ("cache", True, cache.summary),
         *((name, False, functools.partial(_cross, name)) for name in ("aarch64", "hexagon-v68")),
+        ("nvcc", False, _nvcc),
         ("cmake", False, _cmake),
         ("cppimport", False, _cppimport),
     ]
@@ -68,6 +69,12 @@ def _compiler() -> str:
 
 def _cross(target: str) -> str:
     return aot.toolchain(target).version
+
+
+def _nvcc() -> str:
+    if (tool := nvcc.find_nvcc()) is None:
+        raise nvcc.no_nvcc()
+    return f"{tool.command[0]}; GPUs: {', '.join(f'sm_{gpu}' for gpu in _toolchain.host_gpus()) or 'none'}"
 
 
 def _cmake() -> str:

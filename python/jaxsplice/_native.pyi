@@ -5,14 +5,24 @@ from typing import Any
 
 FFI_VERSION: tuple[int, int]
 """The version of XLA's FFI headers that the extension was built with."""
-HANDLERS: dict[str, Any]
-STATE_TYPE: dict[str, Any]
+HANDLERS: dict[str, tuple[Any, Any]]
+"""For "cpu", "cuda" and "cuda graph": the handlers, and the type of their state."""
 
 def cpu_features() -> list[str]: ...
 def load_image(
     digest: bytes, data: bytes, path: bytes, /
-) -> list[tuple[bytes, bytes, bytes, list[list[tuple[int, int, int]]]]]:
-    """Maps a library; returns each kernel's name, signature, doc and overloads' (kind, dtype, rank)."""
+) -> list[tuple[bytes, bytes, bytes, list[tuple[int, list[tuple[int, int, int]]]]]]:
+    """Maps a library; returns each kernel's name, signature, doc and overloads: flags, and each (kind, dtype, rank)."""
+
+def compute_capabilities() -> list[int]: ...
+def load_ptx(digest: bytes, code: bytes, /) -> None: ...
+def to_dlpack(address: int, shape: tuple[int, ...], code: int, bits: int, device: int, /) -> object: ...
+def synchronize_stream(stream: int, /) -> None: ...
+def wait_for_backlogs() -> None:
+    """Waits for the callbacks that GPUs did not wait for."""
+
+def drain_backlogs() -> str:
+    """The same, and returns the message of any that failed."""
 
 class LiveFunction:
     """While this lives, modules can refer to a host function by `key`."""

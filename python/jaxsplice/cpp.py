@@ -1,5 +1,6 @@
 """C++ functions as JAX operations."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _locations, _toolchain
-from ._errors import LoadError, UnsupportedError
+from ._errors import LoadError
 from ._kernels import Kernel, Library, build_image, open_image
 
 __all__ = ["Kernel", "Library", "include_dir", "load", "load_inline", "load_library"]
@@ -29,7 +30,7 @@ def load(
     Call it again after an edit to get the new code. Kernels that were loaded earlier keep theirs.
 
     Args:
-      sources: a path, or several. A `.c` file is C, and any other is C++17.
+      sources: a path, or several. A `.c` file is C, a `.cu` file is CUDA, and any other is C++17.
       include_dirs: folders to search for headers.
       flags: more arguments for the compiler and the linker, one word each, such as `"-std=c++20"`.
       libraries: names, such as `"gsl"` for `-lgsl`, or the paths of shared or static libraries.
@@ -52,11 +53,14 @@ def load_inline(
     flags: Iterable[str] = (),
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
+    cuda: bool = False,
 ) -> Library:
-    """Like `load`, for C++ in a string. The compiler's messages call it inline.cpp."""
+    """Like `load`, for C++ in a string, or with `cuda`, CUDA. Messages call it inline.cpp or inline.cu."""
     if not isinstance(source, str):
         raise TypeError(f"load_inline takes C++ source as a str, but got {type(source).__name__}. For a file, use load")
-    return _build("the inline source", include_dirs, flags, libraries, defines, inline=source)
+    return _build(
+        "the inline source", include_dirs, flags, libraries, defines, inline=source, inline_is_cuda=bool(cuda)
+    )
 
 
 def load_library(library: _Path | ModuleType) -> Library:
@@ -100,8 +104,6 @@ def _source_path(source: _Path) -> Path:
         raise ValueError("load takes the paths of source files. For source in a string, use load_inline")
     if path.suffix in (".so", ".a", ".o"):
         raise ValueError(f"{path} is already built. Use load_library for kernels, or libraries= for what they call")
-    if path.suffix == ".cu":
-        raise UnsupportedError(f"{path} is CUDA, but jaxsplice builds kernels only for the CPU")
     return path
 
 
@@ -128,4 +130,6 @@ def _build(what: str, include_dirs: Any, flags: Any, libraries: Any, defines: _D
         libraries=tuple(map(_library, _listed(libraries))),
         **source,
     )
+    if recipe.has_cuda:
+        recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=_toolchain.host_gpus()))
     return build_image(recipe, what)[1]

@@ -160,7 +160,7 @@ def ptx_kernel(
         Use((recorder.buffer if flag else recorder.view)(f"buffer {i} of {kernel_name}", x), bool(flag))
         for i, (x, flag) in enumerate(zip(buffers, written, strict=True))
     ]
-    recorder.add(steps.Ptx(kernel_name, ptx, grid, block, operator.index(shmem_bytes)), uses)
+    recorder.add(steps.Ptx(kernel_name, ptx.encode(), (*grid, *block, operator.index(shmem_bytes))), uses)
 
 
 def switch(index_buf: Any, branches: Sequence[Callable[[], None]]) -> None:

@@ -211,3 +211,23 @@ def test_the_golden_library_is_described(tmp_path):
     (tmp_path / "lib.so").write_bytes(gzip.decompress((ROOT / "tests/golden/v1/standalone-hexagon.so.gz").read_bytes()))
     text = run(sys.executable, "-m", "jaxsplice", "inspect", tmp_path / "lib.so")
     assert "standalone library golden, for hexagon-v68" in text and "in0: float32[3]" in text
+
+
+@pytest.mark.cross
+def test_what_llvm_gets_wrong_on_hexagon(tmp_path):
+    def nans(x):
+        functions = jnp.exp, jnp.tanh, jax.nn.sigmoid, jax.nn.relu6, jnp.min, lambda x: jnp.where(x < 0, 0, x)
+        return [function(x) for function in functions], jnp.minimum(x, 1), jnp.maximum(x, 1)
+
+    def bools(x):
+        return x.any(1), (x == 0).all(1), x[:, :32].any(1)
+
+    x, places = np.float32([np.nan, 0.5, -2, 7]), np.eye(128, dtype=np.uint8)
+    jax.tree.map(close, js.aot.build(nans, x, target="hexagon-v68", out_dir=tmp_path).run(x), nans(x))
+    with pytest.warns(UserWarning, match="without HVX"):
+        artifact = js.aot.build(bools, places, target="hexagon-v68", out_dir=tmp_path)
+    np.testing.assert_array_equal(artifact.run(places), bools(places))
+    source = "#include <vector>\nvoid f(int n, int& y) { static std::vector<int> v; v.push_back(n); y = v[0]; }\n"
+    kernel = js.cpp.load_inline(HEADER + source + 'JAXSPLICE_KERNEL(f, "()->()", f);').f
+    with pytest.raises(js.CompileError, match="needs a built C\\+\\+ library"):
+        js.aot.build(kernel, np.int32(0), target="hexagon-v68", out_dir=tmp_path)

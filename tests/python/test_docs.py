@@ -6,12 +6,16 @@ import sys
 import pytest
 from support import ROOT, run
 
+from jaxsplice._toolchain.nvcc import find_nvcc
+
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
 def test_code_runs(page, tmp_path):
+    if page.name == "cuda.md" and find_nvcc() is None:
+        pytest.skip("a GPU test: nvcc is not installed")
     blocks = BLOCK.findall(page.read_text())
     for language, code in blocks:
         if language in ("c", "cpp") and (name := re.match(r"// (\S+\.c(pp|u)?)\b", code)):

@@ -242,3 +242,19 @@ def test_the_compilation_cache_hits_for_every_front_end(tmp_path):
         assert (
             run_python(FRONT_ENDS + code, tmp_path / "jax", tmp_path / "f.cpp", env=env) == f"{EXPECTED}15.0 {hits}\n"
         )
+
+
+def test_ordered_effects_with_symbolic_results_or_no_arguments(tmp_path):
+    channel, path = js.Channel("exported echo"), tmp_path / "model"
+
+    def echo(x):
+        js.send(channel, x)
+        js.send(channel, -x)
+        return js.recv(channel, x) - 10 * js.recv(channel, x)
+
+    js.export.save(path, echo, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), np.float32))
+    close(js.export.load(path)(X), 11 * X)
+    js.export.save(path, lambda: echo(jnp.float32(1)))
+    assert js.export.load(path)() == 11
+    with pytest.raises(js.UnsupportedError, match="has the same name"):
+        js.export.save(path, lambda: [js.send(js.Channel("twice"), 1) for _ in range(2)])

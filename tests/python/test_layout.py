@@ -47,8 +47,9 @@ CPP = {
     "runtime": {"jaxsplice"},
     "standalone": {"jaxsplice", "runtime"},
     "host": {"jaxsplice", "runtime"},
-    "ffi": {"jaxsplice", "runtime", "host", "xla"},
-    "bindings": {"jaxsplice", "runtime", "host", "ffi"},
+    "cuda": {"jaxsplice", "runtime", "host"},
+    "ffi": {"jaxsplice", "runtime", "host", "cuda", "xla"},
+    "bindings": {"jaxsplice", "runtime", "host", "cuda", "ffi"},
 }
 
 

@@ -130,6 +130,6 @@ def test_doctor_and_cache(tmp_path):
     bare = {**os.environ, "JAXSPLICE_CACHE_DIR": str(tmp_path), "PATH": "", "CXX": ""}
     done = subprocess.run([sys.executable, "-m", "jaxsplice", "doctor"], env=bare, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "PROBLEM  compiler   no C++ compiler" in done.stdout
+    assert "PROBLEM  compiler     no C++ compiler" in done.stdout
     assert "apt-get install g++" in done.stdout
     assert "ok       callbacks" in done.stdout

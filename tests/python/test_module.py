@@ -10,8 +10,7 @@ from support import ROOT, f32, fails, mesh, run_python, sharded
 import jaxsplice as js
 from jaxsplice import _module as m
 from jaxsplice import _native
-from jaxsplice._call import registration
-from jaxsplice._describe import find_modules
+from jaxsplice._call import find_modules, registration
 
 F32 = np.dtype(np.float32)
 GOLDEN = (ROOT / "tests/golden/v1/moves.module").read_bytes()

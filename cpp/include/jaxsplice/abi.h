@@ -68,6 +68,16 @@ typedef struct jaxsplice_arg {
   int64_t stride;       // bytes from one element to the next; 0 when they share one value
 } jaxsplice_arg;
 
+#define JAXSPLICE_MAX_BATCH_AXES 16
+
+// How the arrays of a batch broadcast. Axes stand innermost first, and there are none if each array
+// simply has all the elements.
+typedef struct jaxsplice_batch {
+  uint32_t rank;
+  const int64_t* dims;
+  const int64_t (*strides)[JAXSPLICE_MAX_PARAMS];  // in bytes: by axis, and then by parameter
+} jaxsplice_batch;
+
 // The runtime's services. All may be called from any thread until the kernel returns.
 typedef struct jaxsplice_context jaxsplice_context;
 struct jaxsplice_context {
@@ -83,11 +93,16 @@ struct jaxsplice_context {
   void* (*scratch)(jaxsplice_context* self, size_t bytes);
   // Ends the life of all scratch memory, so that the next element can use it again.
   void (*reset_scratch)(jaxsplice_context* self);
+  const jaxsplice_batch* batch;  // set whenever `stream` is
 };
 
 // The loop ignores `stride` for operands and results, so that it vectorises. The runtime then
 // passes only adjacent elements. All those parameters must have rank 0.
 #define JAXSPLICE_OVERLOAD_DENSE 1u
+// With either of these, the loop also takes a stream. Its arrays are then in a GPU's memory, but
+// not its attributes or any dimensions. A grid is called once, and follows the context's `batch`.
+#define JAXSPLICE_OVERLOAD_GRID 2u
+#define JAXSPLICE_OVERLOAD_LAUNCHER 4u
 
 // A kernel for one combination of dtypes.
 typedef struct jaxsplice_overload {

@@ -69,8 +69,24 @@ class Context {
     return static_cast<Scalar*>(memory);
   }
 
-  // The device stream. Null on a CPU.
+  // Whether the arrays are in a GPU's memory.
+  bool on_gpu() const { return raw_->stream != nullptr; }
+
+#ifdef __CUDACC__
+  // The stream to launch on. On a CPU, asking for it fails the call.
+  __attribute__((always_inline)) cudaStream_t stream() const {
+    if (!on_gpu()) {
+      raw_->fail(
+          raw_,
+          "it launches on a GPU, but its arrays are on the CPU. Move them with jax.device_put");
+      leave_if_failed();
+    }
+    return static_cast<cudaStream_t>(raw_->stream);
+  }
+#else
+  // Null, because only a CUDA source runs on a GPU.
   void* stream() const { return raw_->stream; }
+#endif
 
  private:
   template <class Body>

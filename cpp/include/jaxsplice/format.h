@@ -16,7 +16,9 @@ inline constexpr uint32_t kVersion = 1;
 inline constexpr uint32_t kFeaturePrograms = 1;
 // Set by a module that has a callback of kind kPickled or kChannel.
 inline constexpr uint32_t kFeatureExports = 2;
-inline constexpr uint32_t kKnownFeatures = kFeaturePrograms | kFeatureExports;
+// Set by a module that has a kPtx thunk, or a callback with a flag other than kCallbackHasEffect.
+inline constexpr uint32_t kFeatureCuda = 4;
+inline constexpr uint32_t kKnownFeatures = kFeaturePrograms | kFeatureExports | kFeatureCuda;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -115,6 +117,13 @@ enum class ThunkKind : uint32_t {
   // Starts its children in order. `payload` has a uint32 deadline for each: the index of the child
   // before which it must have finished. Unless that is the next one, it runs in the background.
   kOverlap = 10,
+  // Launches a kernel of the PTX in image `target`, with the address of each slice. `payload` is a
+  // PtxLaunch, and then the kernel's name.
+  kPtx = 11,
+};
+
+struct PtxLaunch {
+  uint32_t grid[3], block[3], shared_bytes;
 };
 
 // Thunks form a tree. Children stand before their parent, and the last thunk is the root.
@@ -133,7 +142,7 @@ struct Image {
   uint8_t digest[32];  // SHA-256 of `data`
   Range triple;        // bytes, such as "x86_64-linux-gnu"
   Range features;      // bytes: the CPU features that the code needs, separated by commas
-  Range data;          // bytes: a shared object
+  Range data;          // bytes: a shared object, or for "nvptx64-nvidia-cuda", PTX
 };
 
 enum class CallbackKind : uint32_t {
@@ -147,6 +156,10 @@ enum class CallbackKind : uint32_t {
 
 // The call must run even if nothing uses its results.
 inline constexpr uint32_t kCallbackHasEffect = 1;
+// On a GPU: nothing waits for the call, which has no results.
+inline constexpr uint32_t kCallbackDetached = 2;
+// On a GPU: it takes the arrays where they are, and the stream.
+inline constexpr uint32_t kCallbackOnDevice = 4;
 
 struct Callback {
   CallbackKind kind;

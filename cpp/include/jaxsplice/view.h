@@ -4,34 +4,36 @@
 
 #include <stdint.h>
 
+#include "host_device.h"
+
 namespace jaxsplice {
 namespace detail {
 
 template <class Scalar, int Rank>
 class View {
  public:
-  View(Scalar* data, const int64_t* dims) : data_(data) {
+  JAXSPLICE_HOST_DEVICE View(Scalar* data, const int64_t* dims) : data_(data) {
     for (int k = 0; k < Rank; ++k) dims_[k] = dims[k];
   }
 
-  static constexpr int rank() { return Rank; }
-  int64_t dim(int k) const { return dims_[k]; }
+  JAXSPLICE_HOST_DEVICE static constexpr int rank() { return Rank; }
+  JAXSPLICE_HOST_DEVICE int64_t dim(int k) const { return dims_[k]; }
   // The number of elements.
-  int64_t size() const {
+  JAXSPLICE_HOST_DEVICE int64_t size() const {
     int64_t size = 1;
     for (int k = 0; k < Rank; ++k) size *= dims_[k];
     return size;
   }
 
-  Scalar* data() const { return data_; }
-  Scalar* begin() const { return data_; }
-  Scalar* end() const { return data_ + size(); }
+  JAXSPLICE_HOST_DEVICE Scalar* data() const { return data_; }
+  JAXSPLICE_HOST_DEVICE Scalar* begin() const { return data_; }
+  JAXSPLICE_HOST_DEVICE Scalar* end() const { return data_ + size(); }
 
   // Element `i` in row-major order, at any rank. Like operator(), it checks no bounds.
-  Scalar& operator[](int64_t i) const { return data_[i]; }
+  JAXSPLICE_HOST_DEVICE Scalar& operator[](int64_t i) const { return data_[i]; }
 
   template <class... Index>
-  Scalar& operator()(Index... index) const {
+  JAXSPLICE_HOST_DEVICE Scalar& operator()(Index... index) const {
     static_assert(sizeof...(Index) == Rank, "give one index for each dimension of the array");
     int64_t offset = 0;
     [[maybe_unused]] int k = 0;

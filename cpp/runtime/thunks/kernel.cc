@@ -169,12 +169,12 @@ bool make_plan(const ThunkSource& source, const KernelCall& call, Plan& plan) {
 
 }  // namespace
 
-const Thunk* lower_kernel(const ThunkSource& source) {
+bool find_kernel_call(const ThunkSource& source, KernelCall& call) {
   const Module& module = source.module;
   if (source.record.target >= module.images.count) return source.refuse("names no image");
   const jaxsplice_library* library =
       source.linker.find_image(module, module.images[source.record.target], source.error);
-  if (library == nullptr) return nullptr;
+  if (library == nullptr) return false;
   const Text name = module.text(source.record.payload);
   const jaxsplice_kernel* kernel = find_kernel(*library, name);
   if (kernel == nullptr || source.record.entry >= kernel->num_overloads) {
@@ -185,9 +185,9 @@ const Thunk* lower_kernel(const ThunkSource& source) {
       kernel->num_attributes > overload.num_params) {
     return source.refuse("passes '", name, "' the wrong number of slices");
   }
-  KernelCall call = {kernel->name,         &overload,
-                     source.operands.data, overload.num_params - kernel->num_attributes,
-                     format::kNone,        0};
+  call = {kernel->name,         &overload,
+          source.operands.data, overload.num_params - kernel->num_attributes,
+          format::kNone,        0};
   for (uint32_t i = 0; i < overload.num_params; ++i) {
     if (!suits(overload.params[i], source.operands[i], i >= call.num_arrays)) {
       return source.refuse("passes '", name, "' a slice that does not suit parameter ", i);
@@ -196,6 +196,12 @@ const Thunk* lower_kernel(const ThunkSource& source) {
   }
   if (call.result == format::kNone) return source.refuse("calls '", name, "' with no result");
   if (!find_overwritten(call)) return source.refuse("passes '", name, "' slices that overlap");
+  return true;
+}
+
+const Thunk* lower_kernel(const ThunkSource& source) {
+  KernelCall call;
+  if (!find_kernel_call(source, call)) return nullptr;
   Plan plan = {};
   return make_plan(source, call, plan) ? source.make<KernelThunk>(call, plan) : nullptr;
 }

@@ -87,8 +87,6 @@ class OverlapThunk final : public Thunk {
   Deadlines deadlines_;
 };
 
-}  // namespace
-
 bool check_deadlines(const ThunkSource& source) {
   const Deadlines deadlines = {source.module.text(source.record.payload)};
   const uint32_t count = source.children.count;
@@ -106,6 +104,8 @@ bool check_deadlines(const ThunkSource& source) {
   }
   return true;
 }
+
+}  // namespace
 
 const Thunk* lower_overlap(const ThunkSource& source) {
   if (!check_deadlines(source)) return nullptr;

@@ -1,5 +1,6 @@
 """Puts a module into a program, as one custom call."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.interpreters import mlir
 from .. import _compat, _module
 from .._compat import Aval, Effect, LoweringContext, ir
 from . import poison
-from .registration import SHARDED_TARGET, TARGET, register
+from .registration import GRAPH_SUFFIX, SHARDED_TARGET, TARGET, register
 
 
 def emit(
@@ -25,9 +26,12 @@ def emit(
 
     The call is split over batch axes as `sharding_attributes` say, or else repeated on every device.
     """
-    register()
+    register(platform := _compat.platform_of(ctx))
+    suffix = GRAPH_SUFFIX * (platform == "cuda" and not module.has_host_step)
     module = poison.apply(module)
     ordered_by = effect if effect in _compat.ORDERED_EFFECTS else None
+    if ordered_by and not all(_compat.is_static_shape(aval.shape) for aval in ctx.avals_out):
+        return _emit_between_tokens(ctx, name, module, operands, ordered_by)
     avals: dict[_module.Buffer, Any] = dict(zip(module.outputs, ctx.avals_out, strict=True))
     avals.update({buffer: Aval(buffer.dims, buffer.dtype) for buffer in module.scratch})
     avals_out = [avals[buffer] for buffer in module.results]
@@ -36,7 +40,7 @@ def emit(
     with _location(ctx, name):
         call = _compat.ffi_call(
             ctx.replace(avals_in=[*token_avals, *ctx.avals_in], avals_out=[*token_avals, *avals_out]),
-            SHARDED_TARGET if sharding_attributes else TARGET,
+            (SHARDED_TARGET if sharding_attributes else TARGET) + suffix,
             [*tokens, *operands],
             {
                 "module": _module.write(module),
@@ -57,6 +61,36 @@ def emit(
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ordered_by: call.results[0]})))
     values = dict(zip(module.results, list(call.results)[len(tokens) :], strict=True))
     return [_compat.constrain_to_type(ctx, values[buffer], avals[buffer]) for buffer in module.outputs]
+
+
+def _emit_between_tokens(
+    ctx: LoweringContext, name: str, module: _module.Module, operands: Sequence[Any], effect: Effect
+) -> list[Any]:
+    """A call cannot return both a token and a symbolic shape. So two empty calls take the token, and a byte that
+    passes through all three keeps them in order."""
+    byte, aval = _module.Buffer(np.dtype(np.uint8), (1,)), Aval((1,), np.dtype(np.uint8))
+    first = ctx.replace(avals_in=[], avals_out=[aval])
+    baton = emit(
+        first,
+        name,
+        _module.Module((), (byte,), _module.Fill(_module.Slice(byte, written=True), b"\0")),
+        [],
+        effect=effect,
+    )
+    passed = dataclasses.replace(byte, alias=len(operands))
+    module = dataclasses.replace(module, operands=(*module.operands, byte), outputs=(*module.outputs, passed))
+    middle = ctx.replace(avals_in=[*ctx.avals_in, aval], avals_out=[*ctx.avals_out, aval])
+    *results, returned = emit(middle, name, module, [*operands, *baton])
+    last = ctx.replace(avals_in=[aval], avals_out=[], tokens_in=first.tokens_out)
+    emit(
+        last,
+        name,
+        _module.Module((byte,), (), _module.Raise(_module.Slice(byte), has_effect=True)),
+        [returned],
+        effect=effect,
+    )
+    ctx.set_tokens_out(last.tokens_out)
+    return results
 
 
 def _location(ctx: LoweringContext, name: str) -> Any:

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching
 from .. import _compat
 from .._errors import DerivativeError, UnsupportedError
 from .op import Op
+from .registration import PLATFORMS
 
 
 def bind(op: Op, *operands: Any) -> Sequence[Any]:
@@ -25,10 +26,10 @@ def _abstract_eval(*avals: _compat.Aval, op: Op) -> tuple[Sequence[_compat.Aval]
 
 
 def _lower_elsewhere(ctx: _compat.LoweringContext, *operands: Any, op: Op) -> NoReturn:
-    platforms = [name for name in ctx.platforms or ctx.module_context.platforms if name != "cpu"]
+    platforms = [name for name in ctx.platforms or ctx.module_context.platforms if name not in PLATFORMS]
     raise UnsupportedError(
-        f"{op.name} runs only on the CPU, but is being compiled for {', '.join(platforms)}. Move its operands "
-        "there with jax.device_put(x, jax.devices('cpu')[0]), or set JAX_PLATFORMS=cpu"
+        f"{op.name} runs only on the CPU or a CUDA GPU, but is being compiled for {', '.join(platforms)}. Move its "
+        "operands with jax.device_put(x, jax.devices('cpu')[0]), or set JAX_PLATFORMS=cpu"
     )
 
 
@@ -78,8 +79,9 @@ def _define(needs_devices: bool, observes: bool) -> Primitive:
 
     primitive.def_impl(run)
     primitive.def_effectful_abstract_eval(_abstract_eval)
-    _compat.register_lowering(primitive, _lower_elsewhere)
-    _compat.register_lowering(primitive, lambda ctx, *operands, op: op.lower(ctx, operands), "cpu")
+    # JAX would lower once for both platforms if they had the very same rule.
+    rules = {platform: lambda ctx, *operands, op: op.lower(ctx, operands) for platform in PLATFORMS}
+    _compat.register_lowering(primitive, _lower_elsewhere, rules)
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose

@@ -1,5 +1,6 @@
 """Makes the handlers known to XLA."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from .._once import once
 TARGET = "jaxsplice.module"
 # XLA ties a partitioner to a name, and this one would mistreat a call without batch axes.
 SHARDED_TARGET = "jaxsplice.module.sharded"
-TARGETS = (TARGET, SHARDED_TARGET)
+# XLA asks once for each name whether its calls can be captured in a CUDA graph.
+GRAPH_SUFFIX = ".graph"
+TARGETS = tuple(target + suffix for target in (TARGET, SHARDED_TARGET) for suffix in ("", GRAPH_SUFFIX))
 
 
 def check_ffi_version() -> None:
@@ -27,12 +30,31 @@ def check_ffi_version() -> None:
         )
 
 
-@once
-def register() -> None:
+def _register(platform: str) -> None:
     check_ffi_version()
-    # Before the CPU backend starts, JAX queues registrations, and replays targets before their types.
-    jax.devices("cpu")
-    jax.ffi.register_ffi_type("jaxsplice.LoadedModule", _native.STATE_TYPE, platform="cpu")  # type: ignore[arg-type]
-    for target in TARGETS:
-        jax.ffi.register_ffi_target(target, _native.HANDLERS, platform="cpu")
-    jax.ffi.register_ffi_target_as_batch_partitionable(SHARDED_TARGET)
+    try:
+        # Before a backend starts, JAX queues registrations, and replays targets before their types.
+        jax.devices(platform)
+    except RuntimeError:
+        return  # the program is only being lowered for that platform
+    name = {"cpu": "cpu", "cuda": "CUDA"}[platform]
+    jax.ffi.register_ffi_type("jaxsplice.LoadedModule", _native.HANDLERS[platform][1], platform=name)
+    for suffix, backend in {"": platform, **({GRAPH_SUFFIX: "cuda graph"} if platform == "cuda" else {})}.items():
+        for target in (TARGET, SHARDED_TARGET):
+            jax.ffi.register_ffi_target(target + suffix, _native.HANDLERS[backend][0], platform=name)
+    _register_partitioners()
+
+
+@once
+def _register_partitioners() -> None:
+    for suffix in ("", GRAPH_SUFFIX):
+        jax.ffi.register_ffi_target_as_batch_partitionable(SHARDED_TARGET + suffix)
+
+
+PLATFORMS = {platform: once(functools.partial(_register, platform)) for platform in ("cpu", "cuda")}
+
+
+def register(*platforms: str) -> None:
+    """For these platforms, or else for all that have a backend."""
+    for platform in platforms or PLATFORMS:
+        PLATFORMS[platform]()

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _compat
 from . import loans, results
 from .convention import Convention
+from .device_loans import DeviceBuffer, DeviceContext
 from .leaves import Leaf
 
 _last_error: BaseException | None = None
@@ -38,11 +39,11 @@ class Adapter:
     views_of = staticmethod(loans.views_of)
 
     def __init__(self, name: str, fn: Callable[..., Any], convention: Convention) -> None:
-        self._name = name
+        self._name, self._fn = name, fn
         self._convention = convention
         self.dtypes = tuple(leaf.host_dtype for leaf in (*convention.argument_leaves, *convention.result_leaves))
         self.lent_type = loans.Buffer if convention.style == "buffer" else None
-        fit = {"buffer": _lending, "update": _updating}.get(convention.style, _flat)
+        fit: Any = {"buffer": _lending, "update": _updating}.get(convention.style, _flat)
         self.function = fit(fn, convention)
         self.flatten: Callable[[Any], Sequence[Any]] | None = convention.results.flatten_up_to
         if convention.style == "debug" or any(leaf.needs_python for leaf in convention.result_leaves):
@@ -56,6 +57,21 @@ class Adapter:
         return (
             [] if self._convention.style == "debug" else results.conform(self._name, result, self._convention, shapes)
         )
+
+    def call_on_device(self, stream: int, device: int, addresses: list[int], shapes: list[tuple[int, ...]]) -> None:
+        """In place of `function`, for a buffer callback on a GPU. The arguments come first."""
+        count, places = (
+            len(self._convention.argument_leaves),
+            enumerate(zip(addresses, shapes, self.dtypes, strict=True)),
+        )
+        lent = [DeviceBuffer(*place, k >= count, stream, device) for k, place in places]
+        function = _with_x64(_lending(self._fn, self._convention, DeviceContext(stream)), self._convention.x64)
+        try:
+            if function(*lent[count:], *lent[:count]) is not None:
+                self.refuse_result()
+        finally:
+            for buffer in lent:
+                buffer.take_back()
 
     def refuse_result(self) -> NoReturn:
         raise TypeError(f"{self._name} must write its results into `out` and return None, but returned something")
@@ -107,8 +123,8 @@ def _flat(fn: Callable[..., Any], convention: Convention) -> Callable[..., Any]:
     return lambda *arrays: flat(*map(Leaf.from_host, leaves, arrays))
 
 
-def _lending(fn: Callable[..., Any], convention: Convention) -> Callable[..., Any]:
-    count, context = len(convention.result_leaves), loans.ExecutionContext()
+def _lending(fn: Callable[..., Any], convention: Convention, context: Any = None) -> Callable[..., Any]:
+    count, context = len(convention.result_leaves), context or loans.ExecutionContext()
     if convention.is_positional and convention.results == jax.tree.structure(0):
         return functools.partial(fn, context)
 

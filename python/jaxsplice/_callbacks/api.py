@@ -76,7 +76,7 @@ def buffer_callback(
       has_side_effect: whether the call must happen even if nothing uses its results.
       input_output_aliases: maps a leaf of the arguments to the leaf of `out` that starts with its value,
         in the same memory.
-      command_buffer_compatible: as in JAX, this means nothing on a CPU.
+      command_buffer_compatible: accepted for the sake of JAX's signature. A callback is never part of a CUDA graph.
     """
     tracing.check_callable(callback)
     tracing.check_vmap_method(vmap_method)

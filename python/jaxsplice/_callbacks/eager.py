@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _call, _compat
+from .. import _call, _compat, _native
 from . import ordering
 from .adapter import Adapter
 
@@ -25,6 +25,8 @@ def call_directly(op: Any, operands: Sequence[Any]) -> list[Any]:
         np.array(x, aval.dtype).view(dtype) for x, aval, dtype in zip(operands, avals, adapter.dtypes, strict=False)
     ]
     ordering.wait_for(op.effect)
+    if op.effect in _compat.ORDERED_EFFECTS:
+        _native.wait_for_backlogs()
     try:
         results = adapter.conform(adapter.function(*arrays), [aval.shape for aval in declared])
     except Exception as error:

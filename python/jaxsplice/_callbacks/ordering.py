@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from .. import _call, _compat
+from .. import _call, _compat, _native
 from .._once import once
 
 
@@ -36,8 +36,14 @@ def install() -> None:
     """Called on tracing an operation with an effect, so that other programs run in an untouched JAX."""
     _compat.watch_effectful_runs(_before, _after)
     _compat.clear_tokens_after_failed_barrier()
+    _compat.extend_barrier(_drain)
     _compat.inline_token_only_calls(lambda keepalive: bool(_marks(keepalive)))
     _compat.keep_in_scans(lambda eqn: bool(eqn.effects) and isinstance(eqn.params.get("op"), _call.Op))
+
+
+def _drain() -> None:
+    if failure := _native.drain_backlogs():
+        raise jax.errors.JaxRuntimeError(f"jaxsplice: {failure}")
 
 
 def _marks(keepalive: Any) -> set[Mark]:

@@ -20,6 +20,7 @@ class Saving:
 
     may_pickle: bool
     pickles: dict[str, bytes] = field(default_factory=dict)
+    channels: dict[str, object] = field(default_factory=dict)
 
 
 _saving: contextvars.ContextVar[Saving | None] = contextvars.ContextVar("saving", default=None)

@@ -56,6 +56,7 @@ class ChannelOp(_call.Op):
             end = _end(self.channel, self.name, self.structure)
             ctx.module_context.add_keepalive(end)
             callback = _module.Callback(_module.CallbackKind.LIVE, end.key, has_effect=True)
+        callback = dataclasses.replace(callback, detached=self.name == "send" and _compat.platform_of(ctx) == "cuda")
         module = call_module(callback, ctx.avals_in[:-1], ctx.avals_out)
         ballast = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
         module = dataclasses.replace(module, operands=(*module.operands, ballast))
@@ -64,8 +65,10 @@ class ChannelOp(_call.Op):
     def _by_name(self) -> _module.Callback:
         channel, (tree, leaves) = self.channel, self.channel._structures[self.structure]
         try:
-            if pickles.current() is None:
+            if (saving := pickles.current()) is None:
                 raise TypeError("it is an object of this process. Use jaxsplice.export.save")
+            if saving.channels.setdefault(channel.name, channel) is not channel:
+                raise TypeError("another in the function has the same name. Give each a name of its own")
             items = encode_tree(tree, (leaf or Leaf(np.dtype(np.float32)) for leaf in leaves))
         except TypeError as error:
             raise UnsupportedError(f"cannot export the channel {channel.name!r}: {error}") from None

@@ -91,7 +91,7 @@ def sharding(f: Function, args: Sequence[Any]) -> None:
 
 
 def export(f: Function, args: Sequence[Any]) -> None:
-    checks = [jax.export.DisabledSafetyCheck.custom_call(_call.TARGET)]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in _call.TARGETS]
     try:
         exported = jax.export.export(_compiled(f), disabled_checks=checks)(*args)
     except (NotImplementedError, ValueError) as error:

@@ -41,6 +41,12 @@ def automatic_devices(ctx: LoweringContext) -> int:
     return int(getattr(context, "num_devices", 1))
 
 
+def platform_of(ctx: LoweringContext) -> str:
+    """In a rule that is for one."""
+    (platform,) = ctx.platforms or ctx.module_context.platforms
+    return str(platform)
+
+
 def in_shard_map(ctx: LoweringContext) -> bool:
     return isinstance(ctx.module_context.axis_context, sharding_impls.SPMDAxisContext)
 

@@ -45,8 +45,8 @@ def has_mesh() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
 
 
-def ffi_handler(name: str, platform: str) -> Any:
-    """Capsules by stage, if an FFI handler has the name."""
+def ffi_handler(name: str) -> Any:
+    """Capsules by stage, if an FFI handler for the CPU has the name."""
     if name.startswith(("lapack_", "blas_")):  # these call through pointers that JAX fills in on first use
         lapack.prepare_lapack_call("getrf_ffi", np.float32)
-    return xla_client.custom_call_targets({"cpu": "Host", "cuda": "CUDA"}[platform]).get(name)
+    return xla_client.custom_call_targets("Host").get(name)

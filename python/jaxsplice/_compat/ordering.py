@@ -63,6 +63,18 @@ def clear_tokens_after_failed_barrier() -> None:
     tokens.block_until_ready = block_until_ready
 
 
+def extend_barrier(then: Callable[[], None]) -> None:
+    """Has jax.effects_barrier call this too."""
+    tokens: Any = dispatch.RuntimeTokenSet
+    wait = tokens.block_until_ready
+
+    def block_until_ready(self: Any) -> None:
+        wait(self)
+        then()
+
+    tokens.block_until_ready = block_until_ready
+
+
 def keep_in_scans(must_stay: Callable[[Any], bool]) -> None:
     """Stops differentiation from rearranging the body of a scan in which an equation `must_stay`.
 

@@ -10,9 +10,32 @@ from jax._src.interpreters import mlir, partial_eval
 apply_primitive: Callable[..., Any] = dispatch.apply_primitive
 
 
-def register_lowering(primitive: Any, rule: Callable[..., Any], platform: str | None = None) -> None:
+def register_lowering(primitive: Any, default: Callable[..., Any], by_platform: dict[str, Any] | None = None) -> None:
     """Uncached, so that each call site keeps its own name and its own live callbacks."""
-    mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+
+    # JAX's own choice between uncached rules fails on several platforms, because it has the results in a tuple.
+    def choose(ctx: Any, *operands: Any, **params: Any) -> Any:
+        inner, effects = ctx.replace(avals_out=list(ctx.avals_out)), list(ctx.tokens_in.effects())
+        results = mlir.lower_per_platform(
+            inner, str(primitive), by_platform or {}, default, effects, *operands, **params
+        )
+        if inner.tokens_out is not None:
+            ctx.set_tokens_out(inner.tokens_out)
+        return results
+
+    mlir.register_lowering(primitive, choose if by_platform else default, cacheable=False)
+
+
+def _passing_tokens(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Every branch of the choice must return each token that it was given."""
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        results = rule(ctx, *operands, **params)
+        if ctx.tokens_out is None:
+            ctx.set_tokens_out(ctx.tokens_in)
+        return results
+
+    return lower
 
 
 def cache_weakly(kind: type) -> None:
@@ -38,4 +61,5 @@ def set_pallas_cpu_rule(rule: Callable[..., Any]) -> None:
     """`rule` gets JAX's own rule first. Pallas's registry of back ends ignores the CPU."""
     from jax._src.pallas import pallas_call
 
-    register_lowering(pallas_call.pallas_call_p, functools.partial(rule, pallas_call._pallas_call_lowering), "cpu")
+    jaxs_rule = pallas_call._pallas_call_lowering
+    register_lowering(pallas_call.pallas_call_p, jaxs_rule, {"cpu": functools.partial(rule, jaxs_rule)})

@@ -14,17 +14,24 @@ from .._errors import LoadError
 from .._module import CallbackKind
 from . import programs
 from .container import Contents
-from .saving import known_variants
+from .saving import PLACEHOLDER, known_variants
 
 
 def _choose(variants: list[_module.Image], what: str) -> _module.Image:
     host = _toolchain.host_target()
+    if variants[0].triple == _module.PTX_TRIPLE:
+        return variants[0]
     if variants[0].triple != host.triple:
         raise LoadError(
             f"{what} has code for another architecture, {variants[0].triple}, but this machine is {host.triple}. "
             "Save it again on such a machine"
         )
-    chosen = next((image for image in variants if set(image.features) <= set(host.features)), variants[-1])
+
+    def has(feature: str) -> bool:
+        is_gpu = feature.startswith("sm_") and feature[3:].isdecimal()
+        return all(gpu >= int(feature[3:]) for gpu in _toolchain.host_gpus()) if is_gpu else feature in host.features
+
+    chosen = next((image for image in variants if all(map(has, image.features))), variants[-1])
     _toolchain.check_runs_here(_toolchain.target_of(chosen.data, what), what)
     return chosen
 
@@ -44,7 +51,10 @@ def load_code(contents: Contents, what: str, trust: bool) -> None:
         )
     for variants, chosen in [(variants, _choose(variants, what)) for variants in contents.images]:
         try:
-            _native.load_image(variants[0].digest, chosen.data, b"")
+            if chosen.triple == _module.PTX_TRIPLE:
+                _native.load_ptx(chosen.digest, chosen.data)
+            else:
+                _native.load_image(variants[0].digest, chosen.data, b"")
         except RuntimeError as error:
             raise LoadError(f"cannot load the code in {what}: {error}") from None
         known_variants[variants[0].digest] = variants
@@ -98,7 +108,7 @@ class Function:
         def call(*args: Any) -> Any:
             for effect in exported.ordered_effects:
                 _call.bind(_MarkOp("export", effect, mark))
-            return exported.call(*args)
+            return exported.call(*args, **PLACEHOLDER if exported.in_tree.children()[1].num_leaves else {})
 
         self._call = jax.jit(call)
 

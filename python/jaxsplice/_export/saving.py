@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import _call, _compat, _kernels, _module, _toolchain
 from .._callbacks import pickles
@@ -14,6 +15,8 @@ from .._errors import CompileError
 from . import programs
 from .container import Contents
 
+# JAX cannot export a function that has an ordered effect and no argument.
+PLACEHOLDER = {"placeholder": np.False_}
 # By an image's digest: those that can stand in for it, from a file that was loaded.
 known_variants: dict[bytes, list[_module.Image]] = {}
 
@@ -28,9 +31,10 @@ def gather(
 ) -> Contents:
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in _call.TARGETS]
     # A new function, because JAX would otherwise reuse what it lowered under other settings.
-    jitted = jax.jit(_compat.named_like(lambda *args: fn(*args), fn))
+    jitted = jax.jit(_compat.named_like(lambda *args, **_: fn(*args), fn), keep_unused=True)
+    extra = {} if jax.tree.leaves(specs) else PLACEHOLDER
     with pickles.saving(may_pickle) as state:
-        exported = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(*specs)
+        exported = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(*specs, **extra)
         program, effects = programs.serialize(exported, vjp_order)
     made_with = {"python": platform.python_version(), "jax": jax.__version__, "jaxsplice": version}
     _, modules = programs.deserialize(Contents(program, effects, [], [], made_with), "its own export")
@@ -39,8 +43,8 @@ def gather(
     return Contents(program, effects, list(map(_variants, programs.images(modules).values())), blobs, made_with)
 
 
-def _variants(use: _module.Launch) -> list[_module.Image]:
-    """The image, and one for the oldest CPU of its architecture."""
+def _variants(use: _module.Launch | _module.Ptx) -> list[_module.Image]:
+    """The image, and one for the oldest CPU of its architecture and for any GPU."""
     image, recipe = use.image, _kernels.recipes.get(use.image.digest)
     if not image.features or image.digest in known_variants:
         return known_variants.get(image.digest, [image])
@@ -53,7 +57,7 @@ def _variants(use: _module.Launch) -> list[_module.Image]:
         data = _toolchain.build(dataclasses.replace(recipe, target=_toolchain.Target(image.triple), flags=flags))
     except CompileError as error:
         warnings.warn(
-            f"the export will need a CPU with {', '.join(image.features)}, because the kernel {use.name} cannot be "
+            f"the export will need a machine with {', '.join(image.features)}, because the kernel {use.name} cannot be "
             f"built for an older one: {str(error).splitlines()[0]}",
             stacklevel=4,
         )

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from .. import _call, _compat, _module
+from .._errors import UnsupportedError
 from .._module import Slice
 from . import attributes, dispatch
 from .overload import Kind, Overload
@@ -22,8 +23,11 @@ class KernelOp(_call.GufuncOp):
     image: _module.Image
     overload: int
     attributes: tuple[attributes.Encoded, ...]
+    runs_on_gpu: bool
 
     def thunk(self, ctx: _compat.LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk:
+        if _compat.platform_of(ctx) == "cuda" and not self.runs_on_gpu:
+            raise cpu_only(self.name)
         updated = dict(zip(self.in_place, results, strict=False))
         slices = (
             *(updated.get(i, operand) for i, operand in enumerate(operands)),
@@ -31,6 +35,14 @@ class KernelOp(_call.GufuncOp):
             *(Slice(_module.Buffer(dtype, shape, data=data)) for dtype, shape, data in self.attributes),
         )
         return _module.Launch(self.image, self.name, self.overload, slices)
+
+
+def cpu_only(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} runs only on the CPU, but is being compiled for cuda. Mark its function JAXSPLICE_HOST_DEVICE and "
+        "load it from a .cu file; or write a launcher there, with js::Context& and only js::In, js::Out or js::InOut "
+        "for arrays; or move its operands with jax.device_put(x, jax.devices('cpu')[0])"
+    )
 
 
 class Kernel:
@@ -88,7 +100,15 @@ class Kernel:
         )
         sizes = signature.keyword_sizes(name, keywords)
         return KernelOp(
-            name, signature, sizes, overload.results, overload.in_place, self._image, overload.index, encoded
+            name,
+            signature,
+            sizes,
+            overload.results,
+            overload.in_place,
+            self._image,
+            overload.index,
+            encoded,
+            overload.runs_on_gpu,
         )
 
     def _check_keywords(self, keywords: dict[str, Any]) -> None:

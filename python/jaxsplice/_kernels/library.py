@@ -41,16 +41,18 @@ class Library:
 
 
 def build_image(recipe: _toolchain.Recipe, what: str) -> tuple[_module.Image, Library]:
-    image, library = open_image(_toolchain.build(recipe), what)
+    image, library = open_image(_toolchain.build(recipe), what, gpus=recipe.target.gpus)
     recipes[image.digest] = recipe
     return image, library
 
 
-def open_image(data: bytes, what: str, path: Path | None = None) -> tuple[_module.Image, Library]:
+def open_image(
+    data: bytes, what: str, path: Path | None = None, gpus: Sequence[int] = ()
+) -> tuple[_module.Image, Library]:
     """Maps the image, which also makes it trusted: modules that hold it can now be compiled."""
     target = _toolchain.target_of(data, what)
     _toolchain.check_runs_here(target, what)
-    image = _module.Image(data, target.triple, target.features)
+    image = _module.Image(data, target.triple, (*target.features, *(f"sm_{gpu}" for gpu in gpus[:1])))
     try:
         described = _native.load_image(image.digest, image.data, os.fsencode(path or ""))
     except RuntimeError as error:
@@ -68,12 +70,14 @@ def open_image(data: bytes, what: str, path: Path | None = None) -> tuple[_modul
     return image, Library(kernels)
 
 
-def _overloads(signature: _call.Signature, functions: list[list[tuple[int, int, int]]]) -> tuple[Overload, ...]:
+def _overloads(
+    signature: _call.Signature, functions: list[tuple[int, list[tuple[int, int, int]]]]
+) -> tuple[Overload, ...]:
     overloads: dict[str, Overload] = {}
-    for index, raw in enumerate(functions):
+    for index, (flags, raw) in enumerate(functions):
         params = [Param(Kind(kind), _module.DTYPES[dtype], rank) for kind, dtype, rank in raw]
         try:
-            overload = match(signature, index, params)
+            overload = match(signature, index, flags, params)
         except ValueError as error:
             which = f"function {index + 1}" if len(functions) > 1 else "its function"
             raise ValueError(f'the signature "{signature}" does not match {which}: {error}') from None

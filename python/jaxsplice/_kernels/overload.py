@@ -10,6 +10,8 @@ import numpy as np
 from .._call import Signature
 from .._call.signature import format_core
 
+_DENSE, _GRID, _LAUNCHER = 1, 2, 4  # as in abi.h
+
 
 class Kind(enum.IntEnum):
     """As in abi.h."""
@@ -39,12 +41,14 @@ class Overload:
     results: tuple[np.dtype, ...]
     attributes: tuple[Param, ...]
     in_place: tuple[int, ...]
+    is_dense: bool
+    runs_on_gpu: bool
 
     def __str__(self) -> str:
         return " -> ".join(f"({', '.join(map(str, side))})" for side in (self.operands, self.results))
 
 
-def match(signature: Signature, index: int, params: Sequence[Param]) -> Overload:
+def match(signature: Signature, index: int, flags: int, params: Sequence[Param]) -> Overload:
     """Raises ValueError, saying where the function and the signature part."""
     num_operands = len(signature.operands)
     in_place = tuple(i for i, param in enumerate(params[:num_operands]) if param.kind == Kind.INOUT)
@@ -79,4 +83,6 @@ def match(signature: Signature, index: int, params: Sequence[Param]) -> Overload
         tuple(param.dtype for param in results),
         tuple(params[len(wanted) :]),
         in_place,
+        is_dense=bool(flags & _DENSE),
+        runs_on_gpu=bool(flags & (_GRID | _LAUNCHER)),
     )

@@ -2,6 +2,7 @@
 
 from .dtypes import DTYPES
 from .model import (
+    PTX_TRIPLE,
     Buffer,
     Call,
     Callback,
@@ -13,6 +14,7 @@ from .model import (
     Launch,
     Module,
     Overlap,
+    Ptx,
     Raise,
     Sequence,
     Slice,
@@ -30,6 +32,7 @@ from .writer import write
 
 __all__ = [
     "DTYPES",
+    "PTX_TRIPLE",
     "Buffer",
     "Call",
     "Callback",
@@ -41,6 +44,7 @@ __all__ = [
     "Launch",
     "Module",
     "Overlap",
+    "Ptx",
     "Raise",
     "Sequence",
     "Slice",

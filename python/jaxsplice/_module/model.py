@@ -71,6 +71,8 @@ class Callback:
     key: str
     data: bytes = b""
     has_effect: bool = False
+    detached: bool = False  # these two matter only on a GPU
+    on_device: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,18 @@ class Overlap:
     deadlines: tuple[int, ...]
 
 
-Thunk = Sequence | Launch | Call | Copy | Fill | Try | Raise | Switch | While | Overlap
+PTX_TRIPLE = "nvptx64-nvidia-cuda"
+
+
+@dataclass(frozen=True)
+class Ptx:
+    image: Image
+    name: str
+    launch: tuple[int, ...]  # three sizes of the grid, three of a block, and the bytes of shared memory
+    slices: tuple[Slice, ...]
+
+
+Thunk = Sequence | Ptx | Launch | Call | Copy | Fill | Try | Raise | Switch | While | Overlap
 
 
 def children(thunk: Thunk) -> tuple[Thunk, ...]:
@@ -181,6 +194,11 @@ class Module:
     @property
     def has_effect(self) -> bool:
         return any(map(_has_effect, walk(self.root)))
+
+    @property
+    def has_host_step(self) -> bool:
+        """On a GPU, whether it waits for a value or calls the host, and so cannot be part of a CUDA graph."""
+        return any(isinstance(thunk, Call | Switch | While | Try | Raise) for thunk in walk(self.root))
 
 
 def _has_effect(thunk: Thunk) -> bool:

@@ -18,6 +18,7 @@ from .model import (
     Launch,
     Module,
     Overlap,
+    Ptx,
     Raise,
     Sequence,
     Slice,
@@ -124,7 +125,8 @@ class _Reader:
 
     def _callback(self, kind: int, flags: int, *ranges: int) -> Callback:
         key, data = self._bytes(*ranges[:2]).decode(), self._bytes(*ranges[2:])
-        return Callback(CallbackKind(kind), key, data, bool(flags & records.CALLBACK_HAS_EFFECT))
+        bits = records.CALLBACK_HAS_EFFECT, records.CALLBACK_DETACHED, records.CALLBACK_ON_DEVICE
+        return Callback(CallbackKind(kind), key, data, *(bool(flags & bit) for bit in bits))
 
     def _thunk(self, kind: int, target: int, entry: int, *ranges: int) -> tuple[Thunk, int]:
         slices = tuple(_span(self._slices, *ranges[:2]))
@@ -156,3 +158,6 @@ class _Reader:
                 return Overlap(
                     tuple(child for child, _ in children), struct.unpack(f"<{len(children)}I", payload)
                 ), depth
+            case ThunkKind.PTX:
+                name = payload[records.PTX_LAUNCH.size :].decode()
+                return Ptx(self._images[target], name, records.PTX_LAUNCH.unpack_from(payload), slices), depth

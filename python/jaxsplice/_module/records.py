@@ -18,10 +18,12 @@ MAX_RECORDS = 1 << 22
 
 FEATURE_PROGRAMS = 1
 FEATURE_EXPORTS = 2
-KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS
+FEATURE_CUDA = 4
+KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS | FEATURE_CUDA
 
 HEADER = Struct("<8sIIIII4x")  # magic, version, checksum, features, size, sections
 SECTION = Struct("<IIII")  # kind, record size, offset, count
+PTX_LAUNCH = Struct("<7I")  # grid, block, shared bytes
 
 
 class Section(enum.IntEnum):
@@ -64,9 +66,12 @@ class ThunkKind(enum.IntEnum):
     SWITCH = 8
     WHILE = 9
     OVERLAP = 10
+    PTX = 11
 
 
 BUFFER_BATCHED = 1
 SLICE_WHOLE = 1
 SLICE_WRITTEN = 2
 CALLBACK_HAS_EFFECT = 1
+CALLBACK_DETACHED = 2
+CALLBACK_ON_DEVICE = 4

@@ -14,6 +14,7 @@ from .model import (
     Launch,
     Module,
     Overlap,
+    Ptx,
     Raise,
     Sequence,
     Slice,
@@ -89,8 +90,11 @@ class _Printer:
             case Launch(image, name, overload, slices):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
                 yield f"kernel {name}{self._arguments(slices)}, overload {overload} in {label}"
+            case Ptx(image, name, launch, slices):
+                label = self._images.setdefault(image, f"image{len(self._images)}")
+                yield f"ptx {name}{self._arguments(slices)}, grid {launch[:3]}, block {launch[3:6]}, in {label}"
             case Call(callback, slices):
-                effect = ", has effects" * callback.has_effect
+                effect = ", has effects" * callback.has_effect + ", not waited for" * callback.detached
                 yield f"callback {callback.key}{self._arguments(slices)}, {callback.kind.name.lower()}{effect}"
             case Copy(source, target):
                 yield f"copy {self._slice(source)} -> {self._slice(target)}"

@@ -18,6 +18,7 @@ from .model import (
     Launch,
     Module,
     Overlap,
+    Ptx,
     Raise,
     Sequence,
     Slice,
@@ -32,6 +33,7 @@ from .records import Role, Section, ThunkKind
 
 Range = tuple[int, int]
 _FEATURES = dict.fromkeys([ThunkKind.SWITCH, ThunkKind.WHILE, ThunkKind.OVERLAP], records.FEATURE_PROGRAMS)
+_FEATURES[ThunkKind.PTX] = records.FEATURE_CUDA
 _CALLBACK_FEATURES = {
     CallbackKind.HANDLER: records.FEATURE_PROGRAMS,
     CallbackKind.PICKLED: records.FEATURE_EXPORTS,
@@ -132,10 +134,12 @@ class _Writer:
     def _callback(self, callback: Callback) -> int:
         if callback not in self._callbacks:
             self._features |= _CALLBACK_FEATURES.get(callback.kind, 0)
+            for_gpu = records.CALLBACK_DETACHED * callback.detached | records.CALLBACK_ON_DEVICE * callback.on_device
+            self._features |= records.FEATURE_CUDA * bool(for_gpu)
             self._callbacks[callback] = self._append(
                 Section.CALLBACKS,
                 callback.kind,
-                records.CALLBACK_HAS_EFFECT * callback.has_effect,
+                records.CALLBACK_HAS_EFFECT * callback.has_effect | for_gpu,
                 *self._bytes(callback.key.encode()),
                 *self._bytes(callback.data),
             )
@@ -167,6 +171,12 @@ class _Writer:
                 kind, slices = ThunkKind.WHILE, (flag,)
             case Overlap(_, deadlines):
                 kind, payload = ThunkKind.OVERLAP, struct.pack(f"<{len(deadlines)}I", *deadlines)
+            case Ptx(image, name, launch, slices):
+                kind, target, payload = (
+                    ThunkKind.PTX,
+                    self._image(image),
+                    records.PTX_LAUNCH.pack(*launch) + name.encode(),
+                )
         self._features |= _FEATURES.get(kind, 0)
         first = self._count(Section.SLICES)
         for piece in slices:

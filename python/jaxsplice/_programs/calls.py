@@ -47,7 +47,7 @@ def launch_step(op: _kernels.KernelOp, operands: Sequence[View], results: Sequen
         Use(Var(shape, dtype, memory.ATTRIBUTE, writable=False, data=data).whole)
         for dtype, shape, data in op.attributes
     ]
-    return steps.Step(steps.Launch(op.image, op.name, op.overload), uses)
+    return steps.Step(steps.Launch(op.image, op.name, op.overload, op.runs_on_gpu), uses)
 
 
 def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -85,10 +85,9 @@ def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords
             raise ValueError(f"result {i} of {name} has the shape {(*batch, *core)}, but its buffer is {view}")
     check_apart(name, results)
 
-    is_elementwise = not any((*signature.operands, *signature.results))
     homes = dict(zip(in_place, results, strict=False))
     for i, view in enumerate(operands):
-        staged = is_elementwise and not in_place and view in results and view.nbytes > _COPIED_BYTES
+        staged = overload.is_dense and not in_place and view in results and view.nbytes > _COPIED_BYTES
         if homes.get(i) != view and not staged and any(map(view.overlaps, results)):
             operands[i] = recorder.copy(view, memory.temporary(view))
     for i, home in homes.items():

@@ -49,11 +49,26 @@ def _decode(items: list[Any]) -> list[tuple[bytes, int, int, Any]]:
     ]
 
 
-def find(name: str, platform: str = "cpu") -> Any:
-    jax.devices(platform)  # until a backend starts, JAX only queues its handlers
-    stages = _compat.ffi_handler(name, platform)
+def as_keywords(data: bytes) -> dict[str, Any]:
+    """For jax.ffi.ffi_call."""
+
+    def keywords(items: list[tuple[bytes, int, int, Any]]) -> dict[str, Any]:
+        return {name.decode(): value(*rest) for name, *rest in items}
+
+    def value(kind: Any, dtype: Any, contents: Any) -> Any:
+        if kind in (_DICTIONARY, _STRING):
+            return keywords(contents) if kind == _DICTIONARY else contents
+        array = np.frombuffer(contents, _module.DTYPES[dtype])
+        return array if kind == _ARRAY else array[0]
+
+    return keywords(_decode(json.loads(data)))
+
+
+def find(name: str) -> Any:
+    jax.devices("cpu")  # until a backend starts, JAX only queues its handlers
+    stages = _compat.ffi_handler(name)
     if not isinstance(stages, dict):
-        raise LoadError(f"no FFI handler is registered as {name!r} for {platform}. Call jax.ffi.register_ffi_target")
+        raise LoadError(f"no FFI handler is registered as {name!r} for the CPU. Call jax.ffi.register_ffi_target")
     return stages["execute"]
 
 

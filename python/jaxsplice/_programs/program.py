@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
-from .. import _call, _compat, _module
+from .. import _call, _compat, _kernels, _module
 from .._callbacks import references
 from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
 from .._pallas import compiling
-from . import assembly, cutting, handlers, splicing, steps
+from . import assembly, cutting, gpu, handlers, splicing, steps
 from .memory import Var
 from .steps import Block
 
@@ -27,7 +28,8 @@ class Program:
 
     def spliced(self, platform: str) -> Block:
         if platform not in self._spliced:
-            self._spliced[platform] = splicing.splice(self.steps, on_cpu=platform == "cpu")
+            block = splicing.splice(self.steps, on_cpu=platform == "cpu")
+            self._spliced[platform] = block if platform == "cpu" else gpu.adapt(block)
         return self._spliced[platform]
 
     @functools.cached_property
@@ -58,7 +60,9 @@ class ProgramOp(_call.Op):
         return list(lax.map(step, [x if mapped else None for x, mapped in pairs]))
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        block = self.program.spliced("cpu")
+        block = self.program.spliced(platform := _compat.platform_of(ctx))
+        block, lifted = gpu.lift_constants(block) if platform == "cuda" else (block, {})
+        constants = [np.frombuffer(data, var.dtype).reshape(var.shape) for var, data in lifted.items()]
         link = _Linker(ctx, block)
 
         def run_module(part: Block, interface: assembly.Interface, loops: int, values: list[Any]) -> Sequence[Any]:
@@ -67,8 +71,10 @@ class ProgramOp(_call.Op):
             effect = _compat.IO_EFFECTS[False] if module.has_effect else None
             return _call.bind(_SegmentOp(self.name, module, avals, effect), *values) if avals or effect else []
 
-        joined = cutting.Joined(block, self.program.arguments, self.program.written, run_module)
-        return _compat.lower_untyped(ctx, jax.sharding.get_abstract_mesh(), joined, operands)
+        joined = cutting.Joined(block, [*lifted, *self.program.arguments], self.program.written, run_module)
+        return _compat.lower_untyped(
+            ctx, jax.sharding.get_abstract_mesh(), functools.partial(joined, *constants), operands
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,14 +93,16 @@ class _Linker:
     """Ties steps to code in this process. All of a program's generated kernels are compiled together."""
 
     def __init__(self, ctx: LoweringContext, block: Block) -> None:
-        self._ctx = ctx
+        self._ctx, self._on_gpu = ctx, _compat.platform_of(ctx) == "cuda"
         if sources := generated_sources(block):
             self._image, names = compiling.compile_sources(sources)
             self._names = dict(zip(sources, names, strict=True))
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
         match action:
-            case steps.Launch(image, name, overload):
+            case steps.Launch(image, name, overload, runs_on_gpu):
+                if self._on_gpu and not runs_on_gpu:
+                    raise _kernels.cpu_only(name)
                 return _module.Launch(image, name, overload, slices)
             case steps.Generated(source):
                 return _module.Launch(self._image, self._names[source], 0, slices)
@@ -105,6 +113,8 @@ class _Linker:
                     handlers.find(name)
                 return _module.Call(_module.Callback(_module.CallbackKind.HANDLER, name, attributes), slices)
         assert isinstance(action, steps.Ptx)
+        if self._on_gpu:
+            return gpu.ptx_thunk(action, slices)
         raise UnsupportedError(
             f"ptx_kernel {action.name} runs only on a CUDA GPU, but is being compiled for the CPU. Put the arrays on "
             "a GPU, or use thunks.kernel with a C++ kernel"

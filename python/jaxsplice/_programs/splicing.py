@@ -37,17 +37,19 @@ def splice(block: Block, on_cpu: bool = True, loops: int = 0) -> list[Step]:
             inner = loops + isinstance(action, steps.While)
             result.append(Step(action, uses, [splice(body, on_cpu, inner) for body in blocks]))
             continue
+        evaluate = functools.partial(_evaluate, action.jaxpr, uses)
+        if not on_cpu:
+            result.append(Step(steps.Xla(f"XLA compiles {action.name} for a GPU", evaluate), uses))
+            continue
         views, count = [use.view for use in uses], len(action.jaxpr.invars)
         splicer = _Splicer(action.name.rpartition(".")[2].strip("<>"), loops)
         try:
-            if not on_cpu:
-                raise _ObstacleError("work for a GPU")
             splicer.into(action.jaxpr, views[:count], views[count:])
             result += splicer.steps
         except (_ObstacleError, UnsupportedError) as error:
             obstacle = error.obstacle if isinstance(error, UncompilableError) else error
             reason = f"{action.name} holds what jaxsplice does not compile: {obstacle}"
-            result.append(Step(steps.Xla(reason, functools.partial(_evaluate, action.jaxpr, uses)), uses))
+            result.append(Step(steps.Xla(reason, evaluate), uses))
     return result
 
 

@@ -26,6 +26,7 @@ class Launch:
     image: _module.Image
     name: str
     overload: int
+    runs_on_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,8 @@ class Handler:
 @dataclass(frozen=True)
 class Ptx:
     name: str
-    code: str
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int
+    code: bytes
+    launch: tuple[int, ...]  # as in _module.Ptx
 
 
 class Switch:

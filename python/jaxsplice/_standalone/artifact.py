@@ -53,6 +53,8 @@ class Artifact:
         done = subprocess.run(self._command(), input=data, capture_output=True, check=False)
         said, results = done.stderr.decode(errors="replace").strip(), [*plan.written, *plan.outputs]
         start = len(done.stdout) - sum(var.whole.nbytes for var in results)  # a kernel may have printed
+        if "decode_packet" in said:
+            said += ". This QEMU lacks an instruction. Build for hexagon-v68, or use QEMU 8.1 or later"
         if done.returncode != 0 or start < 0:
             raise Error(f"{self.name} {'failed' if done.returncode == 1 else f'ended with {done.returncode}'}: {said}")
         values = {}

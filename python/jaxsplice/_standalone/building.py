@@ -14,7 +14,7 @@ from .._errors import CompileError
 from .._files import replacing
 from .._locations import cpp_dir
 from .._module import reader
-from .._toolchain import Toolchain, cache, elf
+from .._toolchain import Toolchain, cache, elf, hexagon
 from . import manifest
 from .glue import Glue, unit_prefix
 from .plan import Unit
@@ -119,6 +119,14 @@ def _compile_unit(tools: Toolchain, unit: Unit, work: Path, prefix: str) -> list
         flags = [*defines, *recipe.own_flags(source.suffix == ".c"), "-fno-lto"]
         objects.append(tools.compile(source, work / f"{prefix}{i}.o", include_dirs=recipe.include_dirs, flags=flags))
     _rename(objects, prefix)
+    parsed = [elf.Object(path.read_bytes()) for path in objects]
+    lacking = hexagon.missing_from_cpp(name for item in parsed for name in item.names(defined=False))
+    if lacking and tools._target.triple == "hexagon" and tools._linker.command[0].rpartition("/")[2] != "hexagon-link":
+        raise CompileError(
+            f"the kernel {unit.kernels[0]} needs a built C++ library, which only Qualcomm's SDK has for Hexagon: "
+            f"{', '.join(lacking[:3])}. Use Context::scratch for memory, Context::fail for errors, and give std::sort "
+            "a comparison of your own"
+        )
     return objects
 
 

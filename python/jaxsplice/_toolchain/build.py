@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._errors import CompileError
-from . import cache, inputs
+from . import cache, inputs, nvcc
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe
 from .runners import Argument
 
-_INLINE_NAME = "inline.cpp"
 # UTF-32 stands first, since its little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -27,20 +26,22 @@ _WIDE_ENCODINGS = {
 def build(recipe: Recipe) -> bytes:
     recipe_key = _recipe_key(recipe)
     compiler = find_compiler()
-    if library := cache.find(recipe_key, _digest(compiler.identity) if compiler else None):
+    tools = [compiler, *[nvcc.find_nvcc() for _ in range(recipe.has_cuda)]]
+    tools_key = _digest([part for tool in tools if tool for part in tool.identity]) if all(tools) else None
+    if library := cache.find(recipe_key, tools_key):
         return library
-    if compiler is None:
-        raise no_compiler()
+    if compiler is None or tools_key is None:
+        raise no_compiler() if compiler is None else nvcc.no_nvcc()
     started = time.time_ns()
     with tempfile.TemporaryDirectory(prefix="jaxsplice-") as work:
         try:
-            library, used = _compile(recipe, compiler, Path(work))
+            library, used = _compile(recipe, compiler, tools[-1] or compiler, Path(work))
         except CompileError as error:
             raise CompileError(str(error).replace(f"{work}/", "")) from None
     fingerprint = used.fingerprint()
     # A file that was saved meanwhile may or may not have gone into this library.
     if not used.changed_since(started):
-        cache.store(recipe_key, _digest(compiler.identity), used, fingerprint, library)
+        cache.store(recipe_key, tools_key, used, fingerprint, library)
     return library
 
 
@@ -74,6 +75,7 @@ def _recipe_key(recipe: Recipe) -> str:
             # Flags may hold relative paths, and may ask for more of this CPU than the target names.
             any(not re.fullmatch(r"-[OfmgWw][\w=+-]*", flag) for flag in recipe.flags) and os.getcwd(),
             any("native" in flag for flag in recipe.flags) and _cpu_model(),
+            *([recipe.target.gpus, recipe.cuda_flags()] if recipe.has_cuda else []),
         ]
     )
 
@@ -83,21 +85,25 @@ def _cpu_model() -> list[str]:
     return sorted({line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))})
 
 
+def _text_of(source: Path) -> str:
+    data = _read(source)
+    encoding = next((name for name, marks in _WIDE_ENCODINGS.items() if data.startswith(marks)), None)
+    return data.decode(encoding, "replace") if encoding else data.decode("utf-8-sig", "surrogateescape")
+
+
 def source_arguments(source: Path, copy: Path) -> list[Argument]:
     """Compilers read no UTF-16, which some editors save, so they get a copy that stands for the file."""
-    data = _read(source)
-    for encoding, marks in _WIDE_ENCODINGS.items():
-        if data.startswith(marks):
-            name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
-            copy.write_bytes(f'#line 1 "{name}"\n{data.decode(encoding, "replace")}'.encode())
-            return ["-iquote", source.parent, copy]
-    return [source]
+    if not _read(source).startswith(tuple(mark for marks in _WIDE_ENCODINGS.values() for mark in marks)):
+        return [source]
+    name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
+    copy.write_bytes(f'#line 1 "{name}"\n{_text_of(source)}'.encode())
+    return ["-iquote", source.parent, copy]
 
 
-def _compile(recipe: Recipe, compiler: Compiler, work: Path) -> tuple[bytes, inputs.Inputs]:
+def _compile(recipe: Recipe, compiler: Compiler, cuda: Compiler, work: Path) -> tuple[bytes, inputs.Inputs]:
     sources = list(recipe.sources)
     if recipe.inline is not None:
-        sources.append(work / _INLINE_NAME)
+        sources.append(work / ("inline.cu" if recipe.inline_is_cuda else "inline.cpp"))
         sources[-1].write_bytes(recipe.inline.encode(errors="surrogateescape"))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -108,14 +114,23 @@ def _compile(recipe: Recipe, compiler: Compiler, work: Path) -> tuple[bytes, inp
                 f"-ffile-prefix-map={work}/=",
                 *source_arguments(source, work / f"{i}.utf8"),
             ]
-            failure = f"cannot compile {source}"
-            compiles.append(pool.submit(compiler.run, [*arguments, "-c", "-o", objects[i]], failure))
-            scans.append(pool.submit(compiler.run, [*arguments, "-E"], failure))
+            tool, failure = cuda if source.suffix == ".cu" else compiler, f"cannot compile {source}"
+            if source.suffix == ".cu":
+                arguments = [*nvcc.arguments(recipe, source, _text_of(source), work / f"{i}.cu")]
+            compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
+            scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
         notes = b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
     output = work / "kernels.so"
     linked = compiler.run(
-        [*objects, *recipe.link_flags(), "-Wl,--trace", "-o", str(output)],
+        [
+            *objects,
+            *recipe.link_flags(),
+            *(nvcc.link_flags(cuda) if recipe.has_cuda else ()),
+            "-Wl,--trace",
+            "-o",
+            str(output),
+        ],
         f"cannot link {', '.join(map(str, sources))} (a source file or one of `libraries` may be missing)",
     )
     if not output.is_file():

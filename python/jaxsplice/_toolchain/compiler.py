@@ -49,6 +49,9 @@ class Compiler:
                 failure += f" ({reason[1]})"
             if re.search("unable to deduce .auto|<overloaded function type>", output):
                 output += "\n\nFor a template, give JAXSPLICE_KERNEL each function, as in f<float>, f<double>."
+            if re.search("calling a __host__ function|is undefined in device code", output):
+                output += "\n\nIn a .cu file, mark each kernel and all that it calls JAXSPLICE_HOST_DEVICE."
+                output += " Such a kernel cannot take js::Context&."
             raise CompileError(f"{failure}:\n{output}\n\nThe command was: {shlex.join(command)}")
         return done
 

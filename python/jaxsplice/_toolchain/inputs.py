@@ -50,7 +50,7 @@ def collect(
     for text in preprocessed:
         for name, flags in set(_ENTERED.findall(text)):
             (system if b"3" in flags else own).add(Path(os.fsdecode(_ESCAPE.sub(_unescape, name))).absolute())
-    own = {path for path in own if path.is_file()}
+    own = {path.resolve() if work in path.parents else path for path in own if path.is_file()}  # nvcc is given links
     places = {*folders, *(path.parent for path in own)} - {work}
     texts = [path.read_bytes() for path in own]
     names = {os.fsdecode(name) for text in texts for name in _PROBE.findall(text)}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._locations import include_dir
@@ -19,6 +19,20 @@ COMPILE_FLAGS = (
     "-fopenmp-simd",
     "-fdiagnostics-color=never",
 )
+_NVCC_FLAGS = (
+    "--",
+    "-arch",
+    "-code",
+    "-gencode",
+    "-ccbin",
+    "-G",
+    "-lineinfo",
+    "-maxrreg",
+    "-use_fast",
+    "-fmad",
+    "-Xptxas",
+    "-Xcompiler",
+)
 _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 ENVIRONMENT = (*_INCLUDE_VARIABLES, "LIBRARY_PATH", "LD_RUN_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
@@ -34,6 +48,17 @@ class Recipe:
     defines: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     libraries: tuple[str | Path, ...] = ()
+    inline_is_cuda: bool = field(default=False, repr=False)
+
+    @property
+    def has_cuda(self) -> bool:
+        return self.inline_is_cuda or any(source.suffix == ".cu" for source in self.sources)
+
+    def cuda_flags(self) -> tuple[list[str], list[str]]:
+        """Those of `flags` that are for nvcc, and those that it passes on to the host's compiler."""
+        flags = [flag for flag in self._grouped_flags(for_nvcc=True) if _compiles(flag[0], is_c=False)]
+        is_own = lambda flag: flag[0].startswith((*_NVCC_FLAGS, "-D", "-I", "-O", "-std=", "-isystem", "-include"))
+        return [word for flag in flags if is_own(flag) for word in flag], ["".join(f) for f in flags if not is_own(f)]
 
     def compile_flags(self, is_c: bool) -> list[str]:
         language = ["-x", "c", "-std=gnu11"] if is_c else ["-x", "c++", "-std=gnu++17"]
@@ -78,12 +103,16 @@ class Recipe:
             *(Path(folder).absolute() for folders in listed for folder in folders if folder),
         ]
 
-    def _grouped_flags(self) -> Iterator[tuple[str, ...]]:
+    def _grouped_flags(self, for_nvcc: bool = False) -> Iterator[tuple[str, ...]]:
         """Keeps an option together with a value that is given as the next word."""
         words = iter(self.flags)
         for word in words:
             takes_value = word in ("-I", "-iquote", "-isystem", "-L", "-l", "-Xlinker", "-D", "-include")
-            yield (word, next(words, "")) if takes_value else (word,)
+            is_nvccs = self.has_cuda and word.startswith(_NVCC_FLAGS)
+            takes_value |= is_nvccs and word in ("-arch", "-code", "-gencode", "-Xptxas", "-Xcompiler", "-ccbin")
+            flag = (word, next(words, "")) if takes_value else (word,)
+            if for_nvcc or not is_nvccs:
+                yield flag
 
     def _folders(self, option: str) -> list[Path]:
         flags = ("".join(flag) for flag in self._grouped_flags())

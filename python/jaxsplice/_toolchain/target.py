@@ -4,7 +4,7 @@ import functools
 import platform
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import _native
 from .._errors import LoadError
@@ -14,6 +14,7 @@ from .._errors import LoadError
 class Target:
     triple: str
     features: tuple[str, ...] = ()
+    gpus: tuple[int, ...] = field(default=(), repr=False)  # compute capabilities, lowest first; none for portable PTX
 
     @property
     def flags(self) -> list[str]:
@@ -27,6 +28,11 @@ class Target:
 @functools.cache
 def host_target() -> Target:
     return Target(f"{platform.machine()}-linux-gnu", tuple(_native.cpu_features()))
+
+
+@functools.cache
+def host_gpus() -> tuple[int, ...]:
+    return tuple(sorted(set(_native.compute_capabilities())))
 
 
 def check_runs_here(target: Target, what: str) -> None:

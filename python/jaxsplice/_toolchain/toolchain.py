@@ -3,12 +3,14 @@
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import CompileError
 from .._locations import include_dir
+from . import hexagon
 from .build import source_arguments
 from .compiler import Compiler
 from .recipe import COMPILE_FLAGS
@@ -75,7 +77,34 @@ class Toolchain:
                 "-c",
                 read,
             ]
-            return self._make(self._compiler, arguments, f"cannot compile {path} for {self.name}", inputs, output)
+            failure = f"cannot compile {path} for {self.name}"
+            if self._target.triple == "hexagon":
+                inputs = [self._mended(arguments, failure, inputs, Path(work, "mended.ll"))]
+                arguments = [
+                    *self._compile_flags,
+                    "-w",
+                    "-O2",
+                    "-fPIC",
+                    "-Xclang",
+                    "-disable-llvm-passes",
+                    "-c",
+                    *inputs,
+                ]
+            return self._make(self._compiler, arguments, failure, inputs, output)
+
+    def _mended(self, arguments: list[Argument], failure: str, inputs: list[Path], output: Path) -> Path:
+        to_text = lambda *more: self._make(
+            self._compiler, [*arguments, *more, "-S", "-emit-llvm"], failure, inputs, output
+        )
+        if hexagon.needs_scalar_code(to_text().read_bytes()):
+            warnings.warn(
+                f"{Path(arguments[-1]).name} is built without HVX, because the compiler would get its vectors of bools "
+                "wrong. They come from such things as any() and all()",
+                stacklevel=3,
+            )
+            to_text(*hexagon.SCALAR_FLAGS)
+        output.write_bytes(hexagon.keep_nans(output.read_bytes()))
+        return output
 
     def pack(self, data: bytes | bytearray, output: PathLike, *, symbol: str) -> Path:
         """Makes an object with `data` as the read-only array `symbol`, and its length as the uint64 `symbol_size`."""
@@ -99,7 +128,7 @@ class Toolchain:
 
     def link_shared(self, objects: Iterable[PathLike], output: PathLike, *, flags: Iterable[str] = ()) -> Path:
         """Links objects into a shared library, with the linker that is registered for the target, if any."""
-        paths = list(map(_existing, objects))
+        paths = _all_existing(objects)
         if linker := _linkers.get(self.name) or _linkers.get(self.name.partition("-")[0]):
             _absolute(output).unlink(missing_ok=True)
             linker(_absolute(output), paths, _words(flags))
@@ -110,7 +139,7 @@ class Toolchain:
 
     def archive(self, objects: Iterable[PathLike], output: PathLike) -> Path:
         """Gathers objects into a static library."""
-        paths, library = list(map(_existing, objects)), _absolute(output)
+        paths, library = _all_existing(objects), _absolute(output)
         library.unlink(missing_ok=True)
         self._archiver.run(["qcsD", library, *paths], f"cannot make {library}", paths, [library])
         return library
@@ -140,6 +169,10 @@ def _existing(path: PathLike) -> Path:
     if not _absolute(path).is_file():
         raise CompileError(f"there is no file {_absolute(path)}")
     return _absolute(path)
+
+
+def _all_existing(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    return list(map(_existing, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
 def _words(flags: Iterable[str]) -> list[str]:

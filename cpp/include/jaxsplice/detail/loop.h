@@ -7,18 +7,32 @@
 #include "../context.h"
 #include "params.h"
 
+#ifdef __CUDACC__
+#include "grid.h"
+#endif
+
 // Hidden, so that two libraries with functions of the same name keep their own loops.
 #pragma GCC visibility push(hidden)
 namespace jaxsplice::detail {
 
-template <int... Place>
-struct Indices {};
-template <int Count, int... Place>
-struct MakeIndices : MakeIndices<Count - 1, Count - 1, Place...> {};
-template <int... Place>
-struct MakeIndices<0, Place...> {
-  using Type = Indices<Place...>;
-};
+#ifdef __CUDACC__
+// The same function may be compiled both ways in one library, and its loops must not be merged.
+inline namespace with_cuda {
+inline constexpr bool kCuda = true;
+#else
+inline namespace without_cuda {
+inline constexpr bool kCuda = false;
+#endif
+
+// Only a view can stand for memory that the host cannot read.
+template <class Type>
+constexpr auto is_view(int) -> decltype(declare<Type>().dim(0), true) {
+  return true;
+}
+template <class Type>
+constexpr bool is_view(long) {
+  return false;
+}
 
 template <auto Function, bool HasContext, int NumAttributes, class Order, class... Taken>
 struct Loop;
@@ -29,7 +43,11 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
   static_assert(sizeof...(Taken) <= JAXSPLICE_MAX_PARAMS, "a kernel takes at most 64 parameters");
 
   static constexpr int kNumArrays = static_cast<int>(sizeof...(Taken)) - NumAttributes;
-  static constexpr bool kDense = ((Place >= kNumArrays || Param<Taken>::kInfo.rank == 0) && ...);
+  static constexpr bool kGrid = kCuda && !HasContext;
+  static constexpr bool kLauncher =
+      kCuda && HasContext && ((Place >= kNumArrays || is_view<Taken>(0)) && ...);
+  static constexpr bool kDense =
+      !kLauncher && ((Place >= kNumArrays || Param<Taken>::kRank == 0) && ...);
   static constexpr jaxsplice_param kParams[] = {Param<Taken>::kInfo...};
 
   // A constant wherever it can be: the vectoriser needs to know the strides.
@@ -66,6 +84,12 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
   }
 
   static void run(jaxsplice_context* raw, const jaxsplice_arg* args, int64_t count) {
+#ifdef __CUDACC__
+    if constexpr (kGrid) {
+      if (raw->stream)
+        return Grid<Function, NumAttributes, Indices<Place...>, Taken...>::run(raw, args, count);
+    }
+#endif
     guarded(raw, [&] {
       if constexpr (kDense && !HasContext) {
         vector_loop(args, count, static_cast<char*>(args[Place].data)...);
@@ -82,10 +106,15 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
         }
       }
     });
+#ifdef __CUDACC__
+    if (raw->stream) check_launch(raw);
+#endif
   }
 
   static constexpr jaxsplice_overload kOverload = {run, kParams, sizeof...(Taken),
-                                                   kDense ? JAXSPLICE_OVERLOAD_DENSE : 0};
+                                                   kDense * JAXSPLICE_OVERLOAD_DENSE |
+                                                       kGrid * JAXSPLICE_OVERLOAD_GRID |
+                                                       kLauncher * JAXSPLICE_OVERLOAD_LAUNCHER};
 };
 
 template <auto Function, bool HasContext, int NumAttributes, class Result, class... Taken>
@@ -106,6 +135,7 @@ constexpr jaxsplice_overload overload(Result (*)(Context&, Taken...)) {
   return overload_of<Function, true, NumAttributes, Result, Taken...>();
 }
 
+}  // inline namespace
 }  // namespace jaxsplice::detail
 #pragma GCC visibility pop
 

@@ -9,6 +9,15 @@
 
 namespace jaxsplice::detail {
 
+template <int... Place>
+struct Indices {};
+template <int Count, int... Place>
+struct MakeIndices : MakeIndices<Count - 1, Count - 1, Place...> {};
+template <int... Place>
+struct MakeIndices<0, Place...> {
+  using Type = Indices<Place...>;
+};
+
 template <class Given>
 Given& declare();
 
@@ -59,31 +68,36 @@ struct ParamOf {
                 "js::InOut or a string, and js::Context& can only come first; numbers are bool, "
                 "int8_t to uint64_t, js::float16, js::bfloat16, float, double and std::complex");
   using Element = Given;
+  static constexpr int kRank = Rank;
   static constexpr jaxsplice_param kInfo = {Kind, kDtype<Given>, Rank, 0};
 };
 
 // Param::get makes a parameter from the address and dimensions of one batch element.
 template <class Given, class = void>
 struct Param : ParamOf<Given, JAXSPLICE_PARAM_IN, 0> {
-  static Given get(void* data, const int64_t*) { return *static_cast<const Given*>(data); }
+  JAXSPLICE_HOST_DEVICE static Given get(void* data, const int64_t*) {
+    return *static_cast<const Given*>(data);
+  }
 };
 
 template <class Given>
 struct Param<Given&> : ParamOf<Given, JAXSPLICE_PARAM_OUT, 0> {
-  static Given& get(void* data, const int64_t*) { return *static_cast<Given*>(data); }
+  JAXSPLICE_HOST_DEVICE static Given& get(void* data, const int64_t*) {
+    return *static_cast<Given*>(data);
+  }
 };
 
 template <class Given>
 struct Param<const Given&> : Param<Given> {};
 
-#define JAXSPLICE_DETAIL_VIEW(View, kind)                           \
-  template <class Given, int Rank>                                  \
-  struct Param<View<Given, Rank>> : ParamOf<Given, kind, Rank> {    \
-    static View<Given, Rank> get(void* data, const int64_t* dims) { \
-      return View<Given, Rank>(static_cast<Given*>(data), dims);    \
-    }                                                               \
-  };                                                                \
-  template <class Given, int Rank>                                  \
+#define JAXSPLICE_DETAIL_VIEW(View, kind)                                                 \
+  template <class Given, int Rank>                                                        \
+  struct Param<View<Given, Rank>> : ParamOf<Given, kind, Rank> {                          \
+    JAXSPLICE_HOST_DEVICE static View<Given, Rank> get(void* data, const int64_t* dims) { \
+      return View<Given, Rank>(static_cast<Given*>(data), dims);                          \
+    }                                                                                     \
+  };                                                                                      \
+  template <class Given, int Rank>                                                        \
   struct Param<View<Given, Rank>&> : Param<View<Given, Rank>> {}
 JAXSPLICE_DETAIL_VIEW(In, JAXSPLICE_PARAM_IN);
 JAXSPLICE_DETAIL_VIEW(Out, JAXSPLICE_PARAM_OUT);
@@ -92,7 +106,9 @@ JAXSPLICE_DETAIL_VIEW(InOut, JAXSPLICE_PARAM_INOUT);
 
 template <>
 struct Param<const char*> : ParamOf<uint8_t, JAXSPLICE_PARAM_STRING, 1> {
-  static const char* get(void* data, const int64_t*) { return static_cast<const char*>(data); }
+  JAXSPLICE_HOST_DEVICE static const char* get(void* data, const int64_t*) {
+    return static_cast<const char*>(data);
+  }
 };
 
 // std::string and std::string_view.

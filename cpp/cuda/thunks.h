@@ -1,0 +1,37 @@
+// The thunks that work on a GPU's memory. Each is made after the runtime has checked its record.
+#ifndef JAXSPLICE_CUDA_THUNKS_H_
+#define JAXSPLICE_CUDA_THUNKS_H_
+
+#include "cuda/device.h"
+#include "runtime/thunk.h"
+
+namespace jaxsplice::cuda {
+
+using runtime::Array;
+using runtime::Execution;
+using runtime::Operand;
+using runtime::Table;
+using runtime::Thunk;
+using runtime::ThunkSource;
+
+// A host::LoadedModule::Lowering.
+const Thunk* lower(const ThunkSource& source);
+
+// Whether no thunk waits for the GPU or calls the host, so that XLA may capture it in a CUDA graph.
+bool is_capturable(const runtime::Module& module);
+
+// One for each kind, in thunks/.
+const Thunk* lower_kernel(const ThunkSource& source);
+const Thunk* lower_ptx(const ThunkSource& source);
+const Thunk* lower_callback(const ThunkSource& source);
+const Thunk* lower_copy(const ThunkSource& source);
+const Thunk* lower_fill(const ThunkSource& source);
+const Thunk* lower_switch(const ThunkSource& source);
+const Thunk* lower_while(const ThunkSource& source);
+const Thunk* lower_overlap(const ThunkSource& source);
+const Thunk* lower_try(const ThunkSource& source);
+const Thunk* lower_raise(const ThunkSource& source);
+
+}  // namespace jaxsplice::cuda
+
+#endif  // JAXSPLICE_CUDA_THUNKS_H_

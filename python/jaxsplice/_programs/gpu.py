@@ -1,0 +1,64 @@
+"""What a program needs changed, and checked, to run on a GPU."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .. import _module, _native
+from . import handlers, memory, steps
+from .memory import Var, View
+from .steps import Block, Step, Use, copy_step
+
+
+def adapt(block: Block) -> list[Step]:
+    result = []
+    for action, uses, blocks in block:
+        if isinstance(action, steps.Handler):  # only the CUDA plugin knows where its handlers are
+            call = functools.partial(_call_handler, action, uses)
+            result.append(Step(steps.Xla(f"XLA runs the FFI handler {action.name} on a GPU", call), uses))
+        elif isinstance(action, steps.Copy) and uses[0].view.overlaps(uses[1].view):  # the driver cannot
+            between = memory.temporary(uses[0].view)
+            result += [copy_step(uses[0].view, between), copy_step(between, uses[1].view)]
+        else:
+            result.append(Step(action, uses, list(map(adapt, blocks))))
+    return result
+
+
+def _call_handler(action: steps.Handler, uses: Sequence[Use], *values: Any) -> Sequence[Any]:
+    read, written = ([use.view for use in uses if use.written == side] for side in (False, True))
+    aliases = {read.index(view): k for k, view in enumerate(written) if view in read}
+    specs = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in written]
+    call = jax.ffi.ffi_call(action.name, specs, input_output_aliases=aliases)
+    return call(*values[: len(read)], **handlers.as_keywords(action.attributes))
+
+
+def lift_constants(block: Block) -> tuple[Block, dict[Var, bytes]]:
+    """A module's constants are in host memory, so all but attributes become operands. Returns those too."""
+    constants = (var for var in steps.variables(block) if var.data is not None and var.label != memory.ATTRIBUTE)
+    lifted = {var: dataclasses.replace(var, data=None) for var in constants}
+
+    def place(view: View) -> View:
+        return view._replace(var=lifted.get(view.var, view.var))
+
+    return steps.rewrite(block, place), {new: old.data or b"" for old, new in lifted.items()}
+
+
+def ptx_thunk(action: steps.Ptx, slices: tuple[_module.Slice, ...]) -> _module.Ptx:
+    """The driver would read one address for each parameter, however many there are."""
+    text = re.sub(rb"//.*|(?s:/\*.*?\*/)", b"", action.code)
+    entry = re.search(rb"\.entry\s+%s(?![\w$])\s*(\([^)]*\))?" % re.escape(action.name.encode()), text)
+    if entry is None:
+        raise ValueError(f"the PTX has no .entry named {action.name!r}. Check kernel_name, which may be mangled")
+    parameters = re.findall(rb"\.param([^,]*)", entry[1] or b"")
+    if len(parameters) != len(slices) or not all(re.search(rb"\.[usb]64\b[^\[]*$", item) for item in parameters):
+        raise ValueError(
+            f"{action.name} is given {len(slices)} buffers, so it must have that many parameters, each a 64-bit "
+            f"address, but it has {len(parameters)}: {(entry[1] or b'()').decode(errors='replace')}"
+        )
+    image = _module.Image(action.code, _module.PTX_TRIPLE)
+    _native.load_ptx(image.digest, image.data)
+    return _module.Ptx(image, action.name, action.launch, slices)

@@ -1,0 +1,88 @@
+"""Compiling CUDA sources.
+
+nvcc passes its arguments through a shell, so it is given no path or macro that a shell could misread.
+"""
+
+import functools
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from .._errors import CompileError
+from .._locations import include_dir
+from .compiler import Compiler
+from .recipe import COMPILE_FLAGS, Recipe
+
+PORTABLE = 75  # the oldest compute capability that CUDA 13 builds for
+_FLAGS = ("-x", "cu", "-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Werror=cross-execution-space-call")
+
+
+def find_nvcc() -> Compiler | None:
+    if setting := os.environ.get("NVCC"):
+        if path := shutil.which(setting):
+            return Compiler((path,))
+        raise CompileError(f"NVCC names the compiler {setting!r}, which was not found. Correct NVCC, or unset it")
+    homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
+    names = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next((Compiler((path,)) for path in map(shutil.which, names) if path), None)
+
+
+def no_nvcc() -> CompileError:
+    return CompileError(
+        "nvcc was not found, and a .cu source needs it. Install the CUDA toolkit, 12.1 or later, and set CUDA_HOME or "
+        "NVCC; or name the file .cpp to build it for the CPU alone"
+    )
+
+
+def arguments(recipe: Recipe, source: Path, text: str, copy: Path) -> list[str]:
+    """Writes `copy`, which stands for the source and its macros, and links beside it that stand for folders."""
+
+    def plain(k: int, path: Path) -> str:
+        if not re.fullmatch(r"[\w./+-]+", str(path), re.ASCII):
+            (link := copy.with_suffix(f".{k}")).symlink_to(path)
+            path = link
+        return str(path)
+
+    macros = (define.partition("=") for define in recipe.defines)
+    lines = [f"#define {name} {value.partition(chr(10))[0] if sign else 1}" for name, sign, value in macros]
+    name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
+    copy.write_bytes("\n".join([*lines, f'#line 1 "{name}"', text]).encode(errors="surrogateescape"))
+    folders = [plain(k, folder) for k, folder in enumerate([source.parent, include_dir(), *recipe.include_dirs])]
+    own, for_host = recipe.cuda_flags()
+    gpus = [f"-gencode=arch=compute_{gpu},code=[sm_{gpu},compute_{gpu}]" for gpu in recipe.target.gpus]
+    if any(flag.startswith(("-arch", "-gencode", "--gpu-arch", "--generate-code")) for flag in own):
+        gpus = []
+    elif not gpus:
+        gpus = [f"-gencode=arch=compute_{PORTABLE},code=compute_{PORTABLE}"]
+    host_flags = [*COMPILE_FLAGS, *recipe.target.flags, *for_host, f"-iquote{folders[0]}"]
+    defaults = [
+        flag
+        for flag in _FLAGS
+        if not any(given[:4] == flag[:4] == "-std" or given[:2] == flag[:2] == "-O" for given in own)
+    ]
+    return [
+        *defaults,
+        *gpus,
+        *(f"-Xcompiler={flag}" for flag in host_flags),
+        *(f"-I{f}" for f in folders[1:]),
+        *own,
+        str(copy),
+    ]
+
+
+@functools.cache
+def link_flags(nvcc: Compiler) -> list[str]:
+    """The CUDA runtime goes into the library, which therefore loads on a machine without CUDA."""
+    said = nvcc.run(["--dryrun", "-c", "-x", "cu", "none"], "cannot run nvcc").stderr.decode(errors="replace")
+    folders = [word for line in re.findall(r"^#\$ LIBRARIES=(.*)", said, re.MULTILINE) for word in shlex.split(line)]
+    private = ["-Wl,--gc-sections", "-Wl,--exclude-libs,libcudart_static.a", "-Wl,--discard-all"]
+    return [
+        *(word for word in folders if not word.endswith("stubs")),
+        "-lcudart_static",
+        "-ldl",
+        "-lrt",
+        "-lpthread",
+        *private,
+    ]

@@ -1,0 +1,38 @@
+"""These tests need an NVIDIA GPU. With --simulate-gpu, they run against simulator/ instead."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxsplice as js
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulated(request, tmp_path_factory):
+    """The stand-in for the driver, or None on a real GPU."""
+    os.environ["JAXSPLICE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    if request.config.getoption("--simulate-gpu"):
+        import simulator
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 2)
+        return simulator.install(tmp_path_factory.mktemp("simulator"))
+    if jax.default_backend() != "gpu":
+        pytest.skip("JAX finds no GPU")
+
+
+@pytest.fixture
+def real_gpu(simulated):
+    if simulated:
+        pytest.skip("the simulator cannot stand in for a GPU here")
+
+
+@pytest.fixture(scope="session")
+def lib(simulated):
+    return js.cpp.load(Path(__file__).with_name("kernels.cu"))

@@ -1,0 +1,151 @@
+// A stand-in for libcuda, over host memory. A stream does its work as late as it may, so a missing
+// wait shows as a wrong result. It also lends XLA's CPU back end a stream to give to handlers.
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace {
+
+using Address = unsigned long long;
+using Lock = std::lock_guard<std::recursive_mutex>;
+std::recursive_mutex mutex;
+int context;
+
+struct Stream {
+  void run_until(uint64_t count) {
+    for (const Lock lock(mutex); finished < count; ++finished) {
+      work.front()();
+      work.pop_front();
+    }
+  }
+  std::deque<std::function<void()>> work;
+  uint64_t added = 0, finished = 0;
+};
+
+struct Event {
+  Stream* stream = nullptr;
+  uint64_t count = 0;
+};
+
+char* at(Address address) { return reinterpret_cast<char*>(address); }
+
+XLA_FFI_Handler* handlers[2];
+
+template <int Which>
+XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+  static thread_local Stream* stream = new Stream;
+  const XLA_FFI_Api* xla = frame->api;
+  if (frame->extension_start != nullptr) return handlers[Which](frame);
+  std::vector<char> copy((const char*)xla, (const char*)xla + xla->struct_size);
+  auto* api = reinterpret_cast<XLA_FFI_Api*>(copy.data());
+  api->XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
+    args->stream = stream;
+    return nullptr;
+  };
+  frame->api = api;
+  XLA_FFI_Error* error = handlers[Which](frame);
+  frame->api = xla;
+  stream->run_until(stream->added);
+  return error;
+}
+
+}  // namespace
+
+extern "C" {
+
+int synchronisations = 0, pinned_blocks = 0;
+
+void* with_stream(int which, XLA_FFI_Handler* handler) {
+  handlers[which] = handler;
+  return reinterpret_cast<void*>(which == 0 ? execute<0> : execute<1>);
+}
+
+int enqueue(Stream* stream, std::function<void()> work) {
+  const Lock lock(mutex);
+  stream->work.push_back(std::move(work));
+  ++stream->added;
+  return 0;
+}
+
+int cuInit(unsigned) { return 0; }
+int cuGetErrorString(int, const char** text) { return *text = "not simulated", 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* device, int) { return *device = 0; }
+int cuDeviceGetAttribute(int* value, int which, int) { return *value = which == 75 ? 9 : 0, 0; }
+int cuCtxGetCurrent(void** current) { return *current = &context, 0; }
+int cuCtxSetCurrent(void* current) { return current != &context; }
+int cuCtxGetDevice(int* device) { return *device = 0; }
+int cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, 0; }
+int cuEventCreate(Event** event, unsigned) { return *event = new Event, 0; }
+
+int cuStreamSynchronize(Stream* stream) {
+  const Lock lock(mutex);
+  ++synchronisations;
+  return stream->run_until(stream->added), 0;
+}
+int cuEventRecord(Event* event, Stream* stream) {
+  const Lock lock(mutex);
+  return *event = {stream, stream->added}, 0;
+}
+int cuEventQuery(Event* event) {
+  const Lock lock(mutex);
+  return event->stream && event->stream->finished < event->count ? 600 : 0;
+}
+int cuEventSynchronize(Event* event) {
+  const Lock lock(mutex);
+  ++synchronisations;
+  return event->stream->run_until(event->count), 0;
+}
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return enqueue(stream, [then = *event] { then.stream->run_until(then.count); });
+}
+
+int cuMemHostAlloc(void** data, size_t bytes, unsigned) {
+  ++pinned_blocks;
+  return *data = new char[bytes], 0;
+}
+int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Stream* stream) {
+  if (to < from + bytes && from < to + bytes) return 1;
+  return enqueue(stream, [=] { std::memcpy(at(to), at(from), bytes); });
+}
+int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream* stream) {
+  return enqueue(stream, [=] { std::memcpy(to, at(from), bytes); });
+}
+int cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Stream* stream) {
+  return enqueue(stream, [=] { std::memcpy(at(to), from, bytes); });
+}
+int cuMemsetD8Async(Address to, uint8_t value, size_t count, Stream* stream) {
+  return enqueue(stream, [=] { std::memset(at(to), value, count); });
+}
+int cuMemsetD16Async(Address to, uint16_t value, size_t count, Stream* stream) {
+  return to % 2 || enqueue(stream, [=] { std::fill_n((uint16_t*)to, count, value); });
+}
+int cuMemsetD32Async(Address to, uint32_t value, size_t count, Stream* stream) {
+  return to % 4 || enqueue(stream, [=] { std::fill_n((uint32_t*)to, count, value); });
+}
+int cuMemsetD2D32Async(Address to, size_t pitch, uint32_t value, size_t width, size_t height,
+                       Stream* stream) {
+  for (size_t row = 0; row < height; ++row)
+    cuMemsetD32Async(to + row * pitch, value, width, stream);
+  return 0;
+}
+
+// It cannot run PTX. Every kernel writes its launch's seven numbers to its first parameter.
+int cuModuleLoadData(void** module, const void* text) {
+  return *module = &context, !std::strstr((const char*)text, ".version");
+}
+int cuModuleGetFunction(void** function, void*, const char*) { return *function = &context, 0; }
+int cuFuncSetAttribute(void*, int, int) { return 0; }
+int cuLaunchKernel(void*, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, Stream* stream, void** parameters, void**) {
+  const std::vector<unsigned> numbers = {gx, gy, gz, bx, by, bz, shared};
+  return enqueue(stream,
+                 [=, to = *(Address*)parameters[0]] { std::memcpy(at(to), numbers.data(), 28); });
+}
+
+}  // extern "C"
