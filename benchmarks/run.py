@@ -12,7 +12,18 @@ import tempfile
 import jax
 from harness import cpu_name
 
-GROUPS = ("calls", "callbacks", "kernels", "scaling", "programs", "standalone", "pallas", "memory")
+GROUPS = (
+    "calls",
+    "callbacks",
+    "kernels",
+    "scaling",
+    "programs",
+    "standalone",
+    "pallas",
+    "floors",
+    "variations",
+    "memory",
+)
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
     `fn` is traced for `args`, which may be arrays or `jax.ShapeDtypeStruct`s, but does not run. The
     text is for people, and its layout may change.
     """
+    platform = platform and platform.lower().replace("gpu", "cuda")
     jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     traced = jitted.trace(*args)
     lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))

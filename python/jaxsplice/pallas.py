@@ -1,6 +1,6 @@
 """Pallas kernels, compiled for the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from ._pallas import compiling, lowering
+from ._pallas.autotune import Tuned, combinations
 
-__all__ = ["CompilerParams", "enable", "pallas_call"]
+__all__ = ["CompilerParams", "Tuned", "autotune", "enable", "pallas_call"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,29 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
         return capture.call(kernel, out_shape, options, args)
 
     return jax.jit(call, inline=True)
+
+
+def autotune(
+    fn: Callable[..., Any] | None = None,
+    candidates: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    progress: bool = True,
+    **ranges: Iterable[Any],
+) -> Any:
+    """Returns a function of arrays that calls `fn(*arrays, **keywords)` with the keywords that make it fastest.
+
+    The first call for each combination of shapes times every candidate. The choice is remembered on disk, for that
+    code and this CPU. Without `fn`, this is a decorator.
+
+    Args:
+      candidates: dicts of keywords to try.
+      progress: whether to print each result to standard error.
+      ranges: for each keyword, a list of values. Every combination is tried.
+    """
+    if fn is not None and not callable(fn):
+        raise TypeError(f"autotune takes a function first, but got {type(fn).__name__}")
+    listed = combinations(candidates, ranges)
+    return (lambda fn: Tuned(fn, listed, progress)) if fn is None else Tuned(fn, listed, progress)
 
 
 class _Switch(AbstractContextManager[None]):

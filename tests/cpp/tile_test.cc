@@ -60,8 +60,9 @@ TEST(TileMath, Double) { expect_stated_bounds<double>(); }
 
 TEST(TileMatmul, MatchesThreeLoops) {
   std::mt19937 random(4);
-  for (int round = 0; round < 60; ++round) {
-    const int64_t m = 1 + random() % 20, n = 1 + random() % 70, k = 1 + random() % 600;
+  for (int round = 0; round < 240; ++round) {
+    const int64_t m = 1 + random() % (round % 7 ? 24 : 500), n = 1 + random() % 70;
+    const int64_t k = 1 + random() % (round % 5 < 2 ? 20 : 600);
     std::vector<double> a(m * k), b(k * n), c(m * 96, NAN);
     for (auto* values : {&a, &b}) {
       for (double& value : *values) value = random() % 9;

@@ -92,7 +92,7 @@ def test_the_drivers_declarations_match_cuda_h(tmp_path):
 def test_paths_and_macros_reach_no_shell(tmp_path):
     (folder := tmp_path / 'a "b" $(touch x) `touch y`').mkdir()
     (header := folder / "k.h").write_text("#define K 1")
-    body = "JAXSPLICE_HOST_DEVICE void f(float x, float& y) { y = x + K + sizeof TEXT; }"
+    body = "JAXSPLICE_HOST_DEVICE void f(float x, float& y) { y = x + K + sizeof TEXT; }\n"
     body += 'JAXSPLICE_KERNEL(f, "()->()", f);'
     (source := folder / "$HOME;.cu").write_text(f'\ufeff#include "k.h"\r\n{HEADER}{body}')
     load = lambda: js.cpp.load(source, defines={"TEXT": '"$(a),`b`"'}, flags=["-lineinfo", "-Wall"]).f(0.0)
@@ -101,6 +101,9 @@ def test_paths_and_macros_reach_no_shell(tmp_path):
     assert load() == 11
     source.write_text(f'#include "k.h"\n{HEADER}{body.removeprefix("JAXSPLICE_HOST_DEVICE")}')
     with pytest.raises(js.CompileError, match="mark each kernel"):
+        load()
+    source.write_text(HEADER + body.replace("JAXSPLICE_HOST_DEVICE", "__device__"))
+    with pytest.raises(js.CompileError, match="the kernel f is __device__"):
         load()
 
 
@@ -116,6 +119,7 @@ def test_only_modules_without_host_steps_may_be_captured():
     flag = lambda x: x.bitcast(bool).at[0, 0]
     assert targets(lambda x: axpy(x, x, x)) == targets(kernels().reverse) == [graph]
     assert targets(lambda x: js.pure_callback(np.sin, x, x)) == [plain]
+    assert targets(program(lambda x: thunks.memzero(x.at[:0]))) == [plain]
     assert targets(program(lambda x: thunks.async_done(thunks.async_start(lambda: thunks.memzero(x))))) == [graph]
     assert targets(program(lambda x: thunks.while_loop(flag(x), print, lambda: thunks.memzero(x)))) == [plain]
     assert targets(program(lambda x: thunks.custom_call("theirs", [x], [x], {"n": 1, "s": "a"}))) == ["theirs"]
@@ -131,7 +135,11 @@ def test_one_export_holds_every_front_end_for_both_platforms(tmp_path):
     def function(x):
         js.send(channel, x)
         x = program(lambda x: thunks.kernel(kernels().axpy, x, x, 1, x))(js.recv(channel, x))
-        return js.pure_callback(negative, x, jax.lax.platform_dependent(x, cuda=launch, cpu=lambda x: x))
+        return js.pure_callback(negative, x, x)
+
+    js.export.save(tmp_path / "ptx", launch, X, platforms=["cuda"])
+    assert "ptx geometry" in run(sys.executable, "-m", "jaxsplice", "inspect", tmp_path / "ptx")
+    assert js.export.load(tmp_path / "ptx", trust=True).exported.platforms == ("cuda",)
 
     js.export.save(tmp_path / "f", function, X, platforms=["cpu", "cuda"])
     code = """
@@ -140,7 +148,7 @@ def test_one_export_holds_every_front_end_for_both_platforms(tmp_path):
     """
     assert run_python(code, tmp_path / "f", env={"PATH": ""}) == "-5.0\n"
     text = run(sys.executable, "-m", "jaxsplice", "inspect", tmp_path / "f")
-    assert all(part in text for part in ("platforms: cpu, cuda", "nvptx64", "ptx geometry", "not waited for"))
+    assert all(part in text for part in ("platforms: cpu, cuda", "kernel axpy", "not waited for"))
 
 
 def test_pallas_calls_go_to_jax_without_our_parameters(tmp_path):

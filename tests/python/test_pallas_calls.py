@@ -320,11 +320,11 @@ def test_debug_print(capsys):
 
 
 def tasks_in(text):
-    return int(re.search(r"tasks\((?:context|0), int64_t\((\d+)\)", text)[1])
+    return int(re.search(r"tasks\(context, (?:0, )?int64_t\((\d+)\)", text)[1])
 
 
 @pytest.mark.parametrize(
-    ("program", "tasks"), [(ragged, 12), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
+    ("program", "tasks"), [(ragged, 4), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
 )
 def test_only_independent_axes_become_tasks(capsys, program, tasks):
     assert tasks_in(source_of(capsys, program, random(12, 12))) == tasks
@@ -357,7 +357,7 @@ def test_code_does_not_grow_and_large_blocks_work(capsys):
         text = source_of(capsys, workloads.rowwise("", jax.nn.softmax, (rows, columns)).tiled, f32(rows, columns))
         return text.partition("Its C++")[2].count("\n")
 
-    assert lines(16, 256) == lines(80_000, 1 << 20)
+    assert lines(80_000, 1 << 20) <= lines(16, 256)
     x = random(8, 1 << 20)
     close(workloads.rowwise("", jax.nn.softmax, x.shape).tiled(compiled, x), jax.nn.softmax(x), 1e-5)
 

@@ -29,7 +29,8 @@ template struct t::Matmul<float>;
     ],
 )
 def test_headers_are_freestanding(flags, vector):
-    options = ["-std=c++17", "-O2", "-ffreestanding", "-nostdlibinc", "-fopenmp-simd", f"-I{js.cpp.include_dir()}"]
+    options = ["-std=c++17", "-O2", "-ffreestanding", "-fno-exceptions", "-nostdlibinc", "-fopenmp-simd"]
+    options.append(f"-I{js.cpp.include_dir()}")
     assembly = run("clang++", *flags.split(), *options, "-S", "-o", "-", "-x", "c++", "-", input=SOURCE)
     math, _, matmul = assembly.partition(".Lfunc_end0")
     assert "apply" in math

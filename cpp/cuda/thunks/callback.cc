@@ -99,7 +99,7 @@ class CallbackThunk final : public Thunk {
       device.backlog.add(std::move(call));
       return true;
     }
-    device.backlog.drain();
+    if (flags_ & format::kCallbackHasEffect) device.backlog.drain();
     return call->run(execution.error) && call->store(operands_, execution);
   }
 

@@ -27,7 +27,9 @@ def emit(
     The call is split over batch axes as `sharding_attributes` say, or else repeated on every device.
     """
     register(platform := _compat.platform_of(ctx))
-    suffix = GRAPH_SUFFIX * (platform == "cuda" and not module.has_host_step)
+    suffix = GRAPH_SUFFIX * (
+        platform == "cuda" and module.is_capturable and all(aval.size != 0 for aval in ctx.avals_out)
+    )
     module = poison.apply(module)
     ordered_by = effect if effect in _compat.ORDERED_EFFECTS else None
     if ordered_by and not all(_compat.is_static_shape(aval.shape) for aval in ctx.avals_out):

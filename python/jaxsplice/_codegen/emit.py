@@ -8,6 +8,8 @@ import numpy as np
 
 from . import expr, ir
 from .expr import Buffer, Expr, Index
+from .passes import cost
+from .rewrite import is_pointwise, is_regular
 from .text import Names
 
 C_TYPES = {
@@ -45,8 +47,18 @@ def _literal(x: Expr) -> str:
     return f"t::bit_cast<{name}>(uint{8 * x.dtype.itemsize}_t({int.from_bytes(x.data, 'little'):#x}u))"
 
 
+def _is_worth_threads(statement: ir.Map | ir.Reduce) -> bool:
+    if not statement.axes or not is_regular(statement) or cost.estimate([statement]) <= 4 * cost.THREADED:
+        return False
+    return isinstance(statement, ir.Reduce) or is_pointwise([statement])
+
+
 class Emitter:
-    def __init__(self) -> None:
+    """With `threads`, a large statement is spread over them, through the variable `context`."""
+
+    def __init__(self, threads: bool = False) -> None:
+        self._threads = threads
+        self._ranges: set[Expr] = set()  # the variables that run from `low` to `high`
         self.names = Names()
         self.lines: list[str] = []
         self._indent = 0
@@ -104,7 +116,8 @@ class Emitter:
                 if simd and k == len(axes) - 1:
                     self.line("#pragma omp simd")
                 i = self.names[variable]
-                stack.enter_context(self.block(f"for (int64_t {i} = 0; {i} < {self.index(extent)}; ++{i})"))
+                low, high = ("low", "high") if variable in self._ranges else ("0", self.index(extent))
+                stack.enter_context(self.block(f"for (int64_t {i} = {low}; {i} < {high}; ++{i})"))
             self.compute(roots, later)
             yield
 
@@ -113,8 +126,19 @@ class Emitter:
             if isinstance(statement, ir.Let):
                 self.line(f"{C_TYPES[statement.variable.dtype]} {self.names[statement.variable]};")
             # A block of its own, so that no later statement takes a load's value from this one.
-            with self.block():
+            with self._block_for(statement):
                 self._statement(statement, ir.expressions(statement))
+
+    @contextlib.contextmanager
+    def _block_for(self, statement: ir.Statement) -> Iterator[None]:
+        head = tail = ""
+        if self._threads and isinstance(statement, ir.Map | ir.Reduce) and _is_worth_threads(statement):
+            variable, extent = statement.axes[0]
+            head, tail = f"context.parallel_for({extent.constant}, [&](int64_t low, int64_t high)", ");"
+            self._ranges = {variable}
+        with self.block(head, tail):
+            yield
+        self._ranges = set()
 
     def _statement(self, statement: ir.Statement, roots: list[Expr]) -> None:
         if isinstance(statement, ir.Map):
@@ -134,7 +158,8 @@ class Emitter:
                 kind = C_TYPES[c[0].dtype].replace("int", "uint") if c[0].dtype.kind == "i" else C_TYPES[c[0].dtype]
                 pa, pb, pc = (f"({kind}*)&{self._element(m[0], m[1])}" for m in (a, b, c))
                 matrices = f"{{{pa}, {a[2]}, {a[3]}}}, {{{pb}, {b[2]}, {b[3]}}}, {pc}, {c[2]}"
-                self.line(f"t::Matmul<{kind}>::run({', '.join(map(str, sizes))}, {matrices});")
+                threads = ", &context" * (self._threads and cost.estimate([statement]) > 16 * cost.THREADED)
+                self.line(f"t::Matmul<{kind}>::run({', '.join(map(str, sizes))}, {matrices}{threads});")
             case ir.Let(variable, value):
                 self.line(f"{self.names[variable]} = {self.name(value)};")
             case ir.Check(condition, message):

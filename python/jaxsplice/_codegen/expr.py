@@ -89,6 +89,11 @@ def convert(x: Expr, dtype: np.dtype) -> Expr:
     return _make("convert", dtype, (x,), None, (0, 1) if x.dtype == BOOL else x.bounds)
 
 
+def with_arguments(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    """The same operation on arguments that take no values but those that its own do."""
+    return _make(x.op, x.dtype, args, x.data, x.bounds)
+
+
 def bit_cast(x: Expr, dtype: np.dtype) -> Expr:
     return x if x.dtype == dtype else _make("bit_cast", dtype, (x,))
 
@@ -135,6 +140,8 @@ def apply(op: str, *args: Expr) -> Expr:
     if op in ("eq", "ne", "lt", "le"):
         answer = _decide(op, *args)
         return _make(op, BOOL, args) if answer is None else const(answer, BOOL)
+    if dtype == BOOL and op == "bit_not" and args[0].op == "const":
+        return const(not args[0].value, BOOL)
     if dtype == BOOL:
         op = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and"}.get(op, op)
         for known, other in (args, args[::-1]) if op in ("bit_and", "bit_or") else ():
@@ -233,7 +240,8 @@ class Index:
         rest = self - whole * size
         if rest.is_inside(size):
             return whole, rest
-        quotient = Index.of(apply("div", self.expr(), const(size, INT64)))
+        kept = whole if rest.bounds[0] >= 0 else Index()
+        quotient = kept + Index.of(apply("div", (self - kept * size).expr(), const(size, INT64)))
         # Written so that quotient * size + remainder is this index again.
         return quotient, self - quotient * size
 

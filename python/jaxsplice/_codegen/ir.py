@@ -123,3 +123,8 @@ def nested(body: list[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Loop | If):
             yield from nested(statement.body)
+
+
+def blocks(body: list[Statement]) -> list[list[Statement]]:
+    """The body, and each one inside it."""
+    return [body, *(statement.body for statement in nested(body) if isinstance(statement, Loop | If))]

@@ -10,10 +10,15 @@ from .expr import Buffer, Expr
 from .passes.memory import plan_memory
 
 # A warning about generated code, such as a loop that stays scalar, is nothing that the user can act on.
-FLAGS = ("-O2", "-w", "-ftree-vectorize", "-fpeel-loops", "-fno-strict-aliasing", "-fno-exceptions")
+FLAGS = ("-O2", "-w", "-ftree-vectorize", "-fpeel-loops", "-fno-builtin", "-fno-strict-aliasing", "-fno-exceptions")
 MAX_ARRAYS = 63  # a kernel has up to 64 parameters, and one may be its scratch
+_FEW_TASKS = 8  # with fewer, the threads that are left over help inside a task
 OPEN_SIZE = 2**62  # of a buffer whose length only the call knows
 _HEAD = """\
+// These two turn a choice between values into a branch, and that into a slow masked store.
+#if !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("no-tree-sink", "no-thread-jumps")
+#endif
 #include <jaxsplice/detail/tile/matmul.h>
 #include <jaxsplice/detail/tile/special.h>
 #include <jaxsplice/detail/tile/tasks.h>
@@ -49,11 +54,12 @@ class Source:
 
 def to_source(tasks: Tasks, name: str, read: Sequence[Buffer], written: Sequence[Buffer], give_scratch: bool) -> Source:
     """With `give_scratch`, a kernel that runs on one thread takes the memory for its temporaries as an array."""
-    e, arrays = Emitter(), [*read, *written]
+    e, arrays = Emitter(threads=tasks.count.op == "const" and int(tasks.count.value) < _FEW_TASKS), [*read, *written]
     layout = plan_memory([*tasks.prologue, *tasks.body], arrays, tasks.lasting)
     given = layout.scratch_bytes if give_scratch and not tasks.threaded else 0
     pointers = [f"{'const ' * (b in read)}{stored_type(b.dtype)}* __restrict {e.names[b]}" for b in arrays]
-    with e.block(f"static const char* tasks(int64_t begin, int64_t end, char* scratch, {', '.join(pointers)})"):
+    parameters = ", ".join(["js::Context& context", "int64_t begin", "int64_t end", "char* scratch", *pointers])
+    with e.block(f"static const char* tasks({parameters})"):
         for buffer in layout.local:
             e.line(f"{stored_type(buffer.dtype)} {e.names[buffer]}[{max(buffer.size, 1)}];")
         for buffer, offset in layout.offsets.items():
@@ -73,12 +79,11 @@ def to_source(tasks: Tasks, name: str, read: Sequence[Buffer], written: Sequence
         if tasks.threaded or layout.scratch_bytes > given:
             options = f"{e.name(tasks.count)}, {layout.scratch_bytes}, {str(tasks.threaded).lower()}"
             with e.block(f"t::run_tasks(context, {options}, [&](int64_t begin, int64_t end, char* scratch)", ");"):
-                e.line(f"return tasks(begin, end, scratch, {data});")
+                e.line(f"return tasks(context, begin, end, scratch, {data});")
         else:
             scratch = "reinterpret_cast<char*>(given.data())" if given else "nullptr"
-            e.line(
-                f"if (const char* message = tasks(0, {e.name(tasks.count)}, {scratch}, {data})) context.fail(message);"
-            )
+            call = f"tasks(context, 0, {e.name(tasks.count)}, {scratch}, {data})"
+            e.line(f"if (const char* message = {call}) context.fail(message);")
     length = lambda buffer: e.names[buffer] if buffer.size == OPEN_SIZE else buffer.size
     sides = [*map(length, read)], [*map(length, written)] + [given] * bool(given)
     signature = "->".join(",".join(f"({size})" for size in side) for side in sides)

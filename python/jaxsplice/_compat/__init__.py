@@ -18,10 +18,12 @@ from .jaxprs import (
     DECOMPOSED,
     decomposition,
     failed_debug_checks,
+    has_primitive,
     jaxprs_in,
     named_like,
     open_jaxpr,
     scan_counts,
+    stable_text,
     trace_closure,
     user_line,
     uses_of,
@@ -85,6 +87,7 @@ from .refs import (
     named_axes,
     split_ref,
     trace_untyped,
+    with_shape,
 )
 
 __all__ = [
@@ -119,6 +122,7 @@ __all__ = [
     "ffi_call",
     "ffi_handler",
     "has_mesh",
+    "has_primitive",
     "hlo",
     "in_eager_shard_map",
     "in_shard_map",
@@ -151,6 +155,7 @@ __all__ = [
     "small_cache",
     "source_location",
     "split_ref",
+    "stable_text",
     "symbolic_values",
     "trace_closure",
     "trace_untyped",
@@ -159,6 +164,7 @@ __all__ = [
     "varying_aval",
     "watch_effectful_runs",
     "with_effects",
+    "with_shape",
     "x64_enabled",
     "x64_enabled_globally",
 ]

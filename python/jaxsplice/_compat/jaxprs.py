@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,3 +89,14 @@ def failed_debug_checks(eqn: Any, operands: Sequence[Any]) -> list[Any]:
         if config.jax_pallas_enable_debug_checks.value
         else []
     )
+
+
+def has_primitive(jaxpr: Any, name: str) -> bool:
+    return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(
+        has_primitive(inner, name) for inner in core.subjaxprs(jaxpr)
+    )
+
+
+def stable_text(jaxpr: Any) -> str:
+    """The same in each run of a program."""
+    return re.sub(r"0x[0-9a-f]+", "", str(jaxpr))

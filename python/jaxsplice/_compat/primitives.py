@@ -15,10 +15,11 @@ def register_lowering(primitive: Any, default: Callable[..., Any], by_platform: 
 
     # JAX's own choice between uncached rules fails on several platforms, because it has the results in a tuple.
     def choose(ctx: Any, *operands: Any, **params: Any) -> Any:
-        inner, effects = ctx.replace(avals_out=list(ctx.avals_out)), list(ctx.tokens_in.effects())
-        results = mlir.lower_per_platform(
-            inner, str(primitive), by_platform or {}, default, effects, *operands, **params
-        )
+        inner, rules, fallback = ctx.replace(avals_out=list(ctx.avals_out)), by_platform or {}, default
+        if len(ctx.platforms or ctx.module_context.platforms) > 1:
+            rules, fallback = {name: _passing_tokens(rule) for name, rule in rules.items()}, _passing_tokens(default)
+        effects: Any = list(ctx.tokens_in.effects())
+        results = mlir.lower_per_platform(inner, str(primitive), rules, fallback, effects, *operands, **params)
         if inner.tokens_out is not None:
             ctx.set_tokens_out(inner.tokens_out)
         return results

@@ -61,3 +61,8 @@ def evaluate_with_refs(jaxpr: Any, values: Sequence[Any]) -> tuple[list[Any], li
 def named_axes(jaxpr: Any) -> list[Any]:
     """Those that its collectives use."""
     return [effect.name for effect in jaxpr.effects if isinstance(effect, core.NamedAxisEffect)]
+
+
+def with_shape(ref: Any, shape: Sequence[int]) -> Any:
+    """The type of a ref like this one, in the same memory space."""
+    return ref.update(inner_aval=Aval(tuple(shape), ref.dtype))

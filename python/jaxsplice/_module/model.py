@@ -196,9 +196,15 @@ class Module:
         return any(map(_has_effect, walk(self.root)))
 
     @property
-    def has_host_step(self) -> bool:
-        """On a GPU, whether it waits for a value or calls the host, and so cannot be part of a CUDA graph."""
-        return any(isinstance(thunk, Call | Switch | While | Try | Raise) for thunk in walk(self.root))
+    def is_capturable(self) -> bool:
+        """In a CUDA graph. It must not wait for a value or call the host, and XLA may refuse it if it does nothing."""
+        thunks = list(walk(self.root))
+        targets = [thunk.target for thunk in thunks if isinstance(thunk, Copy | Fill)]
+        targets += [
+            piece for thunk in thunks if isinstance(thunk, Launch | Ptx) for piece in thunk.slices if piece.written
+        ]
+        works = any(piece.part is None or 0 not in piece.part[1] for piece in targets)
+        return works and not any(isinstance(thunk, Call | Switch | While | Try | Raise) for thunk in thunks)
 
 
 def _has_effect(thunk: Thunk) -> bool:

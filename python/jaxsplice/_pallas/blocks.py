@@ -41,10 +41,10 @@ class Block:
     def __init__(self, b: Builder, array: Array, mapping: Any, indices: Sequence[Any], private: bool) -> None:
         self._b, self._array = b, array
         places = iter(map(b.index, lower_jaxpr(b, mapping.index_map_jaxpr, indices)))
-        self._starts: list[Index] = []
-        self._sizes: list[int] = []
+        self.starts: list[Index] = []
+        self.sizes: list[int] = []
         self._kept: list[int] = []
-        self._private, self.may_overhang = private, False
+        self.private, self.may_overhang = private, False
         for axis, (dim, extent) in enumerate(zip(mapping.block_shape, array.shape, strict=True)):
             kind, size = type(dim).__name__, getattr(dim, "block_size", 1)
             if kind not in ("Blocked", "Squeezed", "Element"):
@@ -56,32 +56,47 @@ class Block:
             if extent != 0:
                 problem = f"the index map of {mapping.origin} chose a block outside its shape, {array.shape}"
                 b.check(_is_below(start, array.extents[axis] + low + high), problem)
-            self._starts.append(start - low)
-            self._sizes.append(size)
+            self.starts.append(start - low)
+            self.sizes.append(size)
             fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
             fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
             self.may_overhang |= not fits or (extent == 0 and size > 0)
             self._kept += [axis] * (kind != "Squeezed")
 
-    def is_whole(self) -> Expr:
+    @property
+    def buffer(self) -> Buffer:
+        return self._array.buffer
+
+    @property
+    def shape(self) -> list[int]:
+        """As the kernel sees it."""
+        return [self.sizes[k] for k in self._kept]
+
+    def _unsqueezed(self, point: Point) -> list[Index]:
+        return [point[self._kept.index(k)] if k in self._kept else Index() for k in range(len(self.sizes))]
+
+    def offset(self, starts: Sequence[Index], point: Point) -> Index:
+        """In the array, of a point of the block if that were at `starts`."""
+        return expr.flatten(
+            [start + i for start, i in zip(starts, self._unsqueezed(point), strict=True)], self._array.shape
+        )
+
+    def is_whole(self, starts: Sequence[Index] | None = None) -> Expr:
         """Whether this step's block lies inside the array."""
         if not self.may_overhang:
             return expr.const(True, expr.BOOL)
-        places = zip(self._starts, self._sizes, self._array.extents, strict=True)
+        places = zip(starts or self.starts, self.sizes, self._array.extents, strict=True)
         return all_of([_is_below(start, extent - size + 1) for start, size, extent in places])
 
     @contextlib.contextmanager
     def opened(self, whole: bool, written: bool) -> Iterator[Ref]:
         """The kernel's ref, for the steps at which the block is known to be `whole`, or for any step."""
-        ref = Ref(tuple(self._sizes), self._array.buffer, self._locate)
-        copies = self._private or (self.may_overhang and not whole)
+        ref = Ref(tuple(self.sizes), self._array.buffer, self._locate)
+        copies = self.private or (self.may_overhang and not whole)
         if copies:
-            ref = self._b.temporary(self._sizes, ref.dtype)
+            ref = self._b.temporary(self.sizes, ref.dtype)
             self._fill(ref)
-        kept, axes = self._kept, range(len(self._sizes))
-        yield ref.view(
-            [self._sizes[k] for k in kept], lambda p: [p[kept.index(k)] if k in kept else Index() for k in axes]
-        )
+        yield ref.view(self.shape, self._unsqueezed)
         if copies and written:
             self._move(ref, outwards=True)
 
@@ -90,15 +105,15 @@ class Block:
         # An index that is checked only at run time may be anywhere in the block, but not outside it.
         known = [
             i if i.is_inside(size) or size == extent else Index.of(expr.var(bounds=(0, size - 1)))
-            for i, size, extent in zip(point, self._sizes, array.shape, strict=True)
+            for i, size, extent in zip(point, self.sizes, array.shape, strict=True)
         ]
-        array.touched.append(tuple(start + i for start, i in zip(self._starts, known, strict=True)))
-        return expr.flatten([start + i for start, i in zip(self._starts, point, strict=True)], array.shape)
+        array.touched.append(tuple(start + i for start, i in zip(self.starts, known, strict=True)))
+        return expr.flatten([start + i for start, i in zip(self.starts, point, strict=True)], array.shape)
 
     def _overlap(self) -> tuple[list[Index], list[Index]]:
         """Where the array begins inside the block, and how much of it there is."""
-        firsts = [(start * -1).clamp(0, size) for start, size in zip(self._starts, self._sizes, strict=True)]
-        ends = [(extent - self._starts[k]).clamp(0, self._sizes[k]) for k, extent in enumerate(self._array.extents)]
+        firsts = [(start * -1).clamp(0, size) for start, size in zip(self.starts, self.sizes, strict=True)]
+        ends = [(extent - self.starts[k]).clamp(0, self.sizes[k]) for k, extent in enumerate(self._array.extents)]
         return firsts, [end - first for first, end in zip(firsts, ends, strict=True)]
 
     def _move(self, copy: Ref, outwards: bool) -> None:

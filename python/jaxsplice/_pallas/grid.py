@@ -2,30 +2,28 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from .. import _compat
-from .._codegen import expr, ir, rules  # noqa: F401 (importing the rules registers them)
+from .._codegen import expr, ir, passes, rules  # noqa: F401 (importing the rules registers them)
 from .._codegen.builder import Builder
 from .._codegen.expr import INT64, Buffer, Expr, Index, apply
-from .._codegen.lower import check_dtype, lower_jaxpr, unsupported
+from .._codegen.lower import lower_jaxpr, unsupported
 from .._codegen.passes import cost
 from .._codegen.passes.dead_code import remove_dead_code
 from .._codegen.rules.indexing import all_of
 from .._codegen.rules.refs import allocate
-from .._codegen.source import OPEN_SIZE, Tasks
+from .._codegen.source import Tasks
 from .._codegen.tile import Ref, uniform
-from .blocks import Array, Block
+from . import coarsening
+from .arrays import Arrays
+from .blocks import Block
 from .independence import axes_without_carry, is_independent
 from .printing import Log
-
-# Fewer operations than this take less time than waking a thread.
-_THREADED_COST = 400_000
 
 
 @dataclass
@@ -49,102 +47,118 @@ class Kernel:
 
 
 def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence[str]) -> Kernel:
-    mapping, jaxpr = params["grid_mapping"], params["jaxpr"]
-    b = Builder()
-    b.location = jaxpr.debug_info.func_src_info.rpartition(" at ")[2]
-    if params["mesh"] is not None:
-        raise unsupported(b, "a kernel over a mesh of cores")
-    for aval in (*avals, *params["out_avals"], *mapping.scratch_avals):
-        check_dtype(b, aval)
-    log = Log(b)
-    b.on_debug = log.append
-    skipped, num_scalars = mapping.num_dynamic_grid_bounds, mapping.num_index_operands
-    num_inputs = len(avals) - skipped
-    uses = [_compat.uses_of(jaxpr, v) for v in jaxpr.invars]
-    written = {k for k, (_, writes) in enumerate(uses) if writes}
-    aliases = dict(params["input_output_aliases"])
-
-    symbols: dict[Any, Buffer] = {}
-
-    def symbolic(size: Any) -> Expr:
-        buffer = symbols.setdefault(size, Buffer("size", np.dtype(np.int32), 1, fixed=True))
-        return apply("max", expr.convert(Ref.dense(buffer, ()).tile().scalar(), INT64), expr.const(0, INT64))
-
-    def array(name: str, aval: Any, fixed: bool) -> Array:
-        if _compat.is_static_shape(aval.shape):
-            return Array(Buffer(name, aval.dtype, math.prod(aval.shape), fixed), tuple(map(int, aval.shape)))
-        if not _compat.is_static_shape(aval.shape[1:]) or aval.dtype == bool:
-            raise unsupported(b, f"an array of {aval}: only the first axis of a numeric array can be symbolic,")
-        return Array(Buffer(name, aval.dtype, OPEN_SIZE, fixed), aval.shape, Index.of(symbolic(aval.shape[0])))
-
-    outputs = [array("out", aval, False) for aval in params["out_avals"]]
-    bounds = [array("bound", aval, True) for aval in avals[:skipped]]
-    inputs = [
-        outputs[aliases[k]] if k in aliases else array("in", aval, k not in written)
-        for k, aval in enumerate(avals[skipped:])
-    ]
-    given = iter(Ref.dense(item.buffer, ()).tile().scalar() for item in bounds)
-    sizes = [
-        expr.const(size, INT64)
-        if isinstance(size, int | np.integer)
-        else symbolic(size)
-        if jax.export.is_symbolic_dim(size)
-        else apply("max", expr.convert(next(given), INT64), expr.const(0, INT64))
-        for size in mapping.grid
-    ]
-    axes = [expr.var(bounds=(0, max(min(size.bounds[1], 2**31) - 1, 0))) for size in sizes]  # type: ignore[index]
-    b.grid = _names(mapping, axes, sizes)
-    scratch = [allocate(b, aval) for aval in mapping.scratch_avals]
-    prologue, b.body = b.body, []
-
-    if any(item.rows for item in inputs[:num_scalars]):
-        raise unsupported(b, "a prefetched array whose size is symbolic")
-    scalars = [Ref.dense(item.buffer, item.shape) for item in inputs[:num_scalars]]
-    indices = [*(uniform(expr.convert(axis, np.dtype(np.int32))) for axis in axes), *scalars]
-    blocks = {}
-    for k, (item, spec) in enumerate(
-        zip([*inputs, *outputs][num_scalars:], mapping.block_mappings, strict=True), num_scalars
-    ):
-        reads, writes = uses[k]
-        # An input block keeps its values while the output that it aliases is written.
-        overwritten = uses[num_inputs + aliases[k]][1] if k in aliases else []
-        private = bool(reads and overwritten and not writes and reads[-1] >= overwritten[0])
-        blocks[k] = Block(b, item, spec, indices, private)
-
-    def run_kernel(whole: bool) -> list[ir.Statement]:
-        with contextlib.ExitStack() as stack:
-            refs = [stack.enter_context(block.opened(whole, k in written)) for k, block in blocks.items()]
-            lower_jaxpr(b, jaxpr, [*scalars, *refs, *scratch])
-        return b.body
-
-    # Only the steps at a ragged edge pay for copies, at the price of a second version of the kernel.
-    is_whole, versions = all_of([block.is_whole() for block in blocks.values()]), []
-    for whole, condition in [(True, is_whole), (False, apply("bit_not", is_whole))]:
-        if is_whole.op != "const" or bool(is_whole.value) == whole:
-            with b.inside(ir.If(condition)):
-                versions.append(run_kernel(whole))
-    step, b.body = b.body, prologue
-    changed = [item for item in (*inputs, *outputs) if not item.buffer.fixed]
-    remove_dead_code(step, [log.buffer, *(item.buffer for item in changed)])
-
-    free = min((axes_without_carry(ref.buffer, body, axes) for ref in scratch for body in versions), default=len(axes))
-    provable = all(item.buffer.fixed for item in inputs[:num_scalars])  # their accesses are not recorded
-    proven = [provable and k < free and is_independent(axis, changed) for k, axis in enumerate(axes)]
-    declared = _declared(mapping, semantics)
+    grid = _Grid(avals, params)
+    arrays, b = grid.arrays, grid.b
+    proven, declared = grid.proven_axes(), _declared(params["grid_mapping"], semantics)
     # Steps that share a block by atomics could not share a copy of it.
-    if any(blocks[k].may_overhang for k in written if k in blocks):
+    if any(block.may_overhang for k, block in grid.blocks.items() if k in grid.written):
         declared = proven
-    parallel = [not log and (proven[k] or declared[k]) for k in range(len(axes))]
-    if log:
-        log.clear()
-    task, num_tasks, body = _loops(step, axes, sizes, parallel)
-    steps = math.prod(int(size.value) if size.op == "const" else 100 for size in sizes)
-    threaded = any(parallel) and cost.estimate(versions[0]) * steps > _THREADED_COST
-    operands, results = ([item.buffer for item in side] for side in ([*bounds, *inputs], outputs))
-    lasting = [ref.buffer for ref in scratch]
-    return Kernel(
-        operands, results, b.constants, symbols, log, Tasks(body, prologue, lasting, task, num_tasks, threaded)
-    )
+    parallel = [not grid.log and (known or promised) for known, promised in zip(proven, declared, strict=True)]
+    steps = math.prod(int(size.value) if size.op == "const" else 100 for size in arrays.grid)
+    threaded = any(parallel) and cost.estimate(grid.versions[0]) * steps > cost.THREADED
+    in_order = [(axis, size) for axis, size, free in zip(grid.axes, arrays.grid, parallel, strict=True) if not free]
+    body, variables, sizes, scratch = _loops(in_order, grid.finished(grid.step)), grid.axes, arrays.grid, grid.scratch
+
+    coarse = grid.coarsened([known and free for known, free in zip(proven, parallel, strict=True)])
+    if coarse and coarse.applies.free().isdisjoint(axis for axis, _ in in_order):
+        branches = [
+            (coarse.applies, _loops(in_order, grid.finished(coarse.step))),
+            (apply("bit_not", coarse.applies), coarsening.step_by_step(coarse, grid.axes, body)),
+        ]
+        body = [
+            ir.If(condition, branch) for condition, branch in branches if condition.op != "const" or condition.value
+        ]
+        sizes = [
+            expr.const(-(-int(n.value) // f), INT64) if f > 1 else n for n, f in zip(sizes, coarse.factors, strict=True)
+        ]
+        variables, scratch = coarse.groups, [*scratch, *coarse.scratch]
+    if grid.log:
+        grid.log.clear()
+    task, count, lets = _number_tasks([pair for *pair, free in zip(variables, sizes, parallel, strict=True) if free])
+    tasks = Tasks([*lets, *body], b.body, [ref.buffer for ref in scratch], task, count, threaded)
+    operands, results = ([item.buffer for item in side] for side in ([*arrays.bounds, *arrays.inputs], arrays.outputs))
+    return Kernel(operands, results, b.constants, arrays.symbols, grid.log, tasks)
+
+
+class _Grid:
+    """One `step` of the grid, in terms of `axes`. The builder is left with the prologue."""
+
+    def __init__(self, avals: Sequence[Any], params: dict[str, Any]) -> None:
+        self._mapping, self._jaxpr = mapping, jaxpr = params["grid_mapping"], params["jaxpr"]
+        self.b = b = Builder()
+        b.location = jaxpr.debug_info.func_src_info.rpartition(" at ")[2]
+        if params["mesh"] is not None:
+            raise unsupported(b, "a kernel over a mesh of cores")
+        self.log = Log(b)
+        b.on_debug = self.log.append
+        self._uses = [_compat.uses_of(jaxpr, v) for v in jaxpr.invars]
+        self.written = {k for k, (_, writes) in enumerate(self._uses) if writes}
+        self.arrays = arrays = Arrays(b, avals, params, self.written)
+        self.axes = [expr.var(bounds=(0, max(min(Index.of(size).bounds[1], 2**31) - 1, 0))) for size in arrays.grid]
+        b.grid = _names(mapping, self.axes, arrays.grid)
+        self.scratch = [allocate(b, aval) for aval in mapping.scratch_avals]
+        self._scalars = [Ref.dense(item.buffer, item.shape) for item in arrays.prefetched]
+        self._changed = [item for item in (*arrays.inputs, *arrays.outputs) if not item.buffer.fixed]
+
+        prologue, b.body = b.body, []
+        self.blocks = dict(self._blocks())
+        self._maps_are_plain = not b.body  # they read no memory, and cannot leave their arrays
+        self.versions = list(self._versions())
+        self.step, b.body = b.body, prologue
+        remove_dead_code(self.step, self._outputs)
+
+    @property
+    def _outputs(self) -> list[Buffer]:
+        return [self.log.buffer, *(item.buffer for item in self._changed)]
+
+    def _blocks(self) -> Iterator[tuple[int, Block]]:
+        """By the place of the kernel's ref."""
+        arrays, first = self.arrays, len(self._scalars)
+        indices = [*(uniform(expr.convert(axis, np.dtype(np.int32))) for axis in self.axes), *self._scalars]
+        pairs = zip([*arrays.inputs, *arrays.outputs][first:], self._mapping.block_mappings, strict=True)
+        for k, (item, spec) in enumerate(pairs, first):
+            reads, writes = self._uses[k]
+            # An input block keeps its values while the output that it aliases is written.
+            overwritten = self._uses[len(arrays.inputs) + arrays.aliases[k]][1] if k in arrays.aliases else []
+            private = bool(reads and overwritten and not writes and reads[-1] >= overwritten[0])
+            yield k, Block(self.b, item, spec, indices, private)
+
+    def _versions(self) -> Iterator[list[ir.Statement]]:
+        """Only the steps at a ragged edge pay for copies, at the price of a second version of the kernel."""
+        is_whole = all_of([block.is_whole() for block in self.blocks.values()])
+        for whole, condition in [(True, is_whole), (False, apply("bit_not", is_whole))]:
+            if is_whole.op != "const" or bool(is_whole.value) == whole:
+                with self.b.inside(branch := ir.If(condition)), contextlib.ExitStack() as stack:
+                    refs = [
+                        stack.enter_context(block.opened(whole, k in self.written)) for k, block in self.blocks.items()
+                    ]
+                    lower_jaxpr(self.b, self._jaxpr, [*self._scalars, *refs, *self.scratch])
+                yield branch.body
+
+    def proven_axes(self) -> list[bool]:
+        carries = (axes_without_carry(ref.buffer, body, self.axes) for ref in self.scratch for body in self.versions)
+        free = min(carries, default=len(self.axes))
+        provable = all(item.buffer.fixed for item in self.arrays.prefetched)  # their accesses are not recorded
+        return [provable and k < free and is_independent(axis, self._changed) for k, axis in enumerate(self.axes)]
+
+    def coarsened(self, independent: list[bool]) -> coarsening.Coarse | None:
+        blocks = list(self.blocks.values())
+        if not self.arrays.outputs or not self._maps_are_plain or any(block.private for block in blocks):
+            return None
+        pairs = zip(self.arrays.grid, independent, strict=True)
+        counts = [int(size.value) if free and size.op == "const" else None for size, free in pairs]
+        largest = max(blocks[-len(self.arrays.outputs) :], key=lambda block: math.prod(block.sizes))
+        factors = coarsening.choose_factors(
+            largest, self.axes, counts, _compat.has_primitive(self._jaxpr, "dot_general")
+        )
+        if max(factors, default=1) == 1:
+            return None
+        return coarsening.coarsen(self.b, self._jaxpr, self._mapping, self._scalars, blocks, self.axes, factors)
+
+    def finished(self, step: list[ir.Statement]) -> list[ir.Statement]:
+        remove_dead_code(step, self._outputs)
+        passes.optimise(step, self._outputs)
+        return step
 
 
 def _names(mapping: Any, axes: list[Expr], sizes: list[Expr]) -> dict[Any, tuple[Expr, Expr]]:
@@ -163,19 +177,17 @@ def _declared(mapping: Any, semantics: Sequence[str]) -> list[bool]:
     return [kinds.get(k) == "parallel" for k in range(len(mapping.grid))]
 
 
-def _loops(
-    step: list[ir.Statement], axes: list[Expr], sizes: list[Expr], parallel: list[bool]
-) -> tuple[Expr, Expr, list[ir.Statement]]:
-    """The parallel axes become one task number. Each task runs the others in order."""
-    b, task = Builder(), expr.var(bounds=(0, 2**62))
-    rest, count = task, expr.const(1, INT64)
-    for axis, size, is_parallel in reversed(list(zip(axes, sizes, parallel, strict=True))):
-        if is_parallel:
-            b.body.append(ir.Let(axis, apply("rem", rest, size)))
-            rest, count = apply("div", rest, size), apply("mul", count, size)
-    with contextlib.ExitStack() as stack:
-        for axis, size, is_parallel in zip(axes, sizes, parallel, strict=True):
-            if not is_parallel:
-                stack.enter_context(b.inside(ir.Loop(axis, size)))
-        b.body += step
-    return task, count, b.body
+def _loops(axes: list[tuple[Expr, Expr]], body: list[ir.Statement]) -> list[ir.Statement]:
+    for axis, size in reversed(axes):
+        body = [ir.Loop(axis, size, body)]
+    return body
+
+
+def _number_tasks(axes: list[list[Expr]]) -> tuple[Expr, Expr, list[ir.Statement]]:
+    """The parallel axes become one task number. Returns that, how many there are, and what sets the axes from it."""
+    rest = task = expr.var(bounds=(0, 2**62))
+    count, lets = expr.const(1, INT64), list[ir.Statement]()
+    for axis, size in reversed(axes):
+        lets.append(ir.Let(axis, apply("rem", rest, size)))
+        rest, count = apply("div", rest, size), apply("mul", count, size)
+    return task, count, lets

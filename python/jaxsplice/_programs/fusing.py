@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import _compat
-from .._codegen import expr, rules, source  # noqa: F401 (importing the rules registers them)
+from .._codegen import expr, passes, rules, source  # noqa: F401 (importing the rules registers them)
 from .._codegen.builder import Builder
 from .._codegen.emit import stored_dtype
 from .._codegen.lower import check_dtype, lower_jaxpr
@@ -58,5 +58,6 @@ def fuse(
     if not written:
         return []
     remove_dead_code(b.body, written)
+    passes.optimise(b.body, homes)
     code = source.to_source(source.Tasks(b.body), name, read, written, give_scratch=True)
     return [generated_step(code, [*read, *written], homes)]

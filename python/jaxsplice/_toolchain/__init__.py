@@ -2,7 +2,7 @@
 
 from .build import build, still_builds
 from .recipe import Recipe
-from .target import Target, check_runs_here, host_gpus, host_target, target_of
+from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
 from .toolchain import Toolchain
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Toolchain",
     "build",
     "check_runs_here",
+    "cpu_model",
     "host_gpus",
     "host_target",
     "still_builds",

@@ -15,6 +15,7 @@ from . import cache, inputs, nvcc
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe
 from .runners import Argument
+from .target import cpu_model
 
 # UTF-32 stands first, since its little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = {
@@ -74,15 +75,10 @@ def _recipe_key(recipe: Recipe) -> str:
             [os.environ.get(name) for name in ENVIRONMENT],
             # Flags may hold relative paths, and may ask for more of this CPU than the target names.
             any(not re.fullmatch(r"-[OfmgWw][\w=+-]*", flag) for flag in recipe.flags) and os.getcwd(),
-            any("native" in flag for flag in recipe.flags) and _cpu_model(),
+            any("native" in flag for flag in recipe.flags) and cpu_model(),
             *([recipe.target.gpus, recipe.cuda_flags()] if recipe.has_cuda else []),
         ]
     )
-
-
-def _cpu_model() -> list[str]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return sorted({line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))})
 
 
 def _text_of(source: Path) -> str:

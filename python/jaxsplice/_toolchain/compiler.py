@@ -49,9 +49,11 @@ class Compiler:
                 failure += f" ({reason[1]})"
             if re.search("unable to deduce .auto|<overloaded function type>", output):
                 output += "\n\nFor a template, give JAXSPLICE_KERNEL each function, as in f<float>, f<double>."
-            if re.search("calling a __host__ function|is undefined in device code", output):
+            if re.search(
+                "calling a (constexpr )?__host__ function|is undefined in device code|Unresolved extern", output
+            ):
                 output += "\n\nIn a .cu file, mark each kernel and all that it calls JAXSPLICE_HOST_DEVICE."
-                output += " Such a kernel cannot take js::Context&."
+                output += " Define those in that file or a header. For std::complex and the like, use cuda::std."
             raise CompileError(f"{failure}:\n{output}\n\nThe command was: {shlex.join(command)}")
         return done
 

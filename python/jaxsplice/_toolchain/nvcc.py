@@ -16,7 +16,9 @@ from .compiler import Compiler
 from .recipe import COMPILE_FLAGS, Recipe
 
 PORTABLE = 75  # the oldest compute capability that CUDA 13 builds for
-_FLAGS = ("-x", "cu", "-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Werror=cross-execution-space-call")
+# Not --expt-relaxed-constexpr, with which nvcc silently drops host code from a kernel. Error 20091 is host code
+# that reads a __constant__.
+_FLAGS = ("-x", "cu", "-std=c++17", "-O3", "-Werror=cross-execution-space-call", "-diag-error=20091")
 
 
 def find_nvcc() -> Compiler | None:
@@ -45,17 +47,17 @@ def arguments(recipe: Recipe, source: Path, text: str, copy: Path) -> list[str]:
             path = link
         return str(path)
 
+    _check_marks(source, text)
     macros = (define.partition("=") for define in recipe.defines)
     lines = [f"#define {name} {value.partition(chr(10))[0] if sign else 1}" for name, sign, value in macros]
     name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
     copy.write_bytes("\n".join([*lines, f'#line 1 "{name}"', text]).encode(errors="surrogateescape"))
     folders = [plain(k, folder) for k, folder in enumerate([source.parent, include_dir(), *recipe.include_dirs])]
     own, for_host = recipe.cuda_flags()
-    gpus = [f"-gencode=arch=compute_{gpu},code=[sm_{gpu},compute_{gpu}]" for gpu in recipe.target.gpus]
+    # Portable PTX is assembled too, so that its faults show here and not on the GPU.
+    gpus = [f"-gencode=arch=compute_{gpu},code=[sm_{gpu},compute_{gpu}]" for gpu in recipe.target.gpus or [PORTABLE]]
     if any(flag.startswith(("-arch", "-gencode", "--gpu-arch", "--generate-code")) for flag in own):
         gpus = []
-    elif not gpus:
-        gpus = [f"-gencode=arch=compute_{PORTABLE},code=compute_{PORTABLE}"]
     host_flags = [*COMPILE_FLAGS, *recipe.target.flags, *for_host, f"-iquote{folders[0]}"]
     defaults = [
         flag
@@ -70,6 +72,19 @@ def arguments(recipe: Recipe, source: Path, text: str, copy: Path) -> list[str]:
         *own,
         str(copy),
     ]
+
+
+def _check_marks(source: Path, text: str) -> None:
+    """nvcc accepts a kernel that is only __device__, and gives the CPU a stub for it that ends the process."""
+    listed = " ".join(
+        re.findall(r'^JAXSPLICE_KERNEL\w*\s*\([^;]*?"(?:[^"]*"\s*,\s*")*[^"]*"\s*,([^;]*);', text, re.MULTILINE)
+    )
+    for head, name in re.findall(r"^([^;{}()#/]*\b__(?:device|global)__\b[^;{}()]*?)\b(\w+)\s*\(", text, re.MULTILINE):
+        if "__host__" not in head and re.search(rf"(?<![<\w]){name}\b", listed):
+            raise CompileError(
+                f"cannot compile {source}: the kernel {name} is __device__ or __global__. Mark it "
+                "JAXSPLICE_HOST_DEVICE instead, or launch it from a function that takes js::Context&"
+            )
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import platform
 import re
 import struct
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from .. import _native
 from .._errors import LoadError
@@ -33,6 +34,11 @@ def host_target() -> Target:
 @functools.cache
 def host_gpus() -> tuple[int, ...]:
     return tuple(sorted(set(_native.compute_capabilities())))
+
+
+def cpu_model() -> list[str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return sorted({line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))})
 
 
 def check_runs_here(target: Target, what: str) -> None:

@@ -4,6 +4,7 @@ import math
 
 from .. import expr, ir
 
+THREADED = 400_000  # fewer operations than this take less time than waking a thread
 _UNKNOWN_TRIPS = 100
 
 

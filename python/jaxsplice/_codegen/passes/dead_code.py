@@ -11,7 +11,7 @@ def remove_dead_code(body: list[ir.Statement], outputs: Collection[Buffer]) -> N
         statements = list(ir.nested(body))
         needed = {*outputs, *(buffer for statement in statements for buffer in ir.reads(statement))}
         variables = {v for statement in statements for x in ir.expressions(statement) for v in x.free()}
-        for block in [body, *(s.body for s in statements if isinstance(s, ir.Loop | ir.If))]:
+        for block in ir.blocks(body):
             block[:] = [statement for statement in block if _is_needed(statement, needed, variables)]
         if sum(1 for _ in ir.nested(body)) == len(statements):
             return

@@ -45,8 +45,9 @@ def plan_memory(body: list[ir.Statement], outside: Collection[Buffer], lasting: 
 
 
 def _lifetimes(body: list[ir.Statement]) -> dict[Buffer, tuple[int, int]]:
-    """What is filled before a loop and used inside it lives until the loop ends."""
+    """What is used both inside a loop and outside it lives throughout the loop."""
     lives: dict[Buffer, tuple[int, int]] = {}
+    loops: list[tuple[int, int]] = []  # inner ones first
     now = 0
 
     def visit(statements: list[ir.Statement]) -> None:
@@ -58,7 +59,11 @@ def _lifetimes(body: list[ir.Statement]) -> dict[Buffer, tuple[int, int]]:
             if isinstance(statement, ir.Loop | ir.If):
                 visit(statement.body)
             if isinstance(statement, ir.Loop):
-                lives.update({b: (first, now) for b, (first, last) in lives.items() if first <= start <= last})
+                loops.append((start, now))
 
     visit(body)
+    for start, end in loops:
+        for buffer, (first, last) in lives.items():
+            if first <= start <= last or first <= end < last:
+                lives[buffer] = min(first, start), max(last, end)
     return lives

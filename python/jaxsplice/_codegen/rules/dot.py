@@ -1,5 +1,6 @@
 """dot_general."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from ..lower import rule
 from ..tile import Ref, Tile, elementwise
 from .reductions import reduce
 
+_MAX_PARTS = 16
 _PANEL_BYTES = 256  # the widest row that matmul.h writes at once, on any target
 
 
@@ -22,6 +24,12 @@ def _working_dtype(*dtypes: np.dtype) -> np.dtype:
     if all(dtype.kind in "iub" for dtype in dtypes):
         return np.dtype(np.int64 if wide else np.int32)
     return np.dtype(np.float64 if wide else np.float32)
+
+
+def _exact_depth(left: np.dtype, right: np.dtype) -> int:
+    """How many products of bytes a float32 can add up without rounding."""
+    largest = {np.dtype(np.int8): 128, np.dtype(np.uint8): 255}
+    return 2**24 // (largest[left] * largest[right]) if left in largest and right in largest else 0
 
 
 def _grouped(x: Tile, *groups: Sequence[int]) -> Tile:
@@ -53,13 +61,29 @@ def _matrix(b: Builder, x: Tile, batch: Index) -> ir.Matrix:
 @rule("dot_general", "Products")
 def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
     result = eqn.outvars[0].aval
-    dtype = _working_dtype(left.dtype, right.dtype, result.dtype)
+    dtype, depth = _working_dtype(left.dtype, right.dtype, result.dtype), _exact_depth(left.dtype, right.dtype)
     summed, batched = eqn.params["dimension_numbers"]
     free = [[k for k in range(len(x.shape)) if k not in (*summed[i], *batched[i])] for i, x in enumerate((left, right))]
-    left = _grouped(left.astype(dtype), batched[0], free[0], summed[0])
-    right = _grouped(right.astype(dtype), batched[1], summed[1], free[1])
-    (count, m, k), n = left.shape, right.shape[2]
-    if min(m, n) == 1 or k <= 1:  # a vector on either side: there is nothing to reuse
+    left, right = _grouped(left, batched[0], free[0], summed[0]), _grouped(right, batched[1], summed[1], free[1])
+    (_, m, k), n = left.shape, right.shape[2]
+    if dtype.kind == "i" and min(m, n, k) > 1 and k <= _MAX_PARTS * depth:
+        parts = [_part(b, left, right, start, min(depth, k - start)).astype(dtype) for start in range(0, k, depth)]
+        product = elementwise(lambda *xs: functools.reduce(functools.partial(expr.apply, "add"), xs), parts, dtype)
+    else:
+        product = _product(b, left.astype(dtype), right.astype(dtype))
+    return product.reshape(result.shape).astype(result.dtype)
+
+
+def _part(b: Builder, left: Tile, right: Tile, start: int, depth: int) -> Tile:
+    """Of the sum, in floats, which a CPU multiplies twice as fast as integers."""
+    left = left.remap((*left.shape[:2], depth), lambda point: (point[0], point[1], point[2] + start))
+    right = right.remap((right.shape[0], depth, right.shape[2]), lambda point: (point[0], point[1] + start, point[2]))
+    return _product(b, left.astype(expr.FLOAT32), right.astype(expr.FLOAT32))
+
+
+def _product(b: Builder, left: Tile, right: Tile) -> Tile:
+    (count, m, k), n, dtype = left.shape, right.shape[2], left.dtype
+    if min(m, n, k) <= 1:  # a vector on either side: there is nothing to reuse
         left, right = (b.cheap(x) if reused > 1 else x for x, reused in [(left, n), (right, m)])
         sides = [left.broadcast((count, m, k, n), (0, 1, 2)), right.broadcast((count, m, k, n), (0, 2, 3))]
         product = reduce(b, "add", elementwise(lambda x, y: expr.apply("mul", x, y), sides, dtype), [2])
@@ -70,4 +94,4 @@ def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
             operands = _matrix(b, left, batch), _matrix(b, right, batch)
             b.body.append(ir.Matmul((m, n, k), *operands, (buffer, batch * (m * stride), stride, 1)))
         product = Ref.dense(buffer, (count, m, stride)).view((count, m, n), lambda point: point).tile()
-    return product.reshape(result.shape).astype(result.dtype)
+    return product

@@ -29,26 +29,32 @@ JAXSPLICE_OP T polynomial([[maybe_unused]] T x, double first, Rest... rest) {
   }
 }
 
-// e^r - 1 by its Taylor series, for |r| <= ln(2) / 2.
+// e^r - 1, for |r| <= ln(2) / 2: a minimax polynomial for a float, and Taylor's for a double.
 template <class T>
 JAXSPLICE_OP T small_expm1(T r) {
-  T tail = T(1. / 5040);
-  if constexpr (!kSingle<T>) {
-    tail = polynomial(r, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800,
-                      1. / 479001600, 1. / 6227020800);
+  if constexpr (kSingle<T>) {
+    return r +
+           r * r *
+               polynomial(r, 0.499999982, 0.166665437, 0.0416672003, 0.00836651477, 0.00138824631);
+  } else {
+    return r + r * r *
+                   polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                              1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600,
+                              1. / 6227020800);
   }
-  return r + r * r *
-                 (T(0.5) + r * (T(1. / 6) + r * (T(1. / 24) + r * (T(1. / 120) +
-                                                                   r * (T(1. / 720) + r * tail)))));
 }
 
 // The integer nearest to a moderate x, as a float and in two's complement.
 template <class T>
 struct Whole {
-  static constexpr T kShift = T(1.5) * T(Bits<T>(1) << kFraction<T>);
+  // Adding this leaves the integer in the low bits, with an exponent's bias.
+  static constexpr T kShift = T(1.5) * T(Bits<T>(1) << kFraction<T>) + kBias<T>;
   JAXSPLICE_OP explicit Whole(T x)
-      : value((x + kShift) - kShift), number(bits(x + kShift) - bits(kShift)) {}
+      : value((x + kShift) - kShift),
+        power(bit_cast<T>(bits(x + kShift) << kFraction<T>)),
+        number(bits(x + kShift) - bits(kShift)) {}
   T value;
+  T power;  // of two; 0 and infinity for the exponents just past the normal ones
   Bits<T> number;
 };
 
@@ -76,11 +82,22 @@ JAXSPLICE_OP T minus_multiple_of_ln2(T x, T n) {
   return (x - n * T(kLn2High)) - n * T(kLn2Low);
 }
 
+// 1.5 ULP. Rounding n down puts e^r in [1, 2), so 2^n is out of range just when the result is.
+JAXSPLICE_OP float exp(float x) {
+  x = limited(x, -88.f, 89.f);
+  const Whole<float> n(
+      x * 1.4426948f -
+      0.5f);  // just under log2(e), so that n reaches 128 only past the largest result
+  const float r = minus_multiple_of_ln2(x, n.value);
+  const float tail =
+      polynomial(r, 0.500002743, 0.166627041, 0.0418727125, 0.00784163221, 0.00192690356);
+  return (1 + (r + r * r * tail)) * n.power;
+}
+
 // 1.5 ULP.
-template <class T>
-JAXSPLICE_OP T exp(T x) {
-  x = limited(x, T(kSingle<T> ? -105 : -750), T(kSingle<T> ? 90 : 711));
-  const Whole<T> n(x * T(kLog2E));
+JAXSPLICE_OP double exp(double x) {
+  x = limited(x, -750., 711.);
+  const Whole<double> n(x * kLog2E);
   return scaled(1 + small_expm1(minus_multiple_of_ln2(x, n.value)), n.number);
 }
 
@@ -105,11 +122,11 @@ JAXSPLICE_OP T expm1(T x) {
 // 3.5 ULP.
 template <class T>
 JAXSPLICE_OP T tanh(T x) {
-  const T y = limited(2 * abs(x), T(0), T(40));
+  const T twice = 2 * abs(x), y = 40 < twice ? 40 : twice;
   const Whole<T> n(y * T(kLog2E));
-  const T power = power_of_two<T>(n.number);
-  const T grown = power * small_expm1(minus_multiple_of_ln2(y, n.value)) + (power - 1);
-  return with_sign_of(grown / (grown + 2), x);
+  // The result depends ever less on r as n grows, so one step of reduction is enough.
+  const T grown = n.power * small_expm1(y - n.value * T(kLn2)) + (n.power - 1);
+  return bit_cast<T>(bits(grown / (grown + 2)) | (bits(x) & kSignBit<T>));
 }
 
 // 3 ULP.

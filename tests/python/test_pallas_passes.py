@@ -1,0 +1,139 @@
+"""The rewrites that are there for speed change no result. Pallas's interpreter is the oracle."""
+
+import functools
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from pallas_support import as_kernel
+from support import close, f32, random
+
+import jaxsplice as js
+
+COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40")) // 2
+interpreted = functools.partial(pl.pallas_call, interpret=True)
+
+
+def random_kernel(call, seed):
+    """Tiles large enough to be cut into rows and strips, or small enough to be joined. All values are whole."""
+    rng = np.random.default_rng([9, seed])
+    pick = lambda items: items[rng.integers(len(items))]
+    rows, columns = pick([(1, 1), (1, 7), (2, 3), (4, 16), (3, 40), (24, 300), (60, 129), (1, 1000), (200, 5)])
+    grid = (pick([1, 3, 17, 37]), pick([1, 2, 9])) if rows * columns < 200 else (pick([1, 3]), pick([1, 2]))
+    dtype = pick([np.int32, np.float32])
+    overhang = [int(rng.integers(size)) * (dtype == np.int32) * pick([0, 1]) for size in (rows, columns)]
+    x = rng.integers(-4, 5, (grid[0] * rows - overhang[0], grid[1] * columns - overhang[1])).astype(dtype)
+    weights = rng.integers(-2, 3, (columns, columns)).astype(dtype)
+    small = lambda value: value if dtype == np.int32 else jnp.clip(value, -30, 30)
+
+    def kernel(x_ref, w_ref, _, o_ref, scratch_ref):
+        ids, values = [pl.program_id(k).astype(dtype) for k in (0, 1)], [x_ref[...]]
+        scratch_ref[...] = values[0] + 1
+
+        def row_by_row(t, h):
+            h = small(h * 2 - x_ref[t])
+            scratch_ref[t] += h
+            return h
+
+        for _ in range(10):
+            a, b, ref, trips = pick(values[-3:]), pick(values), pick([o_ref, scratch_ref]), pick([3, 8, 11])
+            operations = [
+                lambda a, b, ref, trips: a * b + pick(ids),
+                lambda a, b, ref, trips: a - a.max(1, keepdims=True) + b.sum(1, keepdims=True),
+                lambda a, b, ref, trips: jnp.where(a > b.min(1, keepdims=True), a // 3, b),
+                lambda a, b, ref, trips: a + b.sum(0),
+                lambda a, b, ref, trips: a[::-1] + jnp.roll(b, 1, 1),
+                lambda a, b, ref, trips: a @ w_ref[...],
+                lambda a, b, ref, trips: jnp.cumsum(a, 1) + lax.broadcasted_iota(dtype, a.shape, 0),
+                lambda a, b, ref, trips: ref[...],
+                lambda a, b, ref, trips: ref.set(a),
+                lambda a, b, ref, trips: ref.set(small(ref[...] - a.max(1, keepdims=True))),
+                lambda a, b, ref, trips: jax.ref.swap(ref, ..., a),
+                lambda a, b, ref, trips: lax.cond(pick([ids[0] > 1, a[0, 0] > 0]), lambda: a + 1, lambda: b),
+                lambda a, b, ref, trips: lax.fori_loop(0, trips, lambda t, c: small(c * b - t.astype(dtype)), a),
+                lambda a, b, ref, trips: sum(lax.fori_loop(0, trips, lambda _, c: (c[1], small(c[0] + c[1])), (a, b))),
+                lambda a, b, ref, trips: lax.fori_loop(
+                    0, trips, lambda _, c: small(c - c.max(1, keepdims=True) + b), a
+                ),
+                lambda a, b, ref, trips: lax.fori_loop(0, trips, lambda *_: ref.set(small(ref[...] * a + b)), None),
+                lambda a, b, ref, trips: a + lax.fori_loop(0, rows, row_by_row, b[0]),
+                lambda a, b, ref, trips: lax.scan(lambda h, y: (small(h + y), h * y), a[0], b)[1],
+            ]
+            if (result := pick(operations)(a, b, ref, trips)) is not None:
+                values.append(small(result))
+        o_ref[...] += values[-1] + pick(values) + scratch_ref[...]
+
+    spec = pl.BlockSpec((rows, columns), lambda i, j: (i, j))
+    out = pick([spec, spec, pl.BlockSpec((rows, columns), lambda i, j: (i, 0))])
+    options = {"scratch_shapes": [pltpu.VMEM((rows, columns), dtype)], "input_output_aliases": {2: 0}}
+    return call(kernel, x, grid=grid, in_specs=[spec, pl.BlockSpec(), out], out_specs=out, **options)(x, weights, x - 1)
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_random_kernel(seed):
+    np.testing.assert_array_equal(random_kernel(js.pallas.pallas_call, seed), random_kernel(interpreted, seed))
+
+
+def tile_ir(capsys, function, *specs):
+    jax.jit(lambda *xs: as_kernel(function, *xs, debug=True)).lower(*specs)
+    return capsys.readouterr().out.partition("tile IR")[2].partition("Its C++")[0]
+
+
+def test_statements_take_turns_on_a_few_rows(capsys):
+    assert "loop" in tile_ir(capsys, lambda x: [jax.nn.softmax(x)], f32(500, 1000))
+    assert "loop" not in tile_ir(capsys, lambda x: [jax.nn.softmax(x)], f32(5, 100))
+
+
+def test_a_loop_over_lanes_runs_a_strip_at_a_time(capsys):
+    iterate = lambda step: lambda x: [lax.fori_loop(0, 50, lambda _, y: step(y) * x, x)]
+    assert "strip" in tile_ir(capsys, iterate(lambda y: y + 1), f32(1000))
+    assert "strip" not in tile_ir(capsys, iterate(lambda y: y[::-1]), f32(1000))
+
+
+def test_small_blocks_are_joined(capsys):
+    def program(call, x):
+        spec = pl.BlockSpec((1,), lambda i: (i,))
+        kernel = lambda x_ref, o_ref: o_ref.set(x_ref[...] + 1)
+        return call(kernel, x, grid=(10_007,), in_specs=[spec], out_specs=spec)(x)
+
+    x = random(10_007)
+    close(program(functools.partial(js.pallas.pallas_call, debug=True), x), x + 1, 1e-6)
+    assert int(re.search(r"tasks\(context, (?:0, )?int64_t\((\d+)\)", capsys.readouterr().out)[1]) < 100
+
+
+def test_what_a_loop_collects_keeps_its_memory():
+    """The stacked results are first written late in the body, after a temporary that must not share their memory."""
+
+    def function(x):
+        def step(h, row):
+            e = jnp.exp(row + h)
+            total = (e / e.sum()).max() + e.min()
+            return total, jnp.full(300, total)
+
+        return [2 * lax.scan(step, jnp.float32(0), x)[1]]
+
+    x = random(6, 300)
+    close(as_kernel(function, x)[0], function(x)[0])
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [("int8", 1024), ("int8", 1030), ("int8", 5000), ("uint8", 700)])
+def test_products_of_bytes_are_exact(dtype, depth):
+    info, rng = np.iinfo(dtype), np.random.default_rng(depth)
+    a, b = (rng.integers(info.min, info.max + 1, shape).astype(dtype) for shape in [(9, depth), (depth, 21)])
+    a[0], a[1], b[:, 0], b[:, 1] = info.min, info.max, info.min, info.max
+    product = lambda a, b: [jnp.matmul(a, b, preferred_element_type=jnp.int32)]
+    np.testing.assert_array_equal(as_kernel(product, a, b)[0], a.astype("i8") @ b.astype("i8"))
+
+
+@pytest.mark.parametrize("shape", [(1000, 300, 50), (7, 2000, 900), (393, 70, 393)])
+def test_one_large_step_is_shared_out(shape):
+    a, b = random(*shape[:2]), random(*shape[1:])
+    function = lambda a, b: [jax.nn.softmax(a @ b / 30), jnp.tanh(a)]
+    for actual, expected in zip(as_kernel(function, a, b), function(a, b), strict=True):
+        close(actual, expected, 1e-4)
