@@ -1,6 +1,5 @@
 """Buffer programs: the cost of a thunk, of a loop over small kernels, and of lowering."""
 
-import resource
 import subprocess
 import sys
 import time
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain_ffi
-from harness import HERE, costs, faster, race, row
+from harness import HERE, costs, faster, peak_mib, race, row
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -76,9 +75,9 @@ def peak_rise() -> float:
 
     compiled = jax.jit(function, donate_argnums=0).lower(jax.ShapeDtypeStruct((1 << 26,), np.float32)).compile()
     x = jnp.ones(1 << 26).block_until_ready()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_mib(restart=True)
     compiled(x).block_until_ready()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return peak_mib() - before
 
 
 def rows() -> Iterator[str]:

@@ -5,12 +5,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import HERE, costs, faster, race, row
+from harness import HERE, costs, faster, peak_mib, race, row
 
 import jaxsplice as js
 
@@ -18,11 +17,6 @@ import jaxsplice as js
 def kepler_inputs(count: int) -> list[jax.Array]:
     rng = np.random.default_rng(0)
     return [jnp.asarray(rng.random(count, np.float32) * np.float32(top)) for top in (2 * np.pi, 0.95)]
-
-
-def peak_mib() -> float:
-    """Not getrusage, whose figure starts at the parent process's."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def measure(count: int) -> None:

@@ -1,6 +1,5 @@
 """Standalone libraries: a small model called from C, the size of the runtime, and building large weights."""
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from harness import HERE, costs, faster, race, row
+from harness import HERE, costs, faster, peak_mib, race, row
 
 import jaxsplice as js
 
@@ -38,9 +37,9 @@ def build_cost(megabytes: int) -> tuple[float, float]:
     weights, x = normal(megabytes * 250, 1000), normal(1000)
     with tempfile.TemporaryDirectory() as folder:
         js.aot.build(lambda x: x + 1, x, out_dir=folder)
-        before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+        before, start = peak_mib(restart=True), time.perf_counter()
         js.aot.build(lambda x: weights @ x, x, out_dir=folder)
-    return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return time.perf_counter() - start, peak_mib() - before
 
 
 def rows() -> Iterator[str]:

@@ -17,6 +17,13 @@ def cpu_name() -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "an unnamed CPU")
 
 
+def peak_mib(restart: bool = False) -> float:
+    """Of this process's memory. Not from getrusage, whose figure starts at the parent process's."""
+    if restart:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def race(*functions: Callable[[], Any], rounds: int = 21) -> list[float]:
     """Each function's median time in seconds. They take turns, so that noise falls on all alike."""
     times: list[list[float]] = [[] for _ in functions]

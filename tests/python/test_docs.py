@@ -1,6 +1,7 @@
 """Runs each page's code blocks, in order and in one process."""
 
 import re
+import runpy
 import sys
 
 import pytest
@@ -27,5 +28,10 @@ def test_code_runs(page, tmp_path):
 
 def test_links_lead_somewhere():
     for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
-        for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", BLOCK.sub("", page.read_text())):
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", BLOCK.sub("", page.read_text())):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_chart_shows_the_tables():
+    drawn = runpy.run_path(ROOT / "benchmarks/chart.py")["draw"]()
+    assert drawn == (ROOT / "docs/pallas-speed.svg").read_text(), "run benchmarks/chart.py"
