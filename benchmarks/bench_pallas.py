@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ def example(spec: Any, rng: np.random.Generator) -> jax.Array:
     return jnp.asarray(rng.standard_normal(shape, np.float32) * (20 if dtype == np.int8 else 1)).astype(dtype)
 
 
-def prepare(workload: Workload) -> tuple[list[Callable[[], Any]], float]:
+def prepare(workload: Workload) -> tuple[list[functools.partial[Any]], float]:
     """Our function and XLA's, checked against each other, and the seconds that ours took to compile."""
     rng = np.random.default_rng(0)
     arrays = [example(spec, rng) for spec in workload.shapes]

@@ -21,6 +21,7 @@ GROUPS = (
     "standalone",
     "pallas",
     "floors",
+    "interpreter",
     "variations",
     "memory",
 )

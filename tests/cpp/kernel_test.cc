@@ -71,6 +71,27 @@ TEST(Kernel, RefusesAModuleThatMisdescribesIt) {
   EXPECT_MENTIONS(Runner().load(b.serialize()), "does not suit parameter 0");
 }
 
+void update(InOut<float, 1>, In<float, 2>, Out<float, 1>) {}
+JAXSPLICE_KERNEL(update, " (n), ( rows , 03,) -> (n),(rows)", update);
+
+TEST(Kernel, HoldsSlicesToItsSignature) {
+  const auto load = [](const Dims& matrix, int64_t rows) {
+    Builder b;
+    const uint32_t in = b.buffer(Role::kOperand, JAXSPLICE_FLOAT32, matrix);
+    const uint32_t kept = b.buffer(Role::kOutput, JAXSPLICE_FLOAT32, {7});
+    const uint32_t out = b.buffer(Role::kOutput, JAXSPLICE_FLOAT32, {rows});
+    b.thunk(ThunkKind::kKernel, {written(b.whole(kept)), b.whole(in), written(b.whole(out))},
+            "update");
+    return Runner().load(b.serialize());
+  };
+  EXPECT_EQ(load({5, 3}, 5), "");
+  EXPECT_EQ(load({-2, 3}, -2), "");
+  EXPECT_MENTIONS(load({5, 3}, 7), "do not fit");
+  EXPECT_MENTIONS(load({5, 2}, 5), "do not fit");
+  EXPECT_MENTIONS(load({-1, 3}, -2), "do not fit");
+  EXPECT_MENTIONS(load({5, -1}, 5), "do not fit");
+}
+
 TEST(Kernel, UsesScratchAndThreads) {
   Runner runner;
   ASSERT_EQ(runner.load(row_kernel("reversed", false).serialize()), "");

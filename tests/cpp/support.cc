@@ -96,9 +96,14 @@ std::string Runner::load(const std::string& module) {
 
 std::string Runner::run(std::vector<runtime::Array> operands,
                         const std::vector<runtime::Array>& results, int threads) {
+  Threads executor(threads);
+  return run(std::move(operands), results, executor);
+}
+
+std::string Runner::run(std::vector<runtime::Array> operands,
+                        const std::vector<runtime::Array>& results, runtime::Executor& executor) {
   const uint32_t num_operands = u32(operands.size());
   operands.insert(operands.end(), results.begin(), results.end());
-  Threads executor(threads);
   host::Message message;
   runtime::Execution execution = {operands.data(), executor, message};
   const bool ran = program_.run(execution, num_operands, u32(results.size()));

@@ -92,6 +92,8 @@ class Runner final : private runtime::Linker {
   std::string load(const std::string& module);
   std::string run(std::vector<runtime::Array> operands, const std::vector<runtime::Array>& results,
                   int threads = 1);
+  std::string run(std::vector<runtime::Array> operands, const std::vector<runtime::Array>& results,
+                  runtime::Executor& executor);
   const runtime::Module& module() const { return program_.module(); }
 
   runtime::HostFunction* function = nullptr;

@@ -29,3 +29,14 @@ void checked(js::Context& context, float x, float& y) {
   y = x;
 }
 JAXSPLICE_KERNEL(checked, "()->()", checked);
+
+void next_byte(int8_t x, int8_t& y) { y = x + 1; }
+JAXSPLICE_KERNEL(next_byte, "()->()", next_byte);
+
+void add_bytes(int8_t x, int8_t y, int8_t& sum) { sum = x + y; }
+JAXSPLICE_KERNEL(add_bytes, "(),()->()", add_bytes);
+
+void next_row(js::In<int8_t, 1> x, js::Out<int8_t, 1> y) {
+  for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] + 1;
+}
+JAXSPLICE_KERNEL(next_row, "(n)->(n)", next_row);

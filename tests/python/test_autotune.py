@@ -1,4 +1,6 @@
+import functools
 import time
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,25 @@ def test_the_choice_lasts_until_the_code_changes():
     assert ["chose a=" in run_python(code, constant) for constant in (0, 0, 1)] == [True, False, True]
 
 
+def test_any_argument_that_jit_takes():
+    tune, x = functools.partial(js.pallas.autotune, k=[1], progress=False), jnp.arange(3.0)
+    scaled = lambda w: tune(lambda x, k: x * w * k)(x)
+    close(jax.jit(scaled)(x), x * x)
+    close(jax.jvp(scaled, [x], [x])[1], x * x)
+    key = jax.random.key(1)
+    close(jax.jit(tune(lambda key, k: k * jax.random.normal(key)))(key), jax.random.normal(key))
+    tune(lambda ref, k: ref.set(ref[...] + k))(ref := jax.new_ref(x))
+    close(ref[...], x + 1)
+    with jax.disable_jit():
+        close(tune(lambda x, k: x - k)(x), x - 1)
+
+    class Layer(typing.NamedTuple):
+        weights: jax.Array
+        apply = tune(lambda self, x, k: self.weights * x + k)
+
+    close(Layer(x).apply(x), x * x + 1)
+
+
 def test_quiet(capsys):
     js.pallas.autotune(lambda x, k: x * k, k=[1, 2], progress=False)(1.0)
     assert not capsys.readouterr().err
@@ -70,6 +91,12 @@ def test_errors():
         js.pallas.autotune(softmax, [4, 8])
     with pytest.raises(ValueError, match="nothing to try"):
         js.pallas.autotune(softmax, rows=[])
+    with pytest.raises(ValueError, match="rows is both"):
+        js.pallas.autotune(softmax, [{"rows": 8}], rows=[4])
+    with pytest.raises(TypeError, match="only positional arrays, but got rows="):
+        js.pallas.autotune(softmax, rows=[4])(1.0, rows=8)
+    with pytest.raises(TypeError, match="only arrays"):
+        js.pallas.autotune(softmax, rows=[4])("text")
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32)
     with pytest.raises(ValueError, match="symbolic shapes"):
         jax.eval_shape(js.pallas.autotune(softmax, rows=[1]), spec)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from pallas_support import as_kernel
-from support import close, f32, random
+from support import close, f32, fails, random
 
 import jaxsplice as js
 
@@ -27,7 +27,10 @@ def random_kernel(call, seed):
     rows, columns = pick([(1, 1), (1, 7), (2, 3), (4, 16), (3, 40), (24, 300), (60, 129), (1, 1000), (200, 5)])
     grid = (pick([1, 3, 17, 37]), pick([1, 2, 9])) if rows * columns < 200 else (pick([1, 3]), pick([1, 2]))
     dtype = pick([np.int32, np.float32])
-    overhang = [int(rng.integers(size)) * (dtype == np.int32) * pick([0, 1]) for size in (rows, columns)]
+    revisits = pick([False, False, True])  # the interpreter would then keep what was written to an overhang
+    overhang = [
+        int(rng.integers(size)) * (dtype == np.int32 and not revisits) * pick([0, 1]) for size in (rows, columns)
+    ]
     x = rng.integers(-4, 5, (grid[0] * rows - overhang[0], grid[1] * columns - overhang[1])).astype(dtype)
     weights = rng.integers(-2, 3, (columns, columns)).astype(dtype)
     small = lambda value: value if dtype == np.int32 else jnp.clip(value, -30, 30)
@@ -70,7 +73,7 @@ def random_kernel(call, seed):
         o_ref[...] += values[-1] + pick(values) + scratch_ref[...]
 
     spec = pl.BlockSpec((rows, columns), lambda i, j: (i, j))
-    out = pick([spec, spec, pl.BlockSpec((rows, columns), lambda i, j: (i, 0))])
+    out = pl.BlockSpec((rows, columns), lambda i, j: (i, 0)) if revisits else spec
     options = {"scratch_shapes": [pltpu.VMEM((rows, columns), dtype)], "input_output_aliases": {2: 0}}
     return call(kernel, x, grid=grid, in_specs=[spec, pl.BlockSpec(), out], out_specs=out, **options)(x, weights, x - 1)
 
@@ -137,3 +140,11 @@ def test_one_large_step_is_shared_out(shape):
     function = lambda a, b: [jax.nn.softmax(a @ b / 30), jnp.tanh(a)]
     for actual, expected in zip(as_kernel(function, a, b), function(a, b), strict=True):
         close(actual, expected, 1e-4)
+
+
+def test_an_index_from_an_overhang_is_explained():
+    rows = pl.BlockSpec((4,), lambda i: (i,))
+    options = {"grid": (3,), "in_specs": [rows, pl.BlockSpec()], "out_specs": rows}
+    lookup = js.pallas.pallas_call(lambda i, table, o: o.set(table[i[...]]), f32(10), **options)
+    with fails("out of bounds.*overhangs"):
+        lookup(jnp.arange(10), jnp.ones(10)).block_until_ready()

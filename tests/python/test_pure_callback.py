@@ -211,6 +211,29 @@ def test_callable_lives_as_long_as_its_executable():
     assert watch() is None
 
 
+def test_the_last_reference_may_go_on_a_thread_of_xla():
+    """The executable is dropped while it still runs, so that XLA frees it without holding the GIL."""
+    release, freed = threading.Event(), threading.Event()
+
+    class Callable:
+        def __call__(self, x):
+            release.wait(60)
+            return x
+
+        def __del__(self):
+            freed.set()
+
+    def start(fn, x):
+        return jax.jit(lambda x: js.pure_callback(fn, x, x @ x)).lower(x).compile()(x)
+
+    result = start(Callable(), jnp.eye(300))
+    gc.collect()
+    assert not freed.is_set()
+    release.set()
+    assert result.sum() == 300
+    assert any(gc.collect() >= 0 and freed.wait(0.1) for _ in range(100))
+
+
 def test_eager_closures_are_released():
     watches = []
     for i in range(10_000):

@@ -1,5 +1,6 @@
 #include "runtime/batch.h"
 #include "runtime/kernel_context.h"
+#include "runtime/signature.h"
 #include "runtime/thunk.h"
 
 namespace jaxsplice::runtime {
@@ -195,6 +196,9 @@ bool find_kernel_call(const ThunkSource& source, KernelCall& call) {
     if (source.operands[i].written) call.result = i;
   }
   if (call.result == format::kNone) return source.refuse("calls '", name, "' with no result");
+  if (!fits_signature(kernel->signature, call)) {
+    return source.refuse("passes '", name, "' slices that do not fit ", kernel->signature);
+  }
   if (!find_overwritten(call)) return source.refuse("passes '", name, "' slices that overlap");
   return true;
 }

@@ -51,14 +51,17 @@ class Channel:
 
     @property
     def name(self) -> str:
+        """As it was given."""
         return self._name
 
     @property
     def capacity(self) -> int:
+        """How many items it can hold."""
         return self._capacity
 
     @property
     def closed(self) -> bool:
+        """Whether it refuses new items."""
         return self._queue.closed()
 
     def qsize(self) -> int:

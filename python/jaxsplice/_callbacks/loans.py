@@ -24,6 +24,7 @@ class ExecutionContext:
 
     @property
     def stream(self) -> int:
+        """On a GPU, the address of the CUDA stream. On a CPU it raises ValueError."""
         raise ValueError("a callback on the CPU has no stream")
 
 
@@ -35,6 +36,7 @@ class Buffer(np.ndarray):
 
     @property
     def writeable(self) -> bool:
+        """True for a result, and False for an operand."""
         return self.flags.writeable
 
     def __dlpack__(self, /, **options: Any) -> Any:  # type: ignore[override]

@@ -27,6 +27,7 @@ class Builder:
         self.constants: dict[Buffer, np.ndarray] = {}
         self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
         self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
+        self.index_hint = ""  # ends the message about an index that is out of bounds
         self.location = ""  # of the user's line that is being lowered
 
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:

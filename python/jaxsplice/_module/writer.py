@@ -145,10 +145,12 @@ class _Writer:
             )
         return self._callbacks[callback]
 
-    def add_thunk(self, thunk: Thunk) -> int:
+    def add_thunk(self, thunk: Thunk, depth: int = 1) -> int:
+        if depth > records.MAX_DEPTH:
+            raise ValueError(f"thunks are nested over {records.MAX_DEPTH} deep; flatten the program")
         target = entry = 0
         slices: tuple[Slice, ...] = ()
-        indices = [self.add_thunk(child) for child in children(thunk)]
+        indices = [self.add_thunk(child, depth + 1) for child in children(thunk)]
         payload = b""
         match thunk:
             case Sequence():
@@ -179,6 +181,7 @@ class _Writer:
                 )
         self._features |= _FEATURES.get(kind, 0)
         first = self._count(Section.SLICES)
+        _check_count(Section.SLICES, first + len(slices))
         for piece in slices:
             self._slice(piece)
         ranges = (first, len(slices), *self._words(indices), *self._bytes(payload))
@@ -187,6 +190,7 @@ class _Writer:
     def finish(self) -> bytes:
         data = bytearray(records.HEADER.size + records.SECTION.size * len(Section))
         for i, (section, body) in enumerate(self._sections.items()):
+            _check_count(section, self._count(section))
             _pad(data)
             entry = (section, records.RECORDS[section].size, len(data), self._count(section))
             records.SECTION.pack_into(data, records.HEADER.size + i * records.SECTION.size, *entry)
@@ -202,3 +206,8 @@ class _Writer:
 def _check_size(size: int) -> None:
     if size > records.MAX_BYTES:
         raise ValueError(f"the module is over the limit of {records.MAX_BYTES} bytes; pass large constants as operands")
+
+
+def _check_count(section: Section, count: int) -> None:
+    if count > records.MAX_RECORDS and section not in (Section.WORDS, Section.BYTES):
+        raise ValueError(f"the module has over {records.MAX_RECORDS:,} {section.name.lower()}; split the program")

@@ -25,6 +25,8 @@ from .blocks import Block
 from .independence import axes_without_carry, is_independent
 from .printing import Log
 
+_OVERHANG = " (a block of this step overhangs its array, and reads there as the least integer)"
+
 
 @dataclass
 class Kernel:
@@ -128,12 +130,14 @@ class _Grid:
         is_whole = all_of([block.is_whole() for block in self.blocks.values()])
         for whole, condition in [(True, is_whole), (False, apply("bit_not", is_whole))]:
             if is_whole.op != "const" or bool(is_whole.value) == whole:
+                self.b.index_hint = "" if whole else _OVERHANG
                 with self.b.inside(branch := ir.If(condition)), contextlib.ExitStack() as stack:
                     refs = [
                         stack.enter_context(block.opened(whole, k in self.written)) for k, block in self.blocks.items()
                     ]
                     lower_jaxpr(self.b, self._jaxpr, [*self._scalars, *refs, *self.scratch])
                 yield branch.body
+        self.b.index_hint = ""
 
     def proven_axes(self) -> list[bool]:
         carries = (axes_without_carry(ref.buffer, body, self.axes) for ref in self.scratch for body in self.versions)

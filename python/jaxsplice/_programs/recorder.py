@@ -21,6 +21,7 @@ from .steps import Step, Use
 
 # Each region is two levels of thunks, and a few are left for what call_jax and the runtime add.
 MAX_NESTING = records.MAX_DEPTH // 2 - 8
+MAX_STEPS = 1_000_000
 # A larger array is an operand, because a module grows several times over in a serialized executable.
 _CONSTANT_BYTES = 1024
 
@@ -72,7 +73,7 @@ class Recorder:
         self.captured: dict[int, tuple[Var, Any]] = {}  # arrays from outside, by identity
         self._trace = _compat.current_trace()
         self._regions: list[_Region] = []
-        self._loops = 0
+        self._loops = self._steps = 0
         # The values that still share their buffer's memory.
         self._values: dict[Var, weakref.WeakValueDictionary[int, Value]] = {}
 
@@ -133,6 +134,9 @@ class Recorder:
             self._values.clear()
 
     def add(self, action: steps.Action, uses: Sequence[Use] = (), blocks: Sequence[steps.Block] = ()) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise ValueError(f"the program has over {MAX_STEPS:,} steps. Repeat them with thunks.while_loop")
         self._check_races(uses)
         for view, written in uses:
             if written and not view.var.writable:

@@ -113,7 +113,7 @@ def _check_range(b: Builder, access: _Access, mask: Tile | None) -> None:
     axes, point = new_axes(access.shape)
     limits, variables = access.resolve(point)[1], {variable for variable, _ in axes}
     where = f"a ref of shape {access.base.shape}" + " or a view of it" * (len(access.steps) > 1)
-    problem = f"an index is out of bounds for {where}. Keep it in range, or mask it off"
+    problem = f"an index is out of bounds for {where}. Keep it in range, or mask it off{b.index_hint}"
     linear = all(term in variables or term.free().isdisjoint(variables) for i, _ in limits for term in i.terms)
     if not limits:
         return

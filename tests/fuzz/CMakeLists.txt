@@ -1,0 +1,5 @@
+add_executable(module_fuzzer module_fuzzer.cc ../cpp/support.cc)
+target_include_directories(module_fuzzer PRIVATE ../cpp)
+target_link_libraries(module_fuzzer PRIVATE jaxsplice_host GTest::gtest)
+target_link_options(module_fuzzer PRIVATE -fsanitize=fuzzer)
+add_test(NAME Fuzz.Module COMMAND module_fuzzer -seed=1 -runs=100000 -timeout=20)
