@@ -7,50 +7,20 @@ import pytest
 from support import ROOT, run_python
 
 PACKAGE = ROOT / "python/jaxsplice"
-PYTHON = {
-    "_module": {"_errors"},
-    "_toolchain": {"_errors", "_locations", "_native"},
-    "_call": {"jax", "_compat", "_errors", "_module", "_native"},
-    "_kernels": {"jax", "_call", "_compat", "_errors", "_module", "_native", "_toolchain"},
-    "_callbacks": {"jax", "_call", "_compat", "_errors", "_keywords", "_module", "_native"},
-    "_codegen": {"jax", "_compat", "_errors"},
-    "_pallas": {"jax", "_call", "_callbacks", "_codegen", "_compat", "_errors", "_kernels", "_module", "_toolchain"},
-    "_programs": {
-        "jax",
-        "_call",
-        "_callbacks",
-        "_codegen",
-        "_compat",
-        "_errors",
-        "_kernels",
-        "_module",
-        "_native",
-        "_pallas",
-    },
-    "_export": {"jax", "_call", "_callbacks", "_compat", "_errors", "_kernels", "_module", "_native", "_toolchain"},
-    "_standalone": {
-        "jax",
-        "_callbacks",
-        "_compat",
-        "_errors",
-        "_kernels",
-        "_locations",
-        "_module",
-        "_pallas",
-        "_programs",
-        "_toolchain",
-    },
-    "_checks": {"jax", "_call", "_compat", "_errors"},
-    "_derivatives": {"jax", "_compat", "_errors", "_keywords"},
+SHARED = {"_errors", "_files", "_keywords", "_locations", "_native", "_once"}
+ARROWS = {
+    folder: set(re.findall(r"\w+", used))
+    for folder, used in re.findall(r"^ {6}(\w+)/ .*→(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 }
-CPP = {
-    "runtime": {"jaxsplice"},
-    "standalone": {"jaxsplice", "runtime"},
-    "host": {"jaxsplice", "runtime"},
-    "cuda": {"jaxsplice", "runtime", "host"},
-    "ffi": {"jaxsplice", "runtime", "host", "cuda", "xla"},
-    "bindings": {"jaxsplice", "runtime", "host", "cuda", "ffi"},
-}
+PYTHON = [folder for folder in ARROWS if folder.startswith("_")]
+CPP = [folder for folder in ARROWS if folder not in PYTHON]
+
+
+def test_every_folder_is_listed_after_those_that_it_uses():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(PYTHON)
+    assert {path.name for path in (ROOT / "cpp").iterdir() if path.is_dir()} == set(CPP)
+    for place, used in enumerate(ARROWS.values()):
+        assert used <= {"JAX", "XLA", *list(ARROWS)[:place]}
 
 
 def imports(path):
@@ -66,8 +36,8 @@ def imports(path):
 @pytest.mark.parametrize("folder", PYTHON)
 def test_python_folders(folder):
     names = [name for path in (PACKAGE / folder).rglob("*.py") for name in imports(path) if name.startswith("jax")]
-    used = {name.split(".")[1] if name.startswith("jaxsplice.") else "jax" for name in names}
-    assert used - {folder, "_once", "_files"} == PYTHON[folder]
+    used = {name.split(".")[1] if name.startswith("jaxsplice.") else "JAX" for name in names}
+    assert used - {folder} - SHARED == ARROWS[folder]
 
 
 def test_only_compat_imports_jax_internals():
@@ -80,7 +50,8 @@ def test_only_compat_imports_jax_internals():
 @pytest.mark.parametrize("folder", CPP)
 def test_cpp_folders(folder):
     text = "".join(path.read_text() for path in (ROOT / "cpp" / folder).rglob("*.*"))
-    assert set(re.findall(r'#include "(\w+)/', text)) - {folder} <= CPP[folder]
+    used = {{"jaxsplice": "include", "xla": "XLA"}.get(name, name) for name in re.findall(r'#include "(\w+)/', text)}
+    assert used - {folder, "detail"} == ARROWS[folder]
 
 
 def test_source_list_is_complete():
