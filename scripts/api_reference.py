@@ -29,7 +29,7 @@ def public(module: Any = jaxsplice, prefix: str = "js") -> Iterator[tuple[str, A
         elif inspect.isclass(item):
             for key, member in vars(item).items():
                 is_code = inspect.isfunction(member) or isinstance(member, property)
-                if is_code and (key == "__call__" or not key.startswith("_")):
+                if is_code and not key.startswith("_"):
                     yield f"{name}.{key}", member
 
 

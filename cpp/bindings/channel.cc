@@ -74,8 +74,8 @@ py::object get(Channel& channel, const py::dict& dtypes, Timeout timeout) {
 template <auto Make>
 auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::string& structure,
               Timeout timeout) {
-  return std::make_unique<host::LiveFunction>(
-      std::move(key), Make(std::move(channel), structure, {timeout, main_thread_interrupted}));
+  return std::make_unique<host::LiveFunction>(std::move(key),
+                                              Make(std::move(channel), structure, timeout));
 }
 
 }  // namespace

@@ -66,8 +66,9 @@ void forward_interrupt() {
   wait_for_main_thread();
 }
 
-bool main_thread_interrupted() {
-  if (!on_main_thread()) return false;
+// XLA may run a computation on the main thread, which must still answer Ctrl-C while it waits. This
+// runs Python's signal handlers there, and says whether one raised.
+static bool main_thread_interrupted() {
   const InPython python;
   host::Message ignored;
   if (!python.entered(ignored) || PyErr_CheckSignals() == 0) return false;

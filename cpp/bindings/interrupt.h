@@ -15,10 +15,6 @@ bool on_main_thread();
 // fail. Needs the GIL, and no more Python may run on this thread before that call returns.
 void forward_interrupt();
 
-// XLA may run a computation on the main thread, which must still answer Ctrl-C while it waits. This
-// runs Python's signal handlers there, and says whether one raised. Needs no GIL.
-bool main_thread_interrupted();
-
 // The host::InterruptPolicy. A program that has its own handler for Ctrl-C may want the loop to go
 // on, so off the main thread it then takes a second Ctrl-C.
 bool should_stop(uint32_t interrupts);

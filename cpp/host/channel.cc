@@ -52,13 +52,14 @@ Channel::Status Channel::wait(std::unique_lock<std::mutex>& lock, std::condition
   lock.unlock();
   while (!over() && Clock::now() - start < kPolling) std::this_thread::yield();
   lock.lock();
-  while (!over()) {
+  for (bool asked = false; !over();) {
     const Seconds left =
         Seconds(patience.seconds.value_or(HUGE_VAL)) - Seconds(Clock::now() - start);
     if (left.count() <= 0) return Status::kTimedOut;
-    if (signal.wait_for(lock, std::min(left, kInterruptPeriod), over) || !patience.interrupted) {
-      continue;
-    }
+    const bool woken = signal.wait_for(lock, std::min(left, kInterruptPeriod), over);
+    // After a long wait it asks once more, so as not to take an item that is meant for a retry.
+    if (!patience.interrupted || (woken && !asked)) continue;
+    asked = true;
     lock.unlock();
     if (patience.interrupted()) return Status::kInterrupted;
     lock.lock();

@@ -75,9 +75,9 @@ class Channel {
 
 // The host functions behind `send` and `recv`. They need no GIL.
 FunctionPointer make_sender(std::shared_ptr<Channel> channel, const std::string& structure,
-                            Channel::Patience patience);
+                            std::optional<double> timeout);
 FunctionPointer make_receiver(std::shared_ptr<Channel> channel, const std::string& structure,
-                              Channel::Patience patience);
+                              std::optional<double> timeout);
 
 }  // namespace jaxsplice::host
 

@@ -21,13 +21,15 @@ std::vector<Array> arrays_of(const Operand* operands, uint32_t count, const Exec
 
 class End : public runtime::HostFunction {
  public:
-  End(std::shared_ptr<Channel> channel, const std::string& structure, Channel::Patience patience)
-      : channel_(std::move(channel)),
-        structure_(channel_->intern(structure)),
-        patience_(std::move(patience)) {}
+  End(std::shared_ptr<Channel> channel, const std::string& structure, std::optional<double> timeout)
+      : channel_(std::move(channel)), structure_(channel_->intern(structure)), timeout_(timeout) {}
 
  protected:
   ~End() = default;
+
+  Channel::Patience patience(Execution& execution) const {
+    return {timeout_, [&execution] { return execution.executor.interrupted(); }};
+  }
 
   bool report(Status status, const char* verb, const char* closed, const char* remedy,
               runtime::Error& error) const {
@@ -36,14 +38,14 @@ class End : public runtime::HostFunction {
     if (status == Status::kInterrupted) return error.fail("was interrupted");
     if (status == Status::kClosed) return error.fail("failed: it is closed", closed);
     std::ostringstream seconds;
-    seconds << *patience_.seconds;
+    seconds << *timeout_;
     return error.fail("timed out after ", seconds.str().c_str(), " s. ", remedy,
                       ", or give the Channel a longer timeout");
   }
 
   const std::shared_ptr<Channel> channel_;
   const std::string* const structure_;
-  const Channel::Patience patience_;
+  const std::optional<double> timeout_;
 };
 
 class Sender final : public End {
@@ -52,7 +54,7 @@ class Sender final : public End {
 
   bool call(const Operand* operands, uint32_t count, uint32_t, Execution& execution) override {
     Item item(structure_, arrays_of(operands, count, execution), execution.executor);
-    return report(channel_->put(item, patience_), "send",
+    return report(channel_->put(item, patience(execution)), "send",
                   ". Wait for the computation, with jax.effects_barrier(), before closing it",
                   "Take items out with get()", execution.error);
   }
@@ -71,7 +73,7 @@ class Receiver final : public End {
       taken = std::move(item);
       return true;
     };
-    const Status status = channel_->take(std::cref(accept), patience_);
+    const Status status = channel_->take(std::cref(accept), patience(execution));
     for (size_t i = 0; i < taken.arrays().size(); ++i) {
       const Array& array = taken.arrays()[i];
       if (array.dtype != results[i].dtype) continue;
@@ -109,13 +111,13 @@ class Receiver final : public End {
 }  // namespace
 
 FunctionPointer make_sender(std::shared_ptr<Channel> channel, const std::string& structure,
-                            Channel::Patience patience) {
-  return std::make_shared<Sender>(std::move(channel), structure, std::move(patience));
+                            std::optional<double> timeout) {
+  return std::make_shared<Sender>(std::move(channel), structure, timeout);
 }
 
 FunctionPointer make_receiver(std::shared_ptr<Channel> channel, const std::string& structure,
-                              Channel::Patience patience) {
-  return std::make_shared<Receiver>(std::move(channel), structure, std::move(patience));
+                              std::optional<double> timeout) {
+  return std::make_shared<Receiver>(std::move(channel), structure, timeout);
 }
 
 }  // namespace jaxsplice::host

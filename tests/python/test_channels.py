@@ -242,3 +242,20 @@ def test_ctrl_c_and_exit_while_waiting():
     """
     for mode in ("async", "inline"):
         assert run_python(code, mode, timeout=60) == "interrupted\n" * 2
+
+
+def test_an_interrupted_recv_leaves_the_next_item():
+    code = """
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        channel = js.Channel("late")
+        program = jax.jit(lambda: js.recv(channel, jnp.zeros(()))).lower().compile()
+        try:
+            result = program()
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            result.block_until_ready()
+        except KeyboardInterrupt:
+            channel.put(1.0), channel.put(2.0)
+            print(program(), program())
+    """
+    assert run_python(code, timeout=60) == "1.0 2.0\n"

@@ -183,3 +183,19 @@ def test_linear_map_that_is_its_own_transpose():
     fft = js.linear(opaque(np.fft.fft, "(n)->(n)"), lambda ct: fft(ct))
     transform = lambda f: jax.jacrev(jax.grad(lambda x: jnp.abs(f(x * (1 + 2j)) ** 2).sum()))
     agree(transform, fft, jnp.fft.fft, random(4))
+
+
+def test_rules_around_a_buffer_program():
+    def cleared(x):
+        js.thunks.jit(lambda x: js.thunks.memzero(x.at[:1]))(ref := jax.new_ref(x))
+        return jax.freeze(ref)
+
+    x, expected = jnp.arange(1.0, 4.0), np.array([0.0, 2.0, 3.0])
+    for function in [
+        js.with_derivatives(cleared, jvp=lambda _, t: t[0].at[0].set(0)),
+        js.with_derivatives(cleared, vjp=lambda _, ct: cleared(ct)),
+        js.linear(cleared, cleared),
+    ]:
+        close(jax.jit(function)(x), expected)
+        close(jax.jit(jax.vmap(function))(x[None])[0], expected)
+        close(jax.jit(jax.grad(lambda x: (function(x) ** 2).sum()))(x), 2 * expected)  # noqa: B023

@@ -2,6 +2,9 @@
 
 import functools
 import logging
+import signal
+import subprocess
+import sys
 import time
 
 import jax
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback as jax_io_callback
-from support import close, f32, fails, mesh, random, run_python, sharded
+from support import PRELUDE, close, f32, fails, mesh, random, run_python, sharded
 
 import jaxsplice as js
 
@@ -334,3 +337,30 @@ def test_ctrl_c_reaches_the_main_thread(how):
                 print(function(zeros).sum(), sys.gettrace())
     """
     assert run_python(code, timeout=90) == "interrupted\ninterrupted\n0.0 None\n" * 4
+
+
+@pytest.mark.parametrize("ordered", [functools.partial(js.io_callback, result_shape_dtypes=None), js.debug_callback])
+def test_a_compiled_function_with_ordered_effects_runs_again(ordered):
+    seen = []
+    compiled = jax.jit(lambda x: ordered(lambda x: seen.append(int(x)), x=x, ordered=True)).lower(0).compile()
+    for x in range(3):
+        compiled(x)
+    jax.effects_barrier()
+    assert seen == [0, 1, 2]
+
+
+def test_ctrl_c_exits_without_the_pending_effects():
+    code = """
+import os, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+presses = iter([os.getpid()])
+def step(x):
+    for pid in presses:
+        os.kill(pid, signal.SIGINT)
+    return x
+loop = jax.jit(lambda x: jax.lax.fori_loop(0, 10**9, lambda _, x: js.io_callback(step, x, x), x @ x))
+loop(jnp.ones((64, 64))).block_until_ready()
+"""
+    done = subprocess.run([sys.executable, "-c", PRELUDE + code], capture_output=True, text=True, timeout=60)
+    assert done.returncode == -signal.SIGINT
+    assert "KeyboardInterrupt" in done.stderr

@@ -142,6 +142,6 @@ def _size(name: str, keyword: str, given: Mapping[str, Any]) -> Any:
         raise TypeError(
             f"the dimension {keyword} of {name} must be an int that is known while tracing, but got {value!r}"
         ) from None
-    if size < 0:
-        raise ValueError(f"the dimension {keyword} of {name} cannot be negative, but got {size}")
+    if not 0 <= size < 2**63:
+        raise ValueError(f"the dimension {keyword} of {name} cannot be negative or over 63 bits, but got {size}")
     return size

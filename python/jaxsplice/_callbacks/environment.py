@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -40,8 +41,10 @@ def host_device() -> contextlib.AbstractContextManager[Any]:
 
 
 def _shut_down() -> None:
-    """Lets pending effects happen, as JAX does. Callbacks that have not started by then fail."""
+    """Lets pending effects happen, as JAX does, except after Ctrl-C. Callbacks that have not started by then fail."""
     try:
+        if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+            _native.close_interpreter()
         for channel in list(channels):
             channel.close()
         if _device is not None:

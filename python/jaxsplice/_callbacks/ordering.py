@@ -35,6 +35,7 @@ _latest = _Latest()
 def install() -> None:
     """Called on tracing an operation with an effect, so that other programs run in an untouched JAX."""
     _compat.watch_effectful_runs(_before, _after)
+    _compat.keep_tokens_in_compiled_calls()
     _compat.clear_tokens_after_failed_barrier()
     _compat.extend_barrier(_drain)
     _compat.inline_token_only_calls(lambda keepalive: bool(_marks(keepalive)))

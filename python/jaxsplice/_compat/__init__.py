@@ -66,6 +66,7 @@ from .ordering import (
     extend_barrier,
     inline_token_only_calls,
     keep_in_scans,
+    keep_tokens_in_compiled_calls,
     watch_effectful_runs,
 )
 from .primitives import (
@@ -78,6 +79,7 @@ from .primitives import (
     small_cache,
 )
 from .refs import (
+    allow_refs_in_custom_jvp,
     buffer_aval,
     current_trace,
     evaluate,
@@ -100,6 +102,7 @@ __all__ = [
     "Effect",
     "LoweringContext",
     "abstract_token",
+    "allow_refs_in_custom_jvp",
     "apply_primitive",
     "automatic_devices",
     "automatic_mesh",
@@ -134,6 +137,7 @@ __all__ = [
     "is_static_shape",
     "jaxprs_in",
     "keep_in_scans",
+    "keep_tokens_in_compiled_calls",
     "lower_untyped",
     "make_private_devices",
     "match_varying_axes",

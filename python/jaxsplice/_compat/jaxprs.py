@@ -20,7 +20,8 @@ def trace_closure(function: Callable[..., Any], avals: Sequence[Aval]) -> tuple[
     """Returns `evaluate(captured, arguments)`, what the function captured, and its effects on the world."""
     traced: Any = jax.make_jaxpr(function)(list(avals))
     jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
-    outward = {effect for effect in traced.effects if not isinstance(effect, effects.JaxprInputEffect)}
+    internal = effects.JaxprInputEffect | core.InternalMutableArrayEffect
+    outward = {effect for effect in traced.effects if not isinstance(effect, internal)}
     return lambda captured, arguments: core.eval_jaxpr(jaxpr, [], *captured, *arguments), list(traced.consts), outward
 
 

@@ -44,6 +44,20 @@ def watch_effectful_runs(before: Callable[[Any], None], after: Callable[[Any], N
     executor._add_tokens_to_inputs, executor._handle_token_bufs = add_tokens_to_inputs, handle_token_bufs
 
 
+def keep_tokens_in_compiled_calls() -> None:
+    """From its second call on, a function from `.compile()` would take a fast path that passes no tokens.
+
+    JAX avoids that only for programs with its own callbacks.
+    """
+    executable: Any = pxla.MeshExecutable
+    create = executable.create_cpp_call
+
+    def create_cpp_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if getattr(self.unsafe_call, "ordered_effects", None) else create(self, *args, **kwargs)
+
+    executable.create_cpp_call = create_cpp_call
+
+
 def clear_tokens_after_failed_barrier() -> None:
     """JAX 0.10 keeps a failed token, so every later jax.effects_barrier raises again."""
     tokens: Any = dispatch.RuntimeTokenSet

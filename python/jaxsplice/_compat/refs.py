@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, effects, state
+from jax._src import config, core, custom_derivatives, effects, state
 from jax._src.interpreters import partial_eval
 from jax._src.state import discharge
 
@@ -66,3 +66,13 @@ def named_axes(jaxpr: Any) -> list[Any]:
 def with_shape(ref: Any, shape: Sequence[int]) -> Any:
     """The type of a ref like this one, in the same memory space."""
     return ref.update(inner_aval=Aval(tuple(shape), ref.dtype))
+
+
+def allow_refs_in_custom_jvp() -> None:
+    """JAX can remove the refs from a custom_vjp function, but has no rule for a custom_jvp one. The same serves."""
+
+    def rule(*args: Any, jvp_jaxpr_fun: Any, **params: Any) -> Any:
+        return discharge.custom_vjp_call_discharge(*args, fwd_jaxpr_thunk=None, bwd=None, out_trees=None, **params)
+
+    if custom_derivatives.custom_jvp_call_p not in discharge._discharge_rules:
+        discharge.register_discharge_rule(custom_derivatives.custom_jvp_call_p)(rule)

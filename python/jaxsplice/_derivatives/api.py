@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from .. import _keywords
+from .. import _compat, _keywords
 from .fitting import Space
 from .linear_map import Flat, LinearMap, close_over
 
@@ -34,6 +34,7 @@ def with_derivatives(f: Callable[..., Any], jvp: _Rule | None = None, vjp: _Rule
         raise TypeError("with_derivatives needs a jvp rule, a vjp rule or both")
     _check_callable(f=f, **{key: rule for key, rule in [("jvp", jvp), ("vjp", vjp)] if rule is not None})
     name = getattr(f, "__name__", "the function")
+    _compat.allow_refs_in_custom_jvp()
 
     @functools.wraps(f, updated=())
     def differentiable(*operands: Any, **keywords: Any) -> Any:

@@ -57,11 +57,13 @@ def read(data: bytes, what: str) -> Contents:
 
 
 def _parse(data: bytes, what: str) -> Contents:
+    if len(data) < _HEADER.size:
+        raise ValueError(f"it has only {len(data)} bytes")
     _, version, digest, size = _HEADER.unpack_from(data)
     if version > VERSION:
         raise LoadError(
             f"{what} has the newer export format version {version}, but this jaxsplice reads up to version "
-            f"{VERSION}. Upgrade jaxsplice"
+            f"{VERSION}. Upgrade jaxsplice, unless the file is damaged"
         )
     if version == 0 or hashlib.sha256(memoryview(data)[_CHECKED_FROM:]).digest() != digest:
         raise ValueError("its checksum does not match")

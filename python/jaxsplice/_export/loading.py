@@ -88,7 +88,10 @@ class _MarkOp(_call.Op):
 
 
 class Function:
-    """A function from `jaxsplice.export.load`. Call it directly, or under `jax.jit` and `jax.grad`."""
+    """A function from `jaxsplice.export.load`. Call it directly, or under `jax.jit` and `jax.grad`.
+
+    `exported` is JAX's own `Exported` object.
+    """
 
     __module__ = "jaxsplice.export"
 

@@ -14,6 +14,7 @@ from .._codegen.expr import INT64, Buffer, Expr, Index, apply
 from .._codegen.lower import check_dtype, unsupported
 from .._codegen.source import OPEN_SIZE
 from .._codegen.tile import Ref
+from .._module.records import MAX_RANK
 from .blocks import Array
 
 
@@ -24,6 +25,8 @@ class Arrays:
         mapping, self._b = params["grid_mapping"], b
         for aval in (*avals, *params["out_avals"], *mapping.scratch_avals):
             check_dtype(b, aval)
+            if len(aval.shape) > MAX_RANK:
+                raise ValueError(f"a Pallas kernel takes arrays of at most {MAX_RANK} dimensions; reshape {aval}")
         self.symbols: dict[Any, Buffer] = {}  # by symbolic size: a scalar with its value
         self.aliases = dict(params["input_output_aliases"])
         self.outputs = [self._array("out", aval, False) for aval in params["out_avals"]]

@@ -40,7 +40,7 @@ def array_type(what: str, spec: Any) -> tuple[tuple[int, ...], np.dtype]:
         remedy = "Pass jax.random.key_data of it" if "key" in str(spec.dtype) else "Convert or bitcast it"
         raise TypeError(f"{what} has the dtype {spec.dtype}, which a buffer cannot hold. {remedy}")
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in spec.shape) or len(spec.shape) > MAX_RANK:
-        raise ValueError(f"{what} has the shape {spec.shape}, but needs fixed sizes, and {MAX_RANK} at most")
+        raise ValueError(f"{what} has the shape {spec.shape}, but needs fixed sizes, and at most {MAX_RANK} dimensions")
     return tuple(map(int, spec.shape)), spec.dtype
 
 

@@ -23,7 +23,10 @@ from .glue import Glue
 
 
 class Artifact:
-    """What `jaxsplice.aot.build` made."""
+    """What `jaxsplice.aot.build` made.
+
+    It has the paths `library`, `static_library` and `header`, and its `name`, `target` and `workspace_bytes`.
+    """
 
     __module__ = "jaxsplice.aot"
 
