@@ -30,7 +30,8 @@ def prepare(workload: Workload) -> tuple[list[functools.partial[Any]], float]:
     if "mandelbrot" in workload.name:  # escape counts are chaotic: rounding may move a few
         np.testing.assert_array_less(np.mean(expected != actual), 1e-3)
     else:
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())
+        rtol, (actual, expected) = 1e-2 if actual.itemsize == 2 else 1e-4, np.float64([actual, expected])
+        np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-5 * np.abs(expected).max())
     return [functools.partial(function, *arrays) for function in (ours, theirs)], seconds
 
 

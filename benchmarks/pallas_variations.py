@@ -11,6 +11,12 @@ def like(name, workload):
     return workload._replace(name=name, target=round(0.7 * workload.target, 2))
 
 
+def narrow(function, dtype):
+    """Stored in 16 bits, and computed in 32."""
+    workload = rowwise("", lambda x: function(x.astype(jnp.float32)).astype(dtype), (2000, 1000))
+    return workload._replace(shapes=(jax.ShapeDtypeStruct(workload.shapes[0], dtype),))
+
+
 def blocked_matmul(m, k, n, rows, columns, depth=None, dtype=jnp.float32, transposed=False):
     """With `depth`, the sum is a third axis of the grid."""
     wide = jnp.int32 if dtype == jnp.int8 else jnp.float32
@@ -105,6 +111,11 @@ def cross_entropy(count, classes, rows):
 VARIATIONS = (
     like("gelu 1999x1001 by 1", rowwise("", jax.nn.gelu, (1999, 1001), 1)),
     like("gelu x10", rowwise("", jax.nn.gelu, (20480, 1024))),
+    like("exact gelu", rowwise("", lambda x: jax.nn.gelu(x, approximate=False), (2000, 1000))),
+    like("softplus", rowwise("", jax.nn.softplus, (2000, 1000))),
+    like("sin", rowwise("", jnp.sin, (2000, 1000))),
+    like("bfloat16 softmax", narrow(jax.nn.softmax, jnp.bfloat16)),
+    like("float16 layer_norm", narrow(layer_norm, jnp.float16)),
     like("softmax 3000x777 by 1024", rowwise("", jax.nn.softmax, (3000, 777), 1024)),
     like("softmax 40000x50 by 1", rowwise("", jax.nn.softmax, (40000, 50), 1)),
     like("softmax x10", rowwise("", jax.nn.softmax, (20480, 1024))),

@@ -58,6 +58,30 @@ void expect_stated_bounds() {
 TEST(TileMath, Float) { expect_stated_bounds<float>(); }
 TEST(TileMath, Double) { expect_stated_bounds<double>(); }
 
+// Every Half, and the floats on either side of the point half-way to the next.
+template <class Half, class Class>
+void expect_rounds_as(int dropped_bits) {
+  for (uint32_t word = 0; word < 1u << 16; ++word) {
+    const float exact = convert<float>(Half(word));
+    ASSERT_EQ(bits(exact), bits(float(bit_cast<Class>(uint16_t(word)))));
+    const float next = convert<float>(Half(word + 1));
+    for (uint32_t middle : {bits(exact), bits(exact) + (1u << (dropped_bits - 1)),
+                            bits(exact / 2 + next / 2), word << 16}) {
+      for (uint32_t step : {-1u, 0u, 1u}) {
+        const float x = bit_cast<float>(middle + step), wanted = Class(x);
+        for (float got : {rounded<Half>(x), convert<float>(convert<Half>(x))}) {
+          ASSERT_TRUE(std::isnan(x) ? std::isnan(got) : bits(got) == bits(wanted)) << x;
+        }
+      }
+    }
+  }
+}
+
+TEST(TileMath, HalvesRoundAsTheirClassesDo) {
+  expect_rounds_as<float16, jaxsplice::float16>(13);
+  expect_rounds_as<bfloat16, jaxsplice::bfloat16>(16);
+}
+
 TEST(TileMatmul, MatchesThreeLoops) {
   std::mt19937 random(4);
   for (int round = 0; round < 240; ++round) {

@@ -114,11 +114,11 @@ def test_any_damage_to_an_export_is_found(tmp_path):
 
 
 def test_the_modules_in_an_export(open_bytes):
-    def check(module, edits):
-        data = edited(module, edits, 16, min(len(module), 2000))
+    def check(which, edits):
+        data = edited(modules()[which], edits, 16, min(len(modules()[which]), 2000))
         open_bytes(data[:12] + struct.pack("<I", zlib.crc32(data[16:])) + data[16:])
 
-    fuzz(check, st.sampled_from(modules()), EDITS, examples=1000)
+    fuzz(check, st.integers(0, len(modules()) - 1), EDITS, examples=1000)
 
 
 def test_the_description_of_a_library(open_bytes):

@@ -83,6 +83,13 @@ def test_bad_modules_are_refused(data, message):
         m.read(data)
 
 
+def test_values_of_the_wrong_size_are_refused():
+    out, ragged = m.Buffer(F32, (4,)), m.Buffer(F32, (4,), data=bytes(15))
+    for thunk in (m.Fill(m.Slice(out, True), b""), m.Copy(m.Slice(ragged), m.Slice(out, True))):
+        with pytest.raises(js.LoadError, match="wrong size"):
+            m.read(m.write(m.Module((), (out,), thunk)))
+
+
 def test_call_is_checked_against_the_module():
     with fails(r"operand 0 is float32\[3\], but the module expects float32\[4\]"):
         call(GOLDEN, x=(1, 2, 3))

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import as_kernel
+from pallas_support import as_kernel, assert_like
 from support import close, f32, fails, random
 
 import jaxsplice as js
@@ -148,3 +148,20 @@ def test_an_index_from_an_overhang_is_explained():
     lookup = js.pallas.pallas_call(lambda i, table, o: o.set(table[i[...]]), f32(10), **options)
     with fails("out of bounds.*overhangs"):
         lookup(jnp.arange(10), jnp.ones(10)).block_until_ready()
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (3, 100, 70), (130, 17)])
+def test_transposes_in_bands(shape):
+    x, function = random(*shape), lambda x: [x.mT, x.mT + x.max(-1)[..., None, :]]
+    for actual, expected in zip(as_kernel(function, x), function(x), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan", "arctan", "sinh", "arcsinh", "cbrt"])
+def test_the_c_librarys_vectors(name):
+    x = np.concatenate([np.float32([0, -0.0, np.inf, np.nan, 1e30, -3e38, 1e-30, np.pi] * 4), 30 * random(1000)])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype("f8")).astype("f4")
+    (actual,) = as_kernel(lambda x: [getattr(jnp, name)(x)], x)
+    assert_like(actual, expected, ulps=4)
+    np.testing.assert_array_equal(np.signbit(actual[:2]), np.signbit(expected[:2]))

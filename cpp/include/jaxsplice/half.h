@@ -19,7 +19,7 @@ JAXSPLICE_HOST_DEVICE inline To bit_cast(From from) {
 // Both codecs round to nearest, ties to even. They use no subnormal float, because XLA's threads
 // flush those to zero.
 struct Float16Codec {
-  JAXSPLICE_HOST_DEVICE static uint16_t encode(float value) {
+  JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) static uint16_t encode(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value), size = bits & 0x7fffffff;
     // Adding 0.5 leaves a small value's count of 2^-24 in the low bits, correctly rounded.
     const uint32_t tiny = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) - 0x3f000000;
@@ -27,7 +27,7 @@ struct Float16Codec {
     const uint32_t finite = size < 0x38800000 ? tiny : size < 0x47800000 ? normal : 0x7c00;
     return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size > 0x7f800000 ? 0x7e00 : finite));
   }
-  JAXSPLICE_HOST_DEVICE static float decode(uint16_t bits) {
+  JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) static float decode(uint16_t bits) {
     const uint32_t size = bits & 0x7fffu;
     const uint32_t tiny = bit_cast<uint32_t>(static_cast<float>(size & 0x3ff) * 0x1p-24f);
     const uint32_t normal = (size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000);
@@ -36,12 +36,12 @@ struct Float16Codec {
 };
 
 struct BFloat16Codec {
-  JAXSPLICE_HOST_DEVICE static uint16_t encode(float value) {
+  JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) static uint16_t encode(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value);
     const bool nan = (bits & 0x7fffffff) > 0x7f800000;
     return static_cast<uint16_t>((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
   }
-  JAXSPLICE_HOST_DEVICE static float decode(uint16_t bits) {
+  JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) static float decode(uint16_t bits) {
     return bit_cast<float>(uint32_t{bits} << 16);
   }
 };

@@ -15,8 +15,8 @@ from .text import Names
 C_TYPES = {
     np.dtype(bool): "bool",
     **{np.dtype(f"{sign}int{bits}"): f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    np.dtype(np.float16): "js::float16",
-    np.dtype(ml_dtypes.bfloat16): "js::bfloat16",
+    np.dtype(np.float16): "t::float16",
+    np.dtype(ml_dtypes.bfloat16): "t::bfloat16",
     np.dtype(np.float32): "float",
     np.dtype(np.float64): "double",
 }
@@ -31,6 +31,10 @@ def stored_dtype(dtype: np.dtype) -> np.dtype:
 
 def stored_type(dtype: np.dtype) -> str:
     return C_TYPES[stored_dtype(dtype)]
+
+
+def parameter_type(dtype: np.dtype) -> str:
+    return stored_type(dtype).replace("t::", "js::")
 
 
 def quoted(text: str) -> str:
@@ -95,8 +99,8 @@ class Emitter:
         if x.op == "load":
             element = self._element(*x.data) + " != 0" * (x.dtype == expr.BOOL)
             return f"{args[-1]} ? {element} : {kind}(0)" if len(args) > len(x.data[1].terms) else element
-        if x.op == "convert" and (expr.is_half(x.dtype) or expr.is_half(x.args[0].dtype)):
-            return f"{kind}({args[0]})"
+        if x.op == "convert" and x.args[0].op == "convert" and expr.is_half(x.args[0].dtype):
+            return f"t::rounded<{C_TYPES[x.args[0].dtype]}>({self.name(x.args[0].args[0])})"
         return f"t::{x.op}{f'<{kind}>' * (x.op in ('convert', 'bit_cast'))}({', '.join(args)})"
 
     def compute(self, roots: Sequence[Expr], unknown: Sequence[Expr | None] = ()) -> None:

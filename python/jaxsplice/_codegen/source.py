@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from . import expr, ir
-from .emit import Emitter, quoted, stored_type
+from .emit import Emitter, parameter_type, quoted, stored_type
 from .expr import Buffer, Expr
 from .passes.memory import plan_memory
 
@@ -15,9 +15,9 @@ MAX_ARRAYS = 63  # a kernel has up to 64 parameters, and one may be its scratch
 _FEW_TASKS = 8  # with fewer, the threads that are left over help inside a task
 OPEN_SIZE = 2**62  # of a buffer whose length only the call knows
 _HEAD = """\
-// These two turn a choice between values into a branch, and that into a slow masked store.
+// These treat a choice between values as a branch, which leaves masked stores or no vectors at all.
 #if !defined(__clang__) && __GNUC__ >= 12
-#pragma GCC optimize("no-tree-sink", "no-thread-jumps")
+#pragma GCC optimize("no-tree-sink", "no-thread-jumps", "no-tree-pre")
 #endif
 #include <jaxsplice/detail/tile/matmul.h>
 #include <jaxsplice/detail/tile/special.h>
@@ -71,9 +71,9 @@ def to_source(tasks: Tasks, name: str, read: Sequence[Buffer], written: Sequence
             e.body(tasks.body)
         e.line("return nullptr;")
     e.line("")
-    views = [f"js::{'In' if b in read else 'Out'}<{stored_type(b.dtype)}, 1> {e.names[b]}" for b in arrays]
+    views = [f"js::{'In' if b in read else 'Out'}<{parameter_type(b.dtype)}, 1> {e.names[b]}" for b in arrays]
     views += ["js::Out<uint8_t, 1> given"] * bool(given)
-    data = ", ".join(f"{e.names[b]}.data()" for b in arrays)
+    data = ", ".join(f"({stored_type(b.dtype)}*){e.names[b]}.data()" for b in arrays)
     with e.block(f"static void entry(js::Context& context, {', '.join(views)})"):
         e.compute([tasks.count])
         if tasks.threaded or layout.scratch_bytes > given:

@@ -99,6 +99,8 @@ class _Reader:
 
     def _buffer(self, role: int, dtype: int, flags: int, alias: int, *ranges: int) -> tuple[Role, Buffer]:
         dims = tuple(Variable(-1 - word) if word < 0 else word for word in _span(self._words, *ranges[:2]))
+        if ranges[3] % DTYPES[dtype].itemsize:
+            raise ValueError("a constant has data of the wrong size")
         return Role(role), Buffer(
             DTYPES[dtype],
             dims,
@@ -145,6 +147,8 @@ class _Reader:
             case ThunkKind.COPY:
                 return Copy(slices[0], slices[1]), depth
             case ThunkKind.FILL:
+                if len(payload) != (slices[0].part or [slices[0].buffer.dtype])[0].itemsize:
+                    raise ValueError("a fill has a value of the wrong size")
                 return Fill(slices[0], payload), depth
             case ThunkKind.TRY:
                 return Try(children[0][0], slices[0]), depth

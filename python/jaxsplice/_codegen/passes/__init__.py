@@ -8,6 +8,7 @@ from .collapse import collapse_axes
 from .merge import merge_maps
 from .rows import fuse_rows
 from .strips import mine_strips
+from .transposes import band_transposes
 
 _STRIP_BYTES = 128
 
@@ -18,3 +19,4 @@ def optimise(body: list[ir.Statement], outside: Collection[Buffer]) -> None:
     fuse_rows(body, outside)
     collapse_axes(body)
     mine_strips(body, _STRIP_BYTES)
+    band_transposes(body)

@@ -83,7 +83,7 @@ def _part(b: Builder, left: Tile, right: Tile, start: int, depth: int) -> Tile:
 
 def _product(b: Builder, left: Tile, right: Tile) -> Tile:
     (count, m, k), n, dtype = left.shape, right.shape[2], left.dtype
-    if min(m, n, k) <= 1:  # a vector on either side: there is nothing to reuse
+    if min(m, n, k) <= 1 or (max(m, k) <= 8 and n < 16):  # too little is reused to pay for a call and a copy
         left, right = (b.cheap(x) if reused > 1 else x for x, reused in [(left, n), (right, m)])
         sides = [left.broadcast((count, m, k, n), (0, 1, 2)), right.broadcast((count, m, k, n), (0, 2, 3))]
         product = reduce(b, "add", elementwise(lambda x, y: expr.apply("mul", x, y), sides, dtype), [2])

@@ -16,7 +16,11 @@ from ..expr import Expr, apply, const
 from ..lower import lower_jaxpr, rule
 from ..tile import Point, Tile, derive, elementwise
 
-_ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math, one element at a time"
+_ARITHMETIC, _VECTOR, _SCALAR = (
+    "Arithmetic, logic and casts",
+    "Vectorised math",
+    "Math from the C library, or one element at a time",
+)
 _COSTS = {_ARITHMETIC: 1, _VECTOR: 12, _SCALAR: 40}
 
 
@@ -29,6 +33,7 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
             tiles = tuple(tile.astype(result.dtype) for tile in tiles)
         operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
         cost = 4 if name in ("div", "rem") else _COSTS[group]
+        cost += _COSTS[_VECTOR] * any(tile.dtype == np.float16 for tile in tiles)  # to decode it
         return elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
 
 

@@ -11,6 +11,10 @@ namespace jaxsplice::tile {
 
 using detail::bit_cast;
 
+// The bits of a 16-bit float. A loop over the classes of half.h would not vectorise.
+enum class float16 : uint16_t {};
+enum class bfloat16 : uint16_t {};
+
 template <int Size>
 struct Sized;
 // clang-format off
@@ -143,10 +147,41 @@ JAXSPLICE_OP T mulhi(T a, T b) {
   }
 }
 
-// From a float to an integer it saturates, and a NaN gives 0.
+template <class T>
+inline constexpr bool kHalf = __is_same(T, float16) || __is_same(T, bfloat16);
+
+// The nearest float that a Half can hold, without leaving 32-bit lanes.
+template <class Half>
+JAXSPLICE_OP float rounded(float x) {
+  if constexpr (__is_same(Half, bfloat16)) {
+    const uint32_t nearest = bits(x) + 0x7fff + (bits(x) >> 16 & 1);
+    return bit_cast<float>((x != x ? bits(x) | 0x400000 : nearest) & 0xffff0000);
+  } else {
+    // Adding 2^13 times its own power of two leaves a float eleven bits.
+    const uint32_t exponent = min(max(bits(x) & 0x7f800000, bits(0x1p-14f)), bits(0x1p16f));
+    const float step = bit_cast<float>(exponent + (13 << 23)), size = (abs(x) + step) - step;
+    return bit_cast<float>(bits(size * 0x1p112f * 0x1p-112f) |
+                           (bits(x) & kSignBit<float>));  // overflows as a Half
+  }
+}
+
+template <class Half>
+JAXSPLICE_OP Half to_half(float x) {
+  if constexpr (__is_same(Half, bfloat16)) return Half(bits(rounded<Half>(x)) >> 16);
+  return Half(detail::Float16Codec::encode(x));
+}
+
+JAXSPLICE_OP float from_half(bfloat16 x) { return detail::BFloat16Codec::decode(bits(x)); }
+JAXSPLICE_OP float from_half(float16 x) { return detail::Float16Codec::decode(bits(x)); }
+
+// From a float to an integer it saturates, and a NaN gives 0. A half goes only to or from a float.
 template <class To, class From>
 JAXSPLICE_OP To convert(From x) {
-  if constexpr (__is_same(To, bool)) {
+  if constexpr (kHalf<To>) {
+    return to_half<To>(x);
+  } else if constexpr (kHalf<From>) {
+    return from_half(x);
+  } else if constexpr (__is_same(To, bool)) {
     return x != From(0);
   } else if constexpr (__is_same(From, bool)) {
     return x ? To(1) : To(0);
@@ -188,7 +223,12 @@ template <class T>
 JAXSPLICE_OP T nextafter(T a, T b) {
   using U = Bits<T>;
   constexpr U size = U(~kSignBit<T>);
-  if ((a != a) | (b != b)) return T(a + b);
+  if constexpr (kHalf<T>) {
+    if (__builtin_isunordered(from_half(a), from_half(b)))
+      return to_half<T>(from_half(a) + from_half(b));
+  } else {
+    if (__builtin_isunordered(a, b)) return a + b;
+  }
   if ((bits(a) & size) == 0)
     return (bits(b) & size) == 0 ? b : bit_cast<T>(U((bits(b) & ~size) | 1));
   if (bits(a) == bits(b)) return b;

@@ -1,4 +1,4 @@
-// The functions that generated code computes one element at a time, with the C library.
+// The functions that generated code takes from the C library, or computes one element at a time.
 #ifndef JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 #define JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 
@@ -6,29 +6,58 @@
 
 extern "C" double lgamma_r(double, int*) noexcept;
 
+#if defined(__x86_64__) && !defined(__clang__) && __has_include(<features.h>)
+#include <features.h>
+#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 35
+// GCC then calls glibc's vector versions, which are within 4 ULP.
+#define JAXSPLICE_HAS_VECTORS __attribute__((simd("notinbranch")))
+#endif
+#endif
+#ifndef JAXSPLICE_HAS_VECTORS
+#define JAXSPLICE_HAS_VECTORS
+#endif
+
 namespace jaxsplice::tile {
 
-#define JAXSPLICE_FROM_LIBM(name)             \
-  template <class T, class... Rest>           \
-  inline T name(T x, Rest... rest) {          \
-    if constexpr (kSingle<T>) {               \
-      return __builtin_##name##f(x, rest...); \
-    } else {                                  \
-      return __builtin_##name(x, rest...);    \
-    }                                         \
+#define JAXSPLICE_ONE(T) T
+#define JAXSPLICE_TWO(T) T, T
+#define JAXSPLICE_FROM_LIBM(name, PARAMETERS)                           \
+  namespace libm {                                                      \
+  extern "C" JAXSPLICE_HAS_VECTORS                                      \
+      __attribute__((const)) float name##f(PARAMETERS(float)) noexcept; \
+  extern "C" JAXSPLICE_HAS_VECTORS                                      \
+      __attribute__((const)) double name(PARAMETERS(double)) noexcept;  \
+  }                                                                     \
+  template <class T, class... Rest>                                     \
+  JAXSPLICE_OP T name(T x, Rest... rest) {                              \
+    if constexpr (kSingle<T>) {                                         \
+      return libm::name##f(x, rest...);                                 \
+    } else {                                                            \
+      return libm::name(x, rest...);                                    \
+    }                                                                   \
   }
-// clang-format off
-JAXSPLICE_FROM_LIBM(sin) JAXSPLICE_FROM_LIBM(cos) JAXSPLICE_FROM_LIBM(tan)
-JAXSPLICE_FROM_LIBM(asin) JAXSPLICE_FROM_LIBM(acos) JAXSPLICE_FROM_LIBM(atan)
-JAXSPLICE_FROM_LIBM(sinh) JAXSPLICE_FROM_LIBM(cosh) JAXSPLICE_FROM_LIBM(atan2)
-JAXSPLICE_FROM_LIBM(asinh) JAXSPLICE_FROM_LIBM(acosh) JAXSPLICE_FROM_LIBM(atanh)
-JAXSPLICE_FROM_LIBM(erf) JAXSPLICE_FROM_LIBM(erfc) JAXSPLICE_FROM_LIBM(cbrt)
-JAXSPLICE_FROM_LIBM(pow) JAXSPLICE_FROM_LIBM(log2) JAXSPLICE_FROM_LIBM(fma)
-// clang-format on
-#undef JAXSPLICE_FROM_LIBM
+JAXSPLICE_FROM_LIBM(sin, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(cos, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(tan, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(asin, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(acos, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(atan, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(sinh, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(cosh, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(asinh, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(acosh, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(atanh, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(erf, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(erfc, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(cbrt, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(log2, JAXSPLICE_ONE)
+JAXSPLICE_FROM_LIBM(atan2, JAXSPLICE_TWO)
+JAXSPLICE_FROM_LIBM(pow, JAXSPLICE_TWO)
 
-                        inline constexpr double kPi = 3.14159265358979323846,
-                                                kNan = __builtin_nan("");
+JAXSPLICE_OP float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+JAXSPLICE_OP double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+
+inline constexpr double kPi = 3.14159265358979323846, kNan = __builtin_nan("");
 
 template <class T>
 inline T lgamma(T x) {
