@@ -14,7 +14,7 @@ _LINE, _TOP = 16, 44
 
 
 def _x(ratio: float) -> int:
-    return round(380 + 76 * math.log2(ratio))
+    return round(376 + 74 * math.log2(ratio))
 
 
 def _text(x: int, y: int, words: str, anchor: str) -> str:
