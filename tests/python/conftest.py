@@ -13,6 +13,12 @@ def _private_cache(tmp_path_factory):
     os.environ["JAXSPLICE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _private_callback_names(monkeypatch):
+    """A name that one test gives np.sin would change how the next one refers to it."""
+    monkeypatch.setattr("jaxsplice._callbacks.references._registered", {})
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

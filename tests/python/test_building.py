@@ -16,6 +16,7 @@ import jaxsplice as js
 from jaxsplice import _toolchain
 from jaxsplice._toolchain import cache
 
+pytestmark = pytest.mark.slow
 LOAD = "print(js.cpp.load(sys.argv[1]).f(0.0))"
 
 

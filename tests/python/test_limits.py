@@ -53,7 +53,7 @@ PAST = {
     "run(lambda x, _: t.call_jax(lambda x: x.set(deep(70)(x[...])), x))": "nested over 64 deep",
     "run(lambda x, _: [t.memzero(x) for _ in range(10**12)])": "over 1,000,000 steps",
     "lib.checked(jnp.ones((1,) * 33))": "at most 32 dimensions",
-    "js.pure_callback(np.sum, jnp.zeros(()), jnp.ones((1,) * 33))": "limit of 32",
+    "jax.jit(lambda x: js.pure_callback(np.sum, x.sum(), x))(jnp.ones((1,) * 33))": "limit of 32",
     "js.pallas.pallas_call(lambda x, o: None, jnp.zeros(()))(jnp.ones((1,) * 33))": "at most 32 dimensions",
     "broadcast(17)": "16",
     "summed(64)": "over 64 arrays",

@@ -66,8 +66,11 @@ def test_development_mode_rebuilds_after_a_header_changes(tmp_path):
             print(js._native.__file__, error)
     """
 
+    (hasty := tmp_path / "unoptimised").write_text(f'#!/bin/sh\nexec {shutil.which("c++")} "$@" -O0\n')
+    hasty.chmod(0o755)
+
     def attempt(**env):
-        path = os.pathsep.join([str(copy / "python"), *sys.path])
+        path, env = os.pathsep.join([str(copy / "python"), *sys.path]), {"CC": hasty, "CXX": hasty, **env}
         return run_python(code, options=["-S"], env={"PYTHONPATH": path, "JAXSPLICE_DEV": 1, **env}, timeout=280)
 
     first = attempt()

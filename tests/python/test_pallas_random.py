@@ -114,12 +114,14 @@ def test_random_kernel(seed):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_random_kernels_with_clang(monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
     for seed in range(COUNT // 5):
         check(seed)
 
 
+@pytest.mark.slow
 def test_random_kernels_under_sanitizers():
     env = {
         "CXX": "g++",
