@@ -63,6 +63,19 @@ def narrow_recurrence(batch, length, width, lanes):
     return recurrence(batch, length, width)._replace(tiled=tiled)
 
 
+def by_program_id(workload, block):
+    """A kernel for flat arrays that finds its own part of them."""
+
+    def kernel(*refs):
+        part = pl.ds(pl.program_id(0) * block, block)
+        refs[-1][part] = workload.plain(*(ref[part] for ref in refs[:-1]))
+
+    def tiled(call, *arrays):
+        return call(kernel, jax.eval_shape(workload.plain, *arrays), grid=(len(arrays[0]) // block,))(*arrays)
+
+    return workload._replace(tiled=tiled)
+
+
 def stencil(height, width, rows):
     def plain(u):
         return u[1:-1, 1:-1] * 0.6 + 0.1 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
@@ -118,6 +131,7 @@ VARIATIONS = (
     like("float16 layer_norm", narrow(layer_norm, jnp.float16)),
     like("softmax 3000x777 by 1024", rowwise("", jax.nn.softmax, (3000, 777), 1024)),
     like("softmax 40000x50 by 1", rowwise("", jax.nn.softmax, (40000, 50), 1)),
+    like("softmax 200000x10 by 8", rowwise("", jax.nn.softmax, (200_000, 10), 8)),
     like("softmax x10", rowwise("", jax.nn.softmax, (20480, 1024))),
     like("layer_norm 2500x900 by 250", rowwise("", layer_norm, (2500, 900), 250)),
     like("layer_norm x10", rowwise("", layer_norm, (20480, 1024))),
@@ -126,6 +140,9 @@ VARIATIONS = (
     like("matmul 1024^3 by 16x16", blocked_matmul(1024, 1024, 1024, 16, 16)),
     like("matmul 1024^3 by 1024x1024", blocked_matmul(1024, 1024, 1024, 1024, 1024)),
     like("matmul 1024^3 by 64x64x64", blocked_matmul(1024, 1024, 1024, 64, 64, 64)),
+    like("matmul 1024^3 by 32x32x32", blocked_matmul(1024, 1024, 1024, 32, 32, 32)),
+    like("matmul 1024^3 by 8x128x128", blocked_matmul(1024, 1024, 1024, 8, 128, 128)),
+    like("matmul 1024^3 by 8x8x8", blocked_matmul(1024, 1024, 1024, 8, 8, 8)),
     like("matmul transposed", blocked_matmul(1000, 1000, 1000, 128, 128, transposed=True)),
     like("matmul x10", blocked_matmul(2176, 2176, 2176, 128, 128)),
     like("attention 1500x80 by 100", causal_attention(4, 1500, 80, 100)),
@@ -143,6 +160,7 @@ VARIATIONS = (
     like("mandelbrot 250000 by 1", mandelbrot(250_000, 100, 1)),
     like("mandelbrot 250000 by 10", mandelbrot(250_000, 100, 10)),
     like("mandelbrot 250000 by 1000", mandelbrot(250_000, 100, 1000)),
+    like("mandelbrot 250000 by 1, with program_id", by_program_id(mandelbrot(250_000, 100, 1), 1)),
     like("mandelbrot x10", mandelbrot(1600 * 1600, 100, 64)),
     like("stencil", stencil(1500, 1500, 30)),
     like("n_body", n_body(3000, 32)),

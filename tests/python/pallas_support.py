@@ -1,8 +1,11 @@
 """Runs plain JAX functions as Pallas kernels, and compares them with XLA."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from support import run, run_python
 
 import jaxsplice as js
 
@@ -39,3 +42,15 @@ def check_all(functions, *args, ulps=0, scale=0):
         together = lambda *xs: [functions[name](*xs) for name in some]  # noqa: B023
         for name, actual, expected in zip(some, as_kernel(together, *args), jax.jit(together)(*args), strict=True):
             assert_like(actual, expected, ulps, name, scale)
+
+
+def check_under_sanitizers(module, count):
+    """Runs a module's `check` for each seed below `count`, in a process whose kernels have ASan and UBSan."""
+    env = {
+        "CXX": "g++",
+        "JAXSPLICE_PALLAS_FLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")),
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
+    }
+    code = f"from {module} import check; print(len([check(seed) for seed in range({count})]))"
+    assert run_python(code, env=env, cwd=os.path.dirname(__file__), timeout=300 * count) == f"{count}\n"

@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from support import run, run_python
+from pallas_support import check_under_sanitizers
 
 import jaxsplice as js
 
@@ -123,11 +123,4 @@ def test_random_kernels_with_clang(monkeypatch):
 
 @pytest.mark.slow
 def test_random_kernels_under_sanitizers():
-    env = {
-        "CXX": "g++",
-        "JAXSPLICE_PALLAS_FLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
-        "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")),
-        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
-    }
-    code = f"from test_pallas_random import check; print(len([check(seed) for seed in range({COUNT // 10})]))"
-    assert run_python(code, env=env, cwd=os.path.dirname(__file__), timeout=30 * COUNT) == f"{COUNT // 10}\n"
+    check_under_sanitizers(__name__, COUNT // 10)

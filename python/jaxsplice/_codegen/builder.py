@@ -28,6 +28,7 @@ class Builder:
         self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
         self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
         self.index_hint = ""  # ends the message about an index that is out of bounds
+        self.in_lanes = False  # whether each element will become a vector
         self.location = ""  # of the user's line that is being lowered
 
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
@@ -36,8 +37,12 @@ class Builder:
     def constant(self, value: np.ndarray) -> Tile:
         if value.size <= 1 or value.tobytes() == value.flat[0].tobytes() * value.size:
             return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
-        buffer = Buffer("constant", value.dtype, value.size, fixed=True)
-        self.constants[buffer] = value
+        # A kernel may be lowered several times, and can take only so many arrays.
+        same = (
+            b for b, known in self.constants.items() if (b.dtype, known.tobytes()) == (value.dtype, value.tobytes())
+        )
+        buffer = next(same, None) or Buffer("constant", value.dtype, value.size, fixed=True)
+        self.constants.setdefault(buffer, value)
         return Ref.dense(buffer, value.shape).tile()
 
     def let(self, value: Expr) -> Expr:
@@ -111,13 +116,25 @@ class Builder:
     @contextlib.contextmanager
     def inside(self, statement: ir.Loop | ir.If) -> Iterator[None]:
         """The caller must first settle the values that live across it."""
-        outer = self.body, self.frames
         self.body.append(statement)
-        self.body, self.frames = statement.body, []
+        with self.apart(statement.body):
+            yield
+
+    @contextlib.contextmanager
+    def apart(self, body: list[ir.Statement]) -> Iterator[None]:
+        """Appends to another body meanwhile."""
+        outer = self.body, self.frames
+        self.body, self.frames = body, []
         try:
             yield
         finally:
             self.body, self.frames = outer
+
+    @contextlib.contextmanager
+    def for_lanes(self) -> Iterator[None]:
+        self.in_lanes = True
+        yield
+        self.in_lanes = False
 
     @contextlib.contextmanager
     def loop(self, count: int) -> Iterator[Index]:

@@ -9,7 +9,7 @@ import numpy as np
 from . import expr, ir
 from .expr import Buffer, Expr, Index
 from .passes import cost
-from .rewrite import is_pointwise, is_regular
+from .rewrite import accesses, is_pointwise, is_regular
 from .text import Names
 
 C_TYPES = {
@@ -57,6 +57,15 @@ def _is_worth_threads(statement: ir.Map | ir.Reduce) -> bool:
     return isinstance(statement, ir.Reduce) or is_pointwise([statement])
 
 
+def _reuses_short_rows(statement: ir.Statement) -> bool:
+    """Whether a Map comes back to a row so short, and so often, that it should stay in registers."""
+    if not isinstance(statement, ir.Map) or len(statement.axes) < 2 or not is_regular(statement):
+        return False
+    (row, rows), (column, columns) = statement.axes[-2:]
+    is_reused = any(column in offset.terms and row not in offset.terms for _, offset in accesses(statement))
+    return is_reused and columns.constant <= 32 and rows.constant * columns.constant >= 512
+
+
 class Emitter:
     """With `threads`, a large statement is spread over them, through the variable `context`."""
 
@@ -91,6 +100,10 @@ class Emitter:
         terms = [wide(term) + f" * {factor}" * (factor != 1) for term, factor in index.terms.items()]
         return " + ".join(terms + [str(index.constant)] * bool(index.constant or not terms))
 
+    def pointer(self, buffer: Buffer, written: bool) -> str:
+        """As a parameter."""
+        return f"{'const ' * (not written)}{stored_type(buffer.dtype)}* __restrict {self.names[buffer]}"
+
     def _element(self, buffer: Buffer, offset: Index) -> str:
         return f"{self.names[buffer]}[{self.index(offset)}]"
 
@@ -98,7 +111,7 @@ class Emitter:
         kind, args = C_TYPES[x.dtype], list(map(self.name, x.args))
         if x.op == "load":
             element = self._element(*x.data) + " != 0" * (x.dtype == expr.BOOL)
-            return f"{args[-1]} ? {element} : {kind}(0)" if len(args) > len(x.data[1].terms) else element
+            return f"{args[-1]} ? {element} : {kind}(0)" if expr.mask_of(x) else element
         if x.op == "convert" and x.args[0].op == "convert" and expr.is_half(x.args[0].dtype):
             return f"t::rounded<{C_TYPES[x.args[0].dtype]}>({self.name(x.args[0].args[0])})"
         return f"t::{x.op}{f'<{kind}>' * (x.op in ('convert', 'bit_cast'))}({', '.join(args)})"
@@ -140,6 +153,13 @@ class Emitter:
             variable, extent = statement.axes[0]
             head, tail = f"context.parallel_for({extent.constant}, [&](int64_t low, int64_t high)", ");"
             self._ranges = {variable}
+        elif _reuses_short_rows(statement):
+            # A function of its own has all the registers, and knows that its buffers do not overlap.
+            written = ir.writes(statement)
+            buffers = dict.fromkeys([*ir.reads(statement), *written])
+            pointers = ", ".join(self.pointer(buffer, buffer in written) for buffer in buffers)
+            head = f"[=]({pointers}) __attribute__((noinline))"
+            tail = f"({', '.join(self.names[buffer] for buffer in buffers)});"
         with self.block(head, tail):
             yield
         self._ranges = set()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+OPEN_SIZE = 2**62  # of a buffer whose length only the call knows
 Bounds = tuple[int, int]
 
 
@@ -156,6 +157,10 @@ def apply(op: str, *args: Expr) -> Expr:
 def load(buffer: Buffer, offset: Index, mask: Expr | None = None) -> Expr:
     """Where `mask` is false, it touches no memory and gives zero."""
     return _make("load", buffer.dtype, (*offset.terms, *([mask] if mask else [])), (buffer, offset))
+
+
+def mask_of(load: Expr) -> Expr | None:
+    return load.args[-1] if len(load.args) > len(load.data[1].terms) else None
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:

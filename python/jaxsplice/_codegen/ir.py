@@ -82,6 +82,7 @@ class Break:
 class If:
     condition: Expr
     body: list[Statement] = field(default_factory=list)
+    is_rare: bool = False
 
 
 Statement = Map | Reduce | Matmul | Let | Check | Loop | Break | If
@@ -128,3 +129,10 @@ def nested(body: list[Statement]) -> Iterator[Statement]:
 def blocks(body: list[Statement]) -> list[list[Statement]]:
     """The body, and each one inside it."""
     return [body, *(statement.body for statement in nested(body) if isinstance(statement, Loop | If))]
+
+
+def in_loops(axes: list[tuple[Expr, Expr]], body: list[Statement]) -> list[Statement]:
+    """The first variable's loop is the outermost."""
+    for variable, count in reversed(axes):
+        body = [Loop(variable, count, body)]
+    return body

@@ -10,10 +10,18 @@ Access = tuple[Buffer, Index]
 
 
 class Rewriter:
-    """`values` may only narrow a variable's range. `move` gets each access after they have been put in."""
+    """`values` may only narrow a variable's range.
 
-    def __init__(self, values: Mapping[Expr, Index], move: Callable[[Buffer, Index], Access] | None = None) -> None:
-        self._values, self._move = values, move or (lambda buffer, offset: (buffer, offset))
+    `move` gets each access after they have been put in, and `replace` each expression beside its copy.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Expr, Index],
+        move: Callable[[Buffer, Index], Access] = lambda buffer, offset: (buffer, offset),
+        replace: Callable[[Expr, Expr], Expr] = lambda old, new: new,
+    ) -> None:
+        self._values, self._move, self._replace = values, move, replace
         self._done: dict[Expr, Expr] = {}
 
     def index(self, index: Index) -> Index:
@@ -26,7 +34,7 @@ class Rewriter:
         if root not in self._done:
             for x in expr.walk([root]):
                 if x not in self._done:
-                    self._done[x] = self._rebuilt(x)
+                    self._done[x] = self._replace(x, self._rebuilt(x))
         return self._done[root]
 
     def _rebuilt(self, x: Expr) -> Expr:
@@ -35,8 +43,8 @@ class Rewriter:
         if x.op == "index":
             return self.index(x.data).expr()
         if x.op == "load":
-            mask = self._done[x.args[-1]] if len(x.args) > len(x.data[1].terms) else None
-            return expr.load(*self._move(x.data[0], self.index(x.data[1])), mask)
+            mask = expr.mask_of(x)
+            return expr.load(*self._move(x.data[0], self.index(x.data[1])), mask and self._done[mask])
         return expr.with_arguments(x, tuple(self._done[arg] for arg in x.args))
 
     def store(self, store: ir.Store) -> ir.Store:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 from . import expr, ir
 from .emit import Emitter, parameter_type, quoted, stored_type
-from .expr import Buffer, Expr
+from .expr import OPEN_SIZE, Buffer, Expr
 from .passes.memory import plan_memory
 
 # A warning about generated code, such as a loop that stays scalar, is nothing that the user can act on.
 FLAGS = ("-O2", "-w", "-ftree-vectorize", "-fpeel-loops", "-fno-builtin", "-fno-strict-aliasing", "-fno-exceptions")
 MAX_ARRAYS = 63  # a kernel has up to 64 parameters, and one may be its scratch
 _FEW_TASKS = 8  # with fewer, the threads that are left over help inside a task
-OPEN_SIZE = 2**62  # of a buffer whose length only the call knows
 _HEAD = """\
 // These treat a choice between values as a branch, which leaves masked stores or no vectors at all.
 #if !defined(__clang__) && __GNUC__ >= 12
@@ -57,7 +56,7 @@ def to_source(tasks: Tasks, name: str, read: Sequence[Buffer], written: Sequence
     e, arrays = Emitter(threads=tasks.count.op == "const" and int(tasks.count.value) < _FEW_TASKS), [*read, *written]
     layout = plan_memory([*tasks.prologue, *tasks.body], arrays, tasks.lasting)
     given = layout.scratch_bytes if give_scratch and not tasks.threaded else 0
-    pointers = [f"{'const ' * (b in read)}{stored_type(b.dtype)}* __restrict {e.names[b]}" for b in arrays]
+    pointers = [e.pointer(buffer, buffer not in read) for buffer in arrays]
     parameters = ", ".join(["js::Context& context", "int64_t begin", "int64_t end", "char* scratch", *pointers])
     with e.block(f"static const char* tasks({parameters})"):
         for buffer in layout.local:

@@ -10,9 +10,8 @@ import numpy as np
 from .. import _compat
 from .._codegen import expr
 from .._codegen.builder import Builder
-from .._codegen.expr import INT64, Buffer, Expr, Index, apply
+from .._codegen.expr import INT64, OPEN_SIZE, Buffer, Expr, Index, apply
 from .._codegen.lower import check_dtype, unsupported
-from .._codegen.source import OPEN_SIZE
 from .._codegen.tile import Ref
 from .._module.records import MAX_RANK
 from .blocks import Array

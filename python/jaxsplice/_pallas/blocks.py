@@ -72,6 +72,11 @@ class Block:
         """As the kernel sees it."""
         return [self.sizes[k] for k in self._kept]
 
+    @property
+    def in_place(self) -> Ref:
+        """The kernel's ref, for a block that is whole and not private."""
+        return Ref(tuple(self.sizes), self.buffer, self._locate).view(self.shape, self._unsqueezed)
+
     def _unsqueezed(self, point: Point) -> list[Index]:
         return [point[self._kept.index(k)] if k in self._kept else Index() for k in range(len(self.sizes))]
 

@@ -19,9 +19,10 @@ from .._codegen.rules.indexing import all_of
 from .._codegen.rules.refs import allocate
 from .._codegen.source import Tasks
 from .._codegen.tile import Ref, uniform
-from . import coarsening
+from . import joining
 from .arrays import Arrays
 from .blocks import Block
+from .groups import Joined, Parts
 from .independence import axes_without_carry, is_independent
 from .printing import Log
 
@@ -59,25 +60,26 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     steps = math.prod(int(size.value) if size.op == "const" else 100 for size in arrays.grid)
     threaded = any(parallel) and cost.estimate(grid.versions[0]) * steps > cost.THREADED
     in_order = [(axis, size) for axis, size, free in zip(grid.axes, arrays.grid, parallel, strict=True) if not free]
-    body, variables, sizes, scratch = _loops(in_order, grid.finished(grid.step)), grid.axes, arrays.grid, grid.scratch
-
-    coarse = grid.coarsened([known and free for known, free in zip(proven, parallel, strict=True)])
-    if coarse and coarse.applies.free().isdisjoint(axis for axis, _ in in_order):
+    variables, sizes, scratch = grid.axes, arrays.grid, [ref.buffer for ref in grid.scratch]
+    passes.optimise(grid.step, grid.outputs)
+    body = ir.in_loops(in_order, grid.step)
+    if joined := grid.joined([known and free for known, free in zip(proven, parallel, strict=True)], in_order):
+        groups, applies = joined.groups, joined.groups.is_whole
         branches = [
-            (coarse.applies, _loops(in_order, grid.finished(coarse.step))),
-            (apply("bit_not", coarse.applies), coarsening.step_by_step(coarse, grid.axes, body)),
+            (applies, [*joined.setup, *ir.in_loops(in_order, joined.step)]),
+            (apply("bit_not", applies), groups.step_by_step(body)),
         ]
         body = [
             ir.If(condition, branch) for condition, branch in branches if condition.op != "const" or condition.value
         ]
         sizes = [
-            expr.const(-(-int(n.value) // f), INT64) if f > 1 else n for n, f in zip(sizes, coarse.factors, strict=True)
+            expr.const(-(-int(n.value) // f), INT64) if f > 1 else n for n, f in zip(sizes, groups.factors, strict=True)
         ]
-        variables, scratch = coarse.groups, [*scratch, *coarse.scratch]
+        variables, scratch = groups.variables, [*scratch, *joined.scratch]
     if grid.log:
         grid.log.clear()
     task, count, lets = _number_tasks([pair for *pair, free in zip(variables, sizes, parallel, strict=True) if free])
-    tasks = Tasks([*lets, *body], b.body, [ref.buffer for ref in scratch], task, count, threaded)
+    tasks = Tasks([*lets, *body], b.body, scratch, task, count, threaded)
     operands, results = ([item.buffer for item in side] for side in ([*arrays.bounds, *arrays.inputs], arrays.outputs))
     return Kernel(operands, results, b.constants, arrays.symbols, grid.log, tasks)
 
@@ -107,10 +109,10 @@ class _Grid:
         self._maps_are_plain = not b.body  # they read no memory, and cannot leave their arrays
         self.versions = list(self._versions())
         self.step, b.body = b.body, prologue
-        remove_dead_code(self.step, self._outputs)
+        remove_dead_code(self.step, self.outputs)
 
     @property
-    def _outputs(self) -> list[Buffer]:
+    def outputs(self) -> list[Buffer]:
         return [self.log.buffer, *(item.buffer for item in self._changed)]
 
     def _blocks(self) -> Iterator[tuple[int, Block]]:
@@ -145,24 +147,15 @@ class _Grid:
         provable = all(item.buffer.fixed for item in self.arrays.prefetched)  # their accesses are not recorded
         return [provable and k < free and is_independent(axis, self._changed) for k, axis in enumerate(self.axes)]
 
-    def coarsened(self, independent: list[bool]) -> coarsening.Coarse | None:
+    def joined(self, independent: list[bool], in_order: list[tuple[Expr, Expr]]) -> Joined | None:
         blocks = list(self.blocks.values())
         if not self.arrays.outputs or not self._maps_are_plain or any(block.private for block in blocks):
             return None
         pairs = zip(self.arrays.grid, independent, strict=True)
         counts = [int(size.value) if free and size.op == "const" else None for size, free in pairs]
         largest = max(blocks[-len(self.arrays.outputs) :], key=lambda block: math.prod(block.sizes))
-        factors = coarsening.choose_factors(
-            largest, self.axes, counts, _compat.has_primitive(self._jaxpr, "dot_general")
-        )
-        if max(factors, default=1) == 1:
-            return None
-        return coarsening.coarsen(self.b, self._jaxpr, self._mapping, self._scalars, blocks, self.axes, factors)
-
-    def finished(self, step: list[ir.Statement]) -> list[ir.Statement]:
-        remove_dead_code(step, self._outputs)
-        passes.optimise(step, self._outputs)
-        return step
+        parts = Parts(self.b, self._jaxpr, self._mapping, self.axes, self._scalars, blocks, self.scratch, self.outputs)
+        return joining.join(parts, largest, counts, in_order, self.versions[0])
 
 
 def _names(mapping: Any, axes: list[Expr], sizes: list[Expr]) -> dict[Any, tuple[Expr, Expr]]:
@@ -179,12 +172,6 @@ def _declared(mapping: Any, semantics: Sequence[str]) -> list[bool]:
         raise ValueError(f"dimension_semantics has {len(semantics)} entries, but the grid has {len(own)} axes")
     kinds = dict(zip(own if len(semantics) == len(own) else range(len(semantics)), semantics, strict=True))
     return [kinds.get(k) == "parallel" for k in range(len(mapping.grid))]
-
-
-def _loops(axes: list[tuple[Expr, Expr]], body: list[ir.Statement]) -> list[ir.Statement]:
-    for axis, size in reversed(axes):
-        body = [ir.Loop(axis, size, body)]
-    return body
 
 
 def _number_tasks(axes: list[list[Expr]]) -> tuple[Expr, Expr, list[ir.Statement]]:

@@ -9,8 +9,7 @@ from jax.interpreters import mlir
 from .. import _call, _compat, _module
 from .._callbacks.debug import debug_callback
 from .._codegen import emit
-from .._codegen.expr import Buffer
-from .._codegen.source import OPEN_SIZE
+from .._codegen.expr import OPEN_SIZE, Buffer
 from .._once import once
 from . import compiling, printing
 from .grid import Kernel

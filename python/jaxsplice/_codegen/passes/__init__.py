@@ -5,6 +5,7 @@ from collections.abc import Collection
 from .. import ir
 from ..expr import Buffer
 from .collapse import collapse_axes
+from .dead_code import remove_dead_code
 from .merge import merge_maps
 from .rows import fuse_rows
 from .strips import mine_strips
@@ -15,6 +16,7 @@ _STRIP_BYTES = 128
 
 def optimise(body: list[ir.Statement], outside: Collection[Buffer]) -> None:
     """Changes the order of the work, but no result."""
+    remove_dead_code(body, outside)
     merge_maps(body)
     fuse_rows(body, outside)
     collapse_axes(body)

@@ -1,4 +1,4 @@
-"""Joins neighbouring axes of a Map that walk memory as one, so that a short last axis still fills the vectors."""
+"""Orders a Map's axes by its memory, and joins those that walk it as one, so that short ones fill the vectors."""
 
 from .. import expr, ir
 from ..expr import Index
@@ -13,6 +13,8 @@ def collapse_axes(body: list[ir.Statement]) -> None:
             and is_regular(statement)
             and is_pointwise([statement])
         ):
+            strides = statement.stores[0].offset.terms
+            statement.axes = [*sorted(statement.axes[:-1], key=lambda axis: -abs(strides[axis[0]])), statement.axes[-1]]
             while len(statement.axes) > 1 and _join_last_two(statement):
                 pass
 

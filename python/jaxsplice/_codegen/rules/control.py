@@ -181,7 +181,7 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     carries = list(map(b.copy, operands[second:]))
     consts, tiles = _capture(b, eqn, operands[:second], repeated=True), [ref.tile() for ref in carries]
-    with b.inside(ir.Loop(expr.var(), None)):
+    with b.inside(loop := ir.Loop(expr.var(), None)):
         (going,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:first], *tiles])
         # Under vmap there is a condition for each row, and a row that has finished keeps its values.
         going = b.materialize(going)
@@ -196,4 +196,7 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
                 for new, old in zip(results, tiles, strict=True)
             ]
         _assign(b, carries, results)
+    refs = {operand.buffer for operand in operands if isinstance(operand, Ref)}
+    if going.shape and any(refs.intersection(ir.writes(statement)) for statement in ir.nested(loop.body)):
+        raise unsupported(b, "a vmap of a loop that writes to a ref, and whose length differs within the batch,")
     return tiles

@@ -42,7 +42,7 @@ def _in_place(x: Tile, batch: Index) -> ir.Matrix | None:
     """If the matrix is already in memory, with any strides."""
     _, point = new_axes(x.shape[1:])
     element = x.at((batch, *point))
-    if element.op != "load" or len(element.args) > len(element.data[1].terms):
+    if element.op != "load" or expr.mask_of(element):
         return None
     buffer, offset = element.data
     variables = [next(iter(index.terms), None) for index in point]
@@ -68,7 +68,7 @@ def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
     (_, m, k), n = left.shape, right.shape[2]
     if dtype.kind == "i" and min(m, n, k) > 1 and k <= _MAX_PARTS * depth:
         parts = [_part(b, left, right, start, min(depth, k - start)).astype(dtype) for start in range(0, k, depth)]
-        product = elementwise(lambda *xs: functools.reduce(functools.partial(expr.apply, "add"), xs), parts, dtype)
+        product = _sum(parts)
     else:
         product = _product(b, left.astype(dtype), right.astype(dtype))
     return product.reshape(result.shape).astype(result.dtype)
@@ -83,10 +83,12 @@ def _part(b: Builder, left: Tile, right: Tile, start: int, depth: int) -> Tile:
 
 def _product(b: Builder, left: Tile, right: Tile) -> Tile:
     (count, m, k), n, dtype = left.shape, right.shape[2], left.dtype
-    if min(m, n, k) <= 1 or (max(m, k) <= 8 and n < 16):  # too little is reused to pay for a call and a copy
+    is_shallow = 0 < k <= (16 if b.in_lanes else 8 if min(m, n) >= 16 else 0)
+    if is_shallow or min(m, n, k) <= 1 or (max(m, k) <= 8 and n < 16):  # too little to pay for a call and a copy
         left, right = (b.cheap(x) if reused > 1 else x for x, reused in [(left, n), (right, m)])
         sides = [left.broadcast((count, m, k, n), (0, 1, 2)), right.broadcast((count, m, k, n), (0, 2, 3))]
-        product = reduce(b, "add", elementwise(lambda x, y: expr.apply("mul", x, y), sides, dtype), [2])
+        terms = elementwise(lambda x, y: expr.apply("mul", x, y), sides, dtype)
+        product = _spelled_out(terms) if is_shallow else reduce(b, "add", terms, [2])
     else:
         stride = -(-n * dtype.itemsize // _PANEL_BYTES) * _PANEL_BYTES // dtype.itemsize
         buffer = Buffer("product", dtype, count * m * stride, fixed=True)
@@ -95,3 +97,15 @@ def _product(b: Builder, left: Tile, right: Tile) -> Tile:
             b.body.append(ir.Matmul((m, n, k), *operands, (buffer, batch * (m * stride), stride, 1)))
         product = Ref.dense(buffer, (count, m, stride)).view((count, m, n), lambda point: point).tile()
     return product
+
+
+def _spelled_out(terms: Tile) -> Tile:
+    """Their sum over axis 2 as one expression, which fuses with whatever uses it."""
+    count, m, k, n = terms.shape
+    term = lambda p: terms.remap((count, m, n), lambda point: (*point[:2], Index(p), point[2]))
+    return _sum(list(map(term, range(k))))
+
+
+def _sum(parts: Sequence[Tile]) -> Tile:
+    add = functools.partial(expr.apply, "add")
+    return elementwise(lambda *xs: functools.reduce(add, xs), parts, parts[0].dtype, len(parts))
