@@ -123,6 +123,7 @@ def cross_entropy(count, classes, rows):
 
 VARIATIONS = (
     like("gelu 1999x1001 by 1", rowwise("", jax.nn.gelu, (1999, 1001), 1)),
+    like("gelu 3000x777 by 1024", rowwise("", jax.nn.gelu, (3000, 777), 1024)),
     like("gelu x10", rowwise("", jax.nn.gelu, (20480, 1024))),
     like("exact gelu", rowwise("", lambda x: jax.nn.gelu(x, approximate=False), (2000, 1000))),
     like("softplus", rowwise("", jax.nn.softplus, (2000, 1000))),

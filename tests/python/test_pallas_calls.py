@@ -346,8 +346,8 @@ def test_accumulator_that_one_axis_resets(capsys):
 
     a = random(256, 256)
     text = source_of(capsys, program, a)
-    assert (tasks_in(text), ", true, [&]" in text) == (16, True)
-    for heading in ("The kernel kernel", "grid mapping", "tile IR", "matmul (64, 64, 64)", "JAXSPLICE_KERNEL"):
+    assert (tasks_in(text), ", true, [&]" in text) == (8, True)  # of two blocks each
+    for heading in ("The kernel kernel", "grid mapping", "tile IR", "matmul (64, 128, 64)", "JAXSPLICE_KERNEL"):
         assert heading in text
     close(program(compiled, a), a @ a, 1e-3)
 

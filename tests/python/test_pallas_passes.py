@@ -15,6 +15,7 @@ from pallas_support import as_kernel, assert_like
 from support import close, f32, fails, random
 
 import jaxsplice as js
+from jaxsplice._codegen.passes import cost
 
 COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40")) // 2
 interpreted = functools.partial(pl.pallas_call, interpret=True)
@@ -79,7 +80,9 @@ def random_kernel(call, seed):
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_random_kernel(seed):
+def test_random_kernel(seed, monkeypatch):
+    if seed % 2:  # use threads wherever that is allowed
+        monkeypatch.setattr(cost, "THREADED", 1)
     np.testing.assert_array_equal(random_kernel(js.pallas.pallas_call, seed), random_kernel(interpreted, seed))
 
 
@@ -140,6 +143,44 @@ def test_one_large_step_is_shared_out(shape):
     function = lambda a, b: [jax.nn.softmax(a @ b / 30), jnp.tanh(a)]
     for actual, expected in zip(as_kernel(function, a, b), function(a, b), strict=True):
         close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize(("rows", "block"), [(1100, 1024), (700, 1024), (2999, 1000), (900, 900)])
+@pytest.mark.parametrize("width", [70, 777])
+def test_large_blocks_are_shared_out_by_rows(capsys, rows, block, width):
+    def kernel(x_ref, _, o_ref, totals_ref):
+        e = jnp.exp(x_ref[...])
+        totals_ref[...] = e.sum(1, keepdims=True)
+        o_ref[...] += e / totals_ref[...]
+
+    x, specs = random(rows, width), [pl.BlockSpec((block, n), lambda i: (i, 0)) for n in (width, 1)]
+    options = {"grid": (pl.cdiv(rows, block),), "in_specs": specs[:1] * 2, "out_specs": specs, "debug": True}
+    y, totals = js.pallas.pallas_call(kernel, [x, f32(rows, 1)], input_output_aliases={1: 0}, **options)(x, x)
+    e = np.exp(np.float64(x))
+    close(totals, e.sum(1, keepdims=True), 1e-5)
+    close(y, x + e / e.sum(1, keepdims=True), 1e-5)
+    assert "context.parallel_for" in capsys.readouterr().out or width < 100
+
+
+def test_an_overhanging_block_keeps_every_bit():
+    bits, rows = np.arange(2**16, dtype="u2").reshape(256, 256), pl.BlockSpec((300, 256), lambda i: (i, 0))
+    kernel = lambda x_ref, o_ref: o_ref.set(x_ref[...].view(jnp.uint16))
+    for dtype in (jnp.float16, jnp.bfloat16):
+        call = js.pallas.pallas_call(kernel, bits, grid=(1,), in_specs=[rows], out_specs=rows)
+        np.testing.assert_array_equal(call(bits.view(dtype)), bits)
+
+
+def test_a_store_before_the_end_of_a_loop_is_kept():
+    def kernel(o_ref, scratch_ref):
+        def goes_on(n):
+            scratch_ref[...] = jnp.full(4, n)
+            return n < 3
+
+        lax.while_loop(goes_on, lambda n: scratch_ref.set(jnp.full(4, -1)) or n + 1, 0)
+        o_ref[...] = scratch_ref[...]
+
+    call = js.pallas.pallas_call(kernel, np.zeros(4, "i4"), scratch_shapes=[pltpu.VMEM((4,), jnp.int32)])
+    np.testing.assert_array_equal(call(), [3] * 4)
 
 
 def test_an_index_from_an_overhang_is_explained():

@@ -1,6 +1,7 @@
 """Writes the tile IR as C++. Each expression is computed in the outermost loop that it can be."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import ml_dtypes
@@ -22,6 +23,7 @@ C_TYPES = {
 }
 # A reduction keeps this many bytes of partial results: several vectors, so that no add waits for the last.
 _LANE_BYTES = 128
+_PRIVATE_BYTES = 65_536  # of a thread's stack
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
@@ -51,10 +53,15 @@ def _literal(x: Expr) -> str:
     return f"t::bit_cast<{name}>(uint{8 * x.dtype.itemsize}_t({int.from_bytes(x.data, 'little'):#x}u))"
 
 
-def _is_worth_threads(statement: ir.Map | ir.Reduce) -> bool:
-    if not statement.axes or not is_regular(statement) or cost.estimate([statement]) <= 4 * cost.THREADED:
-        return False
-    return isinstance(statement, ir.Reduce) or is_pointwise([statement])
+def _shared_axis(statement: ir.Statement) -> ir.Axis | None:
+    """Along which it can be spread over threads, if that pays."""
+    axis = None
+    if isinstance(statement, ir.Loop) and statement.count and statement.private is not None:
+        if sum(buffer.size * buffer.dtype.itemsize for buffer in statement.private) <= _PRIVATE_BYTES:
+            axis = statement.variable, Index.of(statement.count)
+    elif isinstance(statement, ir.Map | ir.Reduce) and statement.axes and is_regular(statement):
+        axis = statement.axes[0] if isinstance(statement, ir.Reduce) or is_pointwise([statement]) else None
+    return axis if axis and cost.estimate([statement]) > 4 * cost.THREADED else None
 
 
 def _reuses_short_rows(statement: ir.Statement) -> bool:
@@ -64,6 +71,13 @@ def _reuses_short_rows(statement: ir.Statement) -> bool:
     (row, rows), (column, columns) = statement.axes[-2:]
     is_reused = any(column in offset.terms and row not in offset.terms for _, offset in accesses(statement))
     return is_reused and columns.constant <= 32 and rows.constant * columns.constant >= 512
+
+
+def _mask_of_rows(statement: ir.Map) -> Expr | None:
+    """If all its stores have one mask, which is the same along a row."""
+    mask, *others = {store.mask for store in statement.stores}
+    is_steady = mask and statement.axes and is_regular(statement) and statement.axes[-1][0] not in mask.free()
+    return mask if is_steady and not others else None
 
 
 class Emitter:
@@ -123,18 +137,26 @@ class Emitter:
                 self.line(f"const {C_TYPES[x.dtype]} {self.names[x]} = {self._formula(x)};")
                 self._ready.add(x)
 
+    def _for(self, variable: Expr, count: str) -> str:
+        i, (low, high) = self.names[variable], ("low", "high") if variable in self._ranges else ("0", count)
+        return f"for (int64_t {i} = {low}; {i} < {high}; ++{i})"
+
     @contextlib.contextmanager
-    def _loops(self, axes: list[ir.Axis], roots: list[Expr], later: list[Expr | None], simd: bool) -> Iterator[None]:
+    def _loops(
+        self, axes: list[ir.Axis], roots: list[Expr], later: list[Expr | None], simd: bool, guard: Expr | None = None
+    ) -> Iterator[None]:
+        """The last one is skipped unless `guard` holds."""
         with contextlib.ExitStack() as stack:
             for k, (variable, extent) in enumerate(axes):
                 # A loop that may not run at all must not have its loads moved out of it.
                 needed = [*extent.terms] if any(size.bounds[0] <= 0 for _, size in axes[k:]) else roots
                 self.compute(needed, [*(v for v, _ in axes[k:]), *later])
+                if guard and k == len(axes) - 1:
+                    self.compute([guard])
+                    stack.enter_context(self.block(f"if ({self.name(guard)})"))
                 if simd and k == len(axes) - 1:
                     self.line("#pragma omp simd")
-                i = self.names[variable]
-                low, high = ("low", "high") if variable in self._ranges else ("0", self.index(extent))
-                stack.enter_context(self.block(f"for (int64_t {i} = {low}; {i} < {high}; ++{i})"))
+                stack.enter_context(self.block(self._for(variable, self.index(extent))))
             self.compute(roots, later)
             yield
 
@@ -148,30 +170,39 @@ class Emitter:
 
     @contextlib.contextmanager
     def _block_for(self, statement: ir.Statement) -> Iterator[None]:
-        head = tail = ""
-        if self._threads and isinstance(statement, ir.Map | ir.Reduce) and _is_worth_threads(statement):
-            variable, extent = statement.axes[0]
-            head, tail = f"context.parallel_for({extent.constant}, [&](int64_t low, int64_t high)", ");"
-            self._ranges = {variable}
-        elif _reuses_short_rows(statement):
-            # A function of its own has all the registers, and knows that its buffers do not overlap.
-            written = ir.writes(statement)
-            buffers = dict.fromkeys([*ir.reads(statement), *written])
-            pointers = ", ".join(self.pointer(buffer, buffer in written) for buffer in buffers)
-            head = f"[=]({pointers}) __attribute__((noinline))"
-            tail = f"({', '.join(self.names[buffer] for buffer in buffers)});"
-        with self.block(head, tail):
+        axis = _shared_axis(statement) if self._threads and not self._ranges else None
+        if axis:
+            self._ranges = {axis[0]}
+            head = f"context.parallel_for({axis[1].constant}, [&](int64_t low, int64_t high)"
+            with self.block(head, ");"), self._function(statement, getattr(statement, "private", [])):
+                yield
+            self._ranges = set()
+        else:
+            with self._function(statement, []) if _reuses_short_rows(statement) else self.block():
+                yield
+
+    @contextlib.contextmanager
+    def _function(self, statement: ir.Statement, private: list[Buffer]) -> Iterator[None]:
+        """One of its own has all the registers, and knows that its buffers do not overlap."""
+        written = [buffer for s in ir.nested([statement]) for buffer in ir.writes(s)]
+        read = [buffer for s in ir.nested([statement]) for buffer in ir.reads(s)]
+        buffers = [buffer for buffer in dict.fromkeys([*read, *written]) if buffer not in private]
+        pointers = ", ".join(self.pointer(buffer, buffer in written) for buffer in buffers)
+        arguments = ", ".join(self.names[buffer] for buffer in buffers)
+        with self.block(f"[=]({pointers}) __attribute__((noinline))", f"({arguments});"):
+            for buffer in private:
+                self.line(f"alignas(64) {stored_type(buffer.dtype)} {self.names[buffer]}[{buffer.size}];")
             yield
-        self._ranges = set()
 
     def _statement(self, statement: ir.Statement, roots: list[Expr]) -> None:
         if isinstance(statement, ir.Map):
             # In an ordered map, a load may depend on the store before it, and so must stay in the loop.
             movable, atomics = [] if statement.ordered else roots, [s.atomic for s in statement.stores]
-            with self._loops(statement.axes, movable, atomics, not statement.ordered):
+            guard = _mask_of_rows(statement)
+            with self._loops(statement.axes, movable, atomics, not statement.ordered, guard):
                 self.compute(roots, atomics)
                 for store in statement.stores:
-                    self._store(store)
+                    self._store(dataclasses.replace(store, mask=None) if guard else store)
             return
         if isinstance(statement, ir.Reduce):
             return self._reduce(statement, roots)
@@ -193,10 +224,9 @@ class Emitter:
             case ir.If(condition, body):
                 self._nested(f"if ({self.name(condition)})", body)
             case ir.Loop(variable, count, body):
-                i = self.names[variable]
                 # C++ lets a compiler assume that a loop without effects ends.
                 endless = 'for (;; ({ __asm__ volatile(""); }))'
-                self._nested(f"for (int64_t {i} = 0; {i} < {self.name(count)}; ++{i})" if count else endless, body)
+                self._nested(self._for(variable, self.name(count)) if count else endless, body)
 
     def _nested(self, head: str, body: list[ir.Statement]) -> None:
         with self.block(head):

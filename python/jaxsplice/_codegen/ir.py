@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -71,6 +72,7 @@ class Loop:
     variable: Expr
     count: Expr | None
     body: list[Statement] = field(default_factory=list)
+    private: list[Buffer] | None = None  # if set, trips can run at once, each with a copy of these
 
 
 @dataclass
@@ -136,3 +138,16 @@ def in_loops(axes: list[tuple[Expr, Expr]], body: list[Statement]) -> list[State
     for variable, count in reversed(axes):
         body = [Loop(variable, count, body)]
     return body
+
+
+def first_use(buffer: Buffer, body: list[Statement]) -> Statement | None:
+    uses = lambda statement: any(buffer in (*reads(s), *writes(s)) for s in nested([statement]))
+    return next(filter(uses, body), None)
+
+
+def overwrites(buffer: Buffer, statement: Statement | None) -> bool:
+    """Whether it replaces every element, and reads none."""
+    if not isinstance(statement, Map) or statement.ordered or buffer in reads(statement):
+        return False
+    count = math.prod(extent.bounds[0] for _, extent in statement.axes)
+    return count == buffer.size and any(store.buffer is buffer and store.mask is None for store in statement.stores)

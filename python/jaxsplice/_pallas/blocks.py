@@ -13,7 +13,7 @@ from .._codegen.builder import Builder
 from .._codegen.expr import Buffer, Expr, Index, apply
 from .._codegen.lower import lower_jaxpr, unsupported
 from .._codegen.rules.indexing import all_of
-from .._codegen.tile import Point, Ref, uniform
+from .._codegen.tile import Point, Ref, Tile, uniform
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Block:
         self.starts: list[Index] = []
         self.sizes: list[int] = []
         self._kept: list[int] = []
-        self.private, self.may_overhang = private, False
+        self.private, self._overhangs = private, list[bool]()
         for axis, (dim, extent) in enumerate(zip(mapping.block_shape, array.shape, strict=True)):
             kind, size = type(dim).__name__, getattr(dim, "block_size", 1)
             if kind not in ("Blocked", "Squeezed", "Element"):
@@ -60,8 +60,9 @@ class Block:
             self.sizes.append(size)
             fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
             fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
-            self.may_overhang |= not fits or (extent == 0 and size > 0)
+            self._overhangs.append(not fits or (extent == 0 and size > 0))
             self._kept += [axis] * (kind != "Squeezed")
+        self.may_overhang = any(self._overhangs)
 
     @property
     def buffer(self) -> Buffer:
@@ -96,14 +97,14 @@ class Block:
     @contextlib.contextmanager
     def opened(self, whole: bool, written: bool) -> Iterator[Ref]:
         """The kernel's ref, for the steps at which the block is known to be `whole`, or for any step."""
-        ref = Ref(tuple(self.sizes), self._array.buffer, self._locate)
-        copies = self.private or (self.may_overhang and not whole)
-        if copies:
-            ref = self._b.temporary(self.sizes, ref.dtype)
-            self._fill(ref)
-        yield ref.view(self.shape, self._unsqueezed)
-        if copies and written:
-            self._move(ref, outwards=True)
+        if not self.private and (whole or not self.may_overhang):
+            yield self.in_place
+            return
+        copy = self._b.temporary(self.sizes, self.buffer.dtype)
+        self._fill(copy)
+        yield copy.view(self.shape, self._unsqueezed)
+        if written:
+            self._move(copy, outwards=True)
 
     def _locate(self, point: Point) -> Index:
         array = self._array
@@ -121,7 +122,19 @@ class Block:
         ends = [(extent - self.starts[k]).clamp(0, self.sizes[k]) for k, extent in enumerate(self._array.extents)]
         return firsts, [end - first for first, end in zip(firsts, ends, strict=True)]
 
+    @property
+    def _has_whole_rows(self) -> bool:
+        """Its copies can then cover all of it, and so fuse with the kernel's own statements."""
+        return self.may_overhang and not self._overhangs[-1] and not self._array.rows and self.buffer.size > 0
+
+    def _is_inside(self, point: Point) -> Expr:
+        places = zip(self.starts, point, self._array.extents, self._overhangs, strict=True)
+        return all_of([_is_below(start + i, extent) for start, i, extent, overhangs in places if overhangs])
+
     def _move(self, copy: Ref, outwards: bool) -> None:
+        if outwards and self._has_whole_rows:
+            target = Ref(copy.shape, self.buffer, self._locate)
+            return self._b.store([(target, copy.tile())], Tile(copy.shape, expr.BOOL, self._is_inside))
         firsts, counts = self._overlap()
 
         def stores(point: Point) -> list[ir.Store]:
@@ -134,6 +147,20 @@ class Block:
     def _fill(self, copy: Ref) -> None:
         # The interpreter's filler, so that a kernel that fails to mask it off shows that here too.
         filler = np.iinfo(copy.dtype).min if copy.dtype.kind in "iu" else 0 if copy.dtype == expr.BOOL else np.nan
+
+        def element(point: Point) -> Expr:
+            self._locate(point)
+            places = zip(self.starts, point, self._array.shape, self._overhangs, strict=True)
+            nearest = [
+                (start + i).clamp(0, size - 1) if overhangs else start + i for start, i, size, overhangs in places
+            ]
+            sides = expr.load(self.buffer, expr.flatten(nearest, self._array.shape)), expr.const(filler, copy.dtype)
+            raw = np.dtype(np.uint16) if expr.is_half(copy.dtype) else copy.dtype  # so that no bit changes
+            chosen = apply("select", self._is_inside(point), *(expr.bit_cast(side, raw) for side in sides))
+            return expr.bit_cast(chosen, copy.dtype)
+
+        if self._has_whole_rows:
+            return self._b.store([(copy, Tile(copy.shape, copy.dtype, element, frozenset([self.buffer])))])
         with self._b.inside(ir.If(apply("bit_not", self.is_whole()))):
             self._b.store([(copy, uniform(expr.const(filler, copy.dtype), copy.shape))])
         self._move(copy, outwards=False)

@@ -1,6 +1,5 @@
 """Proves that the steps along an axis of the grid can run in any order."""
 
-import math
 from collections.abc import Sequence
 
 from .._codegen import ir
@@ -29,25 +28,21 @@ def axes_without_carry(scratch: Buffer, step: list[ir.Statement], axes: Sequence
 
     All, if each step overwrites it first. If a step does so whenever one axis is at zero, those before that.
     """
-    first = _first_use(scratch, step)
-    if first is None or _overwrites(scratch, first):
-        return len(axes)
-    if isinstance(first, ir.If) and first.condition.op == "eq" and first.condition.args[0].dtype.kind in "iu":
-        left, right = map(Index.of, first.condition.args)
-        inner = _first_use(scratch, first.body)
-        for k, axis in enumerate(axes):
-            if left - right in (Index(0, {axis: 1}), Index(0, {axis: -1})) and inner and _overwrites(scratch, inner):
-                return k
-    return 0
+    free = 0
+    for statement in step:
+        if ir.overwrites(scratch, statement):
+            return len(axes)
+        if isinstance(statement, ir.If) and ir.overwrites(scratch, ir.first_use(scratch, statement.body)):
+            if scratch in ir.reads(statement):
+                return free
+            free = max([free, *(k for k, axis in enumerate(axes) if _is_zero_test(statement.condition, axis))])
+        elif any(scratch in ir.reads(part) for part in ir.nested([statement])):
+            return free
+    return len(axes)
 
 
-def _first_use(buffer: Buffer, body: list[ir.Statement]) -> ir.Statement | None:
-    uses = lambda statement: any(buffer in (*ir.reads(s), *ir.writes(s)) for s in ir.nested([statement]))
-    return next(filter(uses, body), None)
-
-
-def _overwrites(buffer: Buffer, statement: ir.Statement) -> bool:
-    if not isinstance(statement, ir.Map) or statement.ordered or buffer in ir.reads(statement):
+def _is_zero_test(condition: Expr, axis: Expr) -> bool:
+    if condition.op != "eq" or condition.args[0].dtype.kind not in "iu":
         return False
-    count = math.prod(extent.bounds[0] for _, extent in statement.axes)
-    return count == buffer.size and any(store.buffer is buffer and store.mask is None for store in statement.stores)
+    left, right = map(Index.of, condition.args)
+    return left - right in (Index(0, {axis: 1}), Index(0, {axis: -1}))

@@ -12,7 +12,7 @@ def remove_dead_code(body: list[ir.Statement], outputs: Collection[Buffer]) -> N
         needed = {*outputs, *(buffer for statement in statements for buffer in ir.reads(statement))}
         variables = {v for statement in statements for x in ir.expressions(statement) for v in x.free()}
         for block in ir.blocks(body):
-            block[:] = [statement for statement in block if _is_needed(statement, needed, variables)]
+            block[:] = _without_overwritten([s for s in block if _is_needed(s, needed, variables)])
         if sum(1 for _ in ir.nested(body)) == len(statements):
             return
 
@@ -26,3 +26,18 @@ def _is_needed(statement: ir.Statement, buffers: set[Buffer], variables: Collect
         case ir.Loop() | ir.If():
             return bool(statement.body)
     return True
+
+
+def _without_overwritten(block: list[ir.Statement]) -> list[ir.Statement]:
+    kept, doomed = list[ir.Statement](), set[Buffer]()
+    for statement in reversed(block):
+        parts = list(ir.nested([statement]))
+        written = {buffer for part in parts for buffer in ir.writes(part)}
+        if written <= doomed and all(isinstance(part, ir.Map | ir.If) for part in parts):
+            continue
+        kept.append(statement)
+        if isinstance(statement, ir.Break):
+            doomed.clear()
+        doomed -= {buffer for part in parts for buffer in ir.reads(part)}
+        doomed |= {buffer for buffer in written if ir.overwrites(buffer, statement)}
+    return kept[::-1]

@@ -1,6 +1,7 @@
 """Runs a series of statements a few rows at a time, so that what passes between them stays in the L1 cache."""
 
 import collections
+import functools
 import math
 from collections.abc import Collection
 
@@ -9,6 +10,7 @@ from ..expr import Buffer, Expr, Index
 from ..rewrite import Access, Rewriter, accesses, is_regular
 
 _GROUP_BYTES = 12_288  # of all that the series touches for one group of rows
+_FEW_ROWS = 16
 Rowwise = ir.Map | ir.Reduce
 
 
@@ -66,8 +68,9 @@ class _Series:
         shrunk = {}
         for buffer in self._written:
             stride, low, base = _row_layout(self._accesses[buffer]) or (0, 0, Index())
-            if buffer.fixed and users[buffer] == counts[buffer] and stride > 0 and low >= 0 and not base.terms:
-                shrunk[buffer] = Buffer(buffer.name, buffer.dtype, low + size * stride, fixed=True), size * stride
+            is_fresh = buffer.fixed or ir.overwrites(buffer, ir.first_use(buffer, list(self._statements)))
+            if is_fresh and users[buffer] == counts[buffer] and stride > 0 and low >= 0 and not base.terms:
+                shrunk[buffer] = Buffer(buffer.name, buffer.dtype, low + size * stride, buffer.fixed), size * stride
 
         def move(buffer: Buffer, offset: Index) -> Access:
             return (
@@ -77,11 +80,28 @@ class _Series:
             )
 
         loop = ir.Loop(group, expr.const(rows // size, expr.INT64))
+        # Other temporaries that live only in the loop may share their memory with each other.
+        if all(buffer in shrunk or users[buffer] > counts[buffer] for buffer in self._written):
+            in_order = dict.fromkeys(buffer for s in self._statements for buffer in ir.writes(s))
+            loop.private = [shrunk[buffer][0] for buffer in in_order if buffer in shrunk]
         for statement in self._statements:
             within = expr.var(bounds=(0, size - 1))
             rewriter = Rewriter({statement.axes[0][0]: Index(0, {group: size}) + Index.of(within)}, move)
             loop.body.append(rewriter.statement(statement, [(within, Index(size))] * (size > 1) + statement.axes[1:]))
+        if size <= _FEW_ROWS and (wanted := self._is_wanted(Index(0, {group: size}), size, shrunk)):
+            loop.body = [ir.If(wanted, loop.body)]
         return [loop]
+
+    def _is_wanted(self, first: Index, size: int, unseen: Collection[Buffer]) -> Expr | None:
+        """Whether any of these rows is stored, if masks that depend only on the row tell that."""
+        masks = []
+        for statement in self._statements:
+            row, *others = (variable for variable, _ in (*statement.axes, *getattr(statement, "inner", ())))
+            for mask in (store.mask for store in ir.stores(statement) if store.buffer not in unseen):
+                if not mask or mask.free().intersection(others) or any(x.op == "load" for x in expr.walk([mask])):
+                    return None
+                masks += [Rewriter({row: first + k}).expr(mask) for k in range(size)]
+        return functools.reduce(functools.partial(expr.apply, "bit_or"), masks) if masks else None
 
 
 def _row_layout(uses: list[tuple[Expr, set[Expr], Index]]) -> tuple[int, int, Index] | None:
