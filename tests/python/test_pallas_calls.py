@@ -324,7 +324,7 @@ def tasks_in(text):
 
 
 @pytest.mark.parametrize(
-    ("program", "tasks"), [(ragged, 4), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
+    ("program", "tasks"), [(ragged, 8), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
 )
 def test_only_independent_axes_become_tasks(capsys, program, tasks):
     assert tasks_in(source_of(capsys, program, random(12, 12))) == tasks

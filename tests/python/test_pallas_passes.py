@@ -162,12 +162,71 @@ def test_large_blocks_are_shared_out_by_rows(capsys, rows, block, width):
     assert "context.parallel_for" in capsys.readouterr().out or width < 100
 
 
-def test_an_overhanging_block_keeps_every_bit():
-    bits, rows = np.arange(2**16, dtype="u2").reshape(256, 256), pl.BlockSpec((300, 256), lambda i: (i, 0))
-    kernel = lambda x_ref, o_ref: o_ref.set(x_ref[...].view(jnp.uint16))
-    for dtype in (jnp.float16, jnp.bfloat16):
-        call = js.pallas.pallas_call(kernel, bits, grid=(1,), in_specs=[rows], out_specs=rows)
-        np.testing.assert_array_equal(call(bits.view(dtype)), bits)
+EDGES = {
+    "elements": (True, lambda x, w: x * x + lax.broadcasted_iota(x.dtype, x.shape, 1) + w[0]),
+    "a loop": (True, lambda x, w: lax.fori_loop(0, 9, lambda t, y: y * x + t, x)),
+    "a product": (True, lambda x, w: x + w @ w),
+    "a sum": (False, lambda x, w: x + x.sum(1, keepdims=True)),
+    "a reversal": (False, lambda x, w: x[::-1]),
+    "a shift": (False, lambda x, w: jnp.roll(x, -1, 1)),
+    "a transpose": (False, lambda x, w: x + x.T),
+    "a reshape": (False, lambda x, w: x.reshape(4, 16)[::-1].reshape(8, 8)),
+    "one element": (False, lambda x, w: x + x[7, 7]),
+    "the depth of a product": (False, lambda x, w: x @ w),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_an_overhang_is_left_out_only_if_it_cannot_matter(capsys, name):
+    (left_out, function), rng = EDGES[name], np.random.default_rng(0)
+    x, w, tile = rng.integers(9, size=(17, 21), dtype="i4"), rng.integers(9, size=(8, 8), dtype="i4"), (8, 8)
+    spec, kernel = pl.BlockSpec(tile, lambda i, j: (i, j)), lambda x, w, o: o.set(function(x[...], w[...]))
+    options = {"grid": (3, 3), "in_specs": [spec, pl.BlockSpec()], "out_specs": spec}
+    actual = js.pallas.pallas_call(kernel, x, debug=True, **options)(x, w)
+    assert (str(-(2**31)) not in capsys.readouterr().out) == left_out  # the filler
+    np.testing.assert_array_equal(actual, interpreted(kernel, x, **options)(x, w))
+
+
+def ragged_product(call, seed):
+    """Each operand's overhang may or may not reach the result."""
+    rng = np.random.default_rng([12, seed])
+    pick = lambda items: items[rng.integers(len(items))]
+    rows, columns, depth = pick([2, 5, 16, 40]), pick([3, 16, 70]), pick([2, 9, 20])
+    m, n = (int(rng.integers(1, 3 * size)) for size in (rows, columns))
+    a, b = (rng.integers(-4, 5, shape, "i4") for shape in [(m, 2 * depth), (n, 2 * depth)])
+    turned, steps = pick([False, True]), [pick(list(EDGE_STEPS)) for _ in range(2)]
+
+    def kernel(a_ref, b_ref, o_ref, total_ref):
+        pl.when(pl.program_id(2) == 0)(lambda: total_ref.set(jnp.ones_like(total_ref)))
+        total_ref[...] += a_ref[...] @ (b_ref[...].T if turned else b_ref[...])
+        o_ref[...] = functools.reduce(lambda x, step: step(x), steps, total_ref[...])
+
+    right = pl.BlockSpec((depth, columns), lambda i, j, p: (p, j))
+    return call(
+        kernel,
+        jax.ShapeDtypeStruct((m, n), np.int32),
+        grid=(pl.cdiv(m, rows), pl.cdiv(n, columns), 2),
+        in_specs=[
+            pl.BlockSpec((rows, depth), lambda i, j, p: (i, p)),
+            pl.BlockSpec((columns, depth), lambda i, j, p: (j, p)) if turned else right,
+        ],
+        out_specs=pl.BlockSpec((rows, columns), lambda i, j, p: (i, j)),
+        scratch_shapes=[pltpu.VMEM((rows, columns), np.int32)],
+    )(a, b if turned else b.T)
+
+
+EDGE_STEPS = (
+    *[lambda x: x * 3 + lax.broadcasted_iota(x.dtype, x.shape, 0)] * 3,
+    *[lambda x: lax.scan(lambda h, _: (h * x + 1, None), x, length=9)[0]] * 3,
+    lambda x: x - x.max(1, keepdims=True),
+    lambda x: jnp.cumsum(x, 0),
+    lambda x: x.at[:2].add(x[:2]),
+)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_random_ragged_product(seed):
+    np.testing.assert_array_equal(ragged_product(js.pallas.pallas_call, seed), ragged_product(interpreted, seed))
 
 
 def test_a_store_before_the_end_of_a_loop_is_kept():

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,13 @@ def new_axes(shape: Sequence[int | Index]) -> tuple[list[ir.Axis], Point]:
     return axes, tuple(map(Index.of, variables))
 
 
+class Visit(NamedTuple):
+    owner: object
+    buffer: Buffer
+    point: Point
+    offset: Index
+
+
 class Builder:
     def __init__(self) -> None:
         self.body: list[ir.Statement] = []
@@ -29,10 +36,21 @@ class Builder:
         self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
         self.index_hint = ""  # ends the message about an index that is out of bounds
         self.in_lanes = False  # whether each element will become a vector
+        self.visits: list[Visit] | None = None  # if set, collects the elements of watched refs that are used
         self.location = ""  # of the user's line that is being lowered
 
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
-        return Ref.dense(Buffer("tmp", dtype, math.prod(shape), fixed), shape)
+        buffer = Buffer("tmp", dtype, math.prod(shape), fixed)
+        return self.watched(buffer, Ref.dense(buffer, shape))
+
+    def watched(self, owner: object, ref: Ref) -> Ref:
+        def locate(point: Point) -> Index:
+            offset = ref.locate(point)
+            if self.visits is not None:
+                self.visits.append(Visit(owner, ref.buffer, point, offset))
+            return offset
+
+        return Ref(ref.shape, ref.buffer, locate)
 
     def constant(self, value: np.ndarray) -> Tile:
         if value.size <= 1 or value.tobytes() == value.flat[0].tobytes() * value.size:

@@ -1,7 +1,6 @@
 """Writes the tile IR as C++. Each expression is computed in the outermost loop that it can be."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import ml_dtypes
@@ -73,13 +72,6 @@ def _reuses_short_rows(statement: ir.Statement) -> bool:
     return is_reused and columns.constant <= 32 and rows.constant * columns.constant >= 512
 
 
-def _mask_of_rows(statement: ir.Map) -> Expr | None:
-    """If all its stores have one mask, which is the same along a row."""
-    mask, *others = {store.mask for store in statement.stores}
-    is_steady = mask and statement.axes and is_regular(statement) and statement.axes[-1][0] not in mask.free()
-    return mask if is_steady and not others else None
-
-
 class Emitter:
     """With `threads`, a large statement is spread over them, through the variable `context`."""
 
@@ -142,18 +134,12 @@ class Emitter:
         return f"for (int64_t {i} = {low}; {i} < {high}; ++{i})"
 
     @contextlib.contextmanager
-    def _loops(
-        self, axes: list[ir.Axis], roots: list[Expr], later: list[Expr | None], simd: bool, guard: Expr | None = None
-    ) -> Iterator[None]:
-        """The last one is skipped unless `guard` holds."""
+    def _loops(self, axes: list[ir.Axis], roots: list[Expr], later: list[Expr | None], simd: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for k, (variable, extent) in enumerate(axes):
                 # A loop that may not run at all must not have its loads moved out of it.
                 needed = [*extent.terms] if any(size.bounds[0] <= 0 for _, size in axes[k:]) else roots
                 self.compute(needed, [*(v for v, _ in axes[k:]), *later])
-                if guard and k == len(axes) - 1:
-                    self.compute([guard])
-                    stack.enter_context(self.block(f"if ({self.name(guard)})"))
                 if simd and k == len(axes) - 1:
                     self.line("#pragma omp simd")
                 stack.enter_context(self.block(self._for(variable, self.index(extent))))
@@ -198,11 +184,10 @@ class Emitter:
         if isinstance(statement, ir.Map):
             # In an ordered map, a load may depend on the store before it, and so must stay in the loop.
             movable, atomics = [] if statement.ordered else roots, [s.atomic for s in statement.stores]
-            guard = _mask_of_rows(statement)
-            with self._loops(statement.axes, movable, atomics, not statement.ordered, guard):
+            with self._loops(statement.axes, movable, atomics, not statement.ordered):
                 self.compute(roots, atomics)
                 for store in statement.stores:
-                    self._store(dataclasses.replace(store, mask=None) if guard else store)
+                    self._store(store)
             return
         if isinstance(statement, ir.Reduce):
             return self._reduce(statement, roots)

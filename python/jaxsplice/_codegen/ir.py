@@ -51,6 +51,7 @@ class Matmul:
     a: Matrix
     b: Matrix
     c: Matrix
+    variables: tuple[Expr, ...]  # that stand for the places along m, n and k
 
 
 @dataclass
@@ -94,6 +95,13 @@ def stores(statement: Statement) -> list[Store]:
     return (
         statement.stores if isinstance(statement, Map) else [statement.store] if isinstance(statement, Reduce) else []
     )
+
+
+def axes_of(statement: Statement) -> list[Axis]:
+    """All that the statement itself runs over."""
+    if isinstance(statement, Matmul):
+        return list(zip(statement.variables, map(Index, statement.sizes), strict=True))
+    return [*getattr(statement, "axes", ()), *getattr(statement, "inner", ())]
 
 
 def expressions(statement: Statement) -> list[Expr]:

@@ -55,7 +55,7 @@ class Rewriter:
     def statement(self, statement: ir.Map | ir.Reduce, axes: list[ir.Axis]) -> ir.Map | ir.Reduce:
         if isinstance(statement, ir.Reduce):
             return dataclasses.replace(statement, axes=axes, store=self.store(statement.store))
-        return ir.Map(axes, list(map(self.store, statement.stores)))
+        return ir.Map(axes, list(map(self.store, statement.stores)), statement.ordered)
 
 
 def accesses(statement: ir.Statement) -> Iterator[Access]:

@@ -13,7 +13,7 @@ from .._codegen.builder import Builder
 from .._codegen.expr import Buffer, Expr, Index, apply
 from .._codegen.lower import lower_jaxpr, unsupported
 from .._codegen.rules.indexing import all_of
-from .._codegen.tile import Point, Ref, Tile, uniform
+from .._codegen.tile import Point, Ref, uniform
 
 
 @dataclass
@@ -44,7 +44,8 @@ class Block:
         self.starts: list[Index] = []
         self.sizes: list[int] = []
         self._kept: list[int] = []
-        self.private, self._overhangs = private, list[bool]()
+        self.private = private
+        self.ragged: list[int] = []  # the dimensions in which it may overhang
         for axis, (dim, extent) in enumerate(zip(mapping.block_shape, array.shape, strict=True)):
             kind, size = type(dim).__name__, getattr(dim, "block_size", 1)
             if kind not in ("Blocked", "Squeezed", "Element"):
@@ -60,9 +61,17 @@ class Block:
             self.sizes.append(size)
             fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
             fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
-            self._overhangs.append(not fits or (extent == 0 and size > 0))
+            self.ragged += [axis] * (not fits or (extent == 0 and size > 0))
             self._kept += [axis] * (kind != "Squeezed")
-        self.may_overhang = any(self._overhangs)
+
+    @property
+    def may_overhang(self) -> bool:
+        return bool(self.ragged)
+
+    @property
+    def extents(self) -> tuple[Any, ...]:
+        """Of the array."""
+        return self._array.shape
 
     @property
     def buffer(self) -> Buffer:
@@ -76,7 +85,9 @@ class Block:
     @property
     def in_place(self) -> Ref:
         """The kernel's ref, for a block that is whole and not private."""
-        return Ref(tuple(self.sizes), self.buffer, self._locate).view(self.shape, self._unsqueezed)
+        return self._b.watched(self, Ref(tuple(self.sizes), self.buffer, self._locate)).view(
+            self.shape, self._unsqueezed
+        )
 
     def _unsqueezed(self, point: Point) -> list[Index]:
         return [point[self._kept.index(k)] if k in self._kept else Index() for k in range(len(self.sizes))]
@@ -122,19 +133,7 @@ class Block:
         ends = [(extent - self.starts[k]).clamp(0, self.sizes[k]) for k, extent in enumerate(self._array.extents)]
         return firsts, [end - first for first, end in zip(firsts, ends, strict=True)]
 
-    @property
-    def _has_whole_rows(self) -> bool:
-        """Its copies can then cover all of it, and so fuse with the kernel's own statements."""
-        return self.may_overhang and not self._overhangs[-1] and not self._array.rows and self.buffer.size > 0
-
-    def _is_inside(self, point: Point) -> Expr:
-        places = zip(self.starts, point, self._array.extents, self._overhangs, strict=True)
-        return all_of([_is_below(start + i, extent) for start, i, extent, overhangs in places if overhangs])
-
     def _move(self, copy: Ref, outwards: bool) -> None:
-        if outwards and self._has_whole_rows:
-            target = Ref(copy.shape, self.buffer, self._locate)
-            return self._b.store([(target, copy.tile())], Tile(copy.shape, expr.BOOL, self._is_inside))
         firsts, counts = self._overlap()
 
         def stores(point: Point) -> list[ir.Store]:
@@ -147,20 +146,6 @@ class Block:
     def _fill(self, copy: Ref) -> None:
         # The interpreter's filler, so that a kernel that fails to mask it off shows that here too.
         filler = np.iinfo(copy.dtype).min if copy.dtype.kind in "iu" else 0 if copy.dtype == expr.BOOL else np.nan
-
-        def element(point: Point) -> Expr:
-            self._locate(point)
-            places = zip(self.starts, point, self._array.shape, self._overhangs, strict=True)
-            nearest = [
-                (start + i).clamp(0, size - 1) if overhangs else start + i for start, i, size, overhangs in places
-            ]
-            sides = expr.load(self.buffer, expr.flatten(nearest, self._array.shape)), expr.const(filler, copy.dtype)
-            raw = np.dtype(np.uint16) if expr.is_half(copy.dtype) else copy.dtype  # so that no bit changes
-            chosen = apply("select", self._is_inside(point), *(expr.bit_cast(side, raw) for side in sides))
-            return expr.bit_cast(chosen, copy.dtype)
-
-        if self._has_whole_rows:
-            return self._b.store([(copy, Tile(copy.shape, copy.dtype, element, frozenset([self.buffer])))])
         with self._b.inside(ir.If(apply("bit_not", self.is_whole()))):
             self._b.store([(copy, uniform(expr.const(filler, copy.dtype), copy.shape))])
         self._move(copy, outwards=False)

@@ -35,8 +35,9 @@ def choose_factors(output: Block, axes: Sequence[Expr], counts: Sequence[int | N
             continue
         wanted = _LANES if dim == len(sizes) - 1 else _ROWS if has_product and dim == len(sizes) - 2 else 0
         most = min(max(wanted // sizes[dim], _ELEMENTS // math.prod(sizes)), tasks // MIN_TASKS, counts[k] or 1)
-        # One that divides the grid leaves no steps over, and so needs no second version of the kernel.
-        factors[k] = next((f for f in range(most, most // 2, -1) if (counts[k] or 1) % f == 0), max(most, 1))
+        # The steps that are left over, and one that overhangs, run singly and so are slow.
+        whole = (counts[k] or 1) - (dim in output.ragged)
+        factors[k] = min(range(most, most // 2, -1), key=whole.__mod__, default=1)
         sizes[dim] *= factors[k]
         tasks //= factors[k]
     return factors

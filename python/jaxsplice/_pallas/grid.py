@@ -1,6 +1,7 @@
 """Lowers a pallas_call to the tile IR: the arrays, one step of the grid, and the loops around it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from .._codegen.rules.indexing import all_of
 from .._codegen.rules.refs import allocate
 from .._codegen.source import Tasks
 from .._codegen.tile import Ref, uniform
-from . import joining
+from . import edges, joining
 from .arrays import Arrays
 from .blocks import Block
 from .groups import Joined, Parts
@@ -61,6 +62,7 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     threaded = any(parallel) and cost.estimate(grid.versions[0]) * steps > cost.THREADED
     in_order = [(axis, size) for axis, size, free in zip(grid.axes, arrays.grid, parallel, strict=True) if not free]
     variables, sizes, scratch = grid.axes, arrays.grid, [ref.buffer for ref in grid.scratch]
+    grid.trim_edges(proven)
     passes.optimise(grid.step, grid.outputs)
     body = ir.in_loops(in_order, grid.step)
     if joined := grid.joined([known and free for known, free in zip(proven, parallel, strict=True)], in_order):
@@ -128,7 +130,7 @@ class _Grid:
             yield k, Block(self.b, item, spec, indices, private)
 
     def _versions(self) -> Iterator[list[ir.Statement]]:
-        """Only the steps at a ragged edge pay for copies, at the price of a second version of the kernel."""
+        """One for whole blocks, and one that works on copies for the steps at a ragged edge."""
         is_whole = all_of([block.is_whole() for block in self.blocks.values()])
         for whole, condition in [(True, is_whole), (False, apply("bit_not", is_whole))]:
             if is_whole.op != "const" or bool(is_whole.value) == whole:
@@ -147,14 +149,25 @@ class _Grid:
         provable = all(item.buffer.fixed for item in self.arrays.prefetched)  # their accesses are not recorded
         return [provable and k < free and is_independent(axis, self._changed) for k, axis in enumerate(self.axes)]
 
-    def joined(self, independent: list[bool], in_order: list[tuple[Expr, Expr]]) -> Joined | None:
+    @property
+    def _parts(self) -> Parts | None:
+        """If the blocks are simple enough for other versions of the kernel."""
         blocks = list(self.blocks.values())
         if not self.arrays.outputs or not self._maps_are_plain or any(block.private for block in blocks):
             return None
+        return Parts(self.b, self._jaxpr, self._mapping, self.axes, self._scalars, blocks, self.scratch, self.outputs)
+
+    def trim_edges(self, proven: list[bool]) -> None:
+        if self._parts and not self.log:
+            versions = edges.trimmed_edges(self._parts, list(itertools.compress(self.axes, proven)))
+            self.versions[-1][:] = versions or self.versions[-1]
+
+    def joined(self, independent: list[bool], in_order: list[tuple[Expr, Expr]]) -> Joined | None:
+        if not (parts := self._parts):
+            return None
         pairs = zip(self.arrays.grid, independent, strict=True)
         counts = [int(size.value) if free and size.op == "const" else None for size, free in pairs]
-        largest = max(blocks[-len(self.arrays.outputs) :], key=lambda block: math.prod(block.sizes))
-        parts = Parts(self.b, self._jaxpr, self._mapping, self.axes, self._scalars, blocks, self.scratch, self.outputs)
+        largest = max(parts.blocks[-len(self.arrays.outputs) :], key=lambda block: math.prod(block.sizes))
         return joining.join(parts, largest, counts, in_order, self.versions[0])
 
 

@@ -39,22 +39,18 @@ def _total(body: list[ir.Statement], each: Callable[[ir.Statement], int], chance
     return sum(map(of, body))
 
 
-def _axes(statement: ir.Statement) -> list[ir.Axis]:
-    return [*getattr(statement, "axes", ()), *getattr(statement, "inner", ())]
-
-
 def _elements(statement: ir.Statement) -> int:
     if isinstance(statement, ir.Matmul):
         return math.prod(statement.sizes)
     each = sum(1 for _ in expr.walk(ir.expressions(statement)))
-    return each * math.prod(extent.bounds[1] for _, extent in _axes(statement))
+    return each * math.prod(extent.bounds[1] for _, extent in ir.axes_of(statement))
 
 
 def _vectors(statement: ir.Statement) -> int:
     if isinstance(statement, ir.Matmul):
         m, n, k = statement.sizes
         return 400 + (3 * m + 4) * k * 2 * math.ceil(n / (2 * _LANES))
-    *outer, (lane, extent) = _axes(statement) or [(expr.var(), Index(1))]
+    *outer, (lane, extent) = ir.axes_of(statement) or [(expr.var(), Index(1))]
     length, nodes = extent.bounds[1], list(expr.walk(ir.expressions(statement)))
     nodes = [x for x in nodes if x.op not in ("const", "var", "index") and (length == 1 or lane in x.variables)]
     accesses = [(x.data[1], expr.mask_of(x)) for x in nodes if x.op == "load"]

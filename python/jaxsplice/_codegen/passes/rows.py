@@ -1,7 +1,6 @@
 """Runs a series of statements a few rows at a time, so that what passes between them stays in the L1 cache."""
 
 import collections
-import functools
 import math
 from collections.abc import Collection
 
@@ -10,7 +9,6 @@ from ..expr import Buffer, Expr, Index
 from ..rewrite import Access, Rewriter, accesses, is_regular
 
 _GROUP_BYTES = 12_288  # of all that the series touches for one group of rows
-_FEW_ROWS = 16
 Rowwise = ir.Map | ir.Reduce
 
 
@@ -43,7 +41,7 @@ class _Series:
         row, count = statement.axes[0]
         if self._statements and count != self._statements[0].axes[0][1]:
             return False
-        own = {variable for variable, _ in (*statement.axes, *getattr(statement, "inner", ()))}
+        own = {variable for variable, _ in ir.axes_of(statement)}
         added: dict[Buffer, list[tuple[Expr, set[Expr], Index]]] = {}
         for buffer, offset in accesses(statement):
             added.setdefault(buffer, list(self._accesses.get(buffer, ()))).append((row, own, offset))
@@ -88,20 +86,7 @@ class _Series:
             within = expr.var(bounds=(0, size - 1))
             rewriter = Rewriter({statement.axes[0][0]: Index(0, {group: size}) + Index.of(within)}, move)
             loop.body.append(rewriter.statement(statement, [(within, Index(size))] * (size > 1) + statement.axes[1:]))
-        if size <= _FEW_ROWS and (wanted := self._is_wanted(Index(0, {group: size}), size, shrunk)):
-            loop.body = [ir.If(wanted, loop.body)]
         return [loop]
-
-    def _is_wanted(self, first: Index, size: int, unseen: Collection[Buffer]) -> Expr | None:
-        """Whether any of these rows is stored, if masks that depend only on the row tell that."""
-        masks = []
-        for statement in self._statements:
-            row, *others = (variable for variable, _ in (*statement.axes, *getattr(statement, "inner", ())))
-            for mask in (store.mask for store in ir.stores(statement) if store.buffer not in unseen):
-                if not mask or mask.free().intersection(others) or any(x.op == "load" for x in expr.walk([mask])):
-                    return None
-                masks += [Rewriter({row: first + k}).expr(mask) for k in range(size)]
-        return functools.reduce(functools.partial(expr.apply, "bit_or"), masks) if masks else None
 
 
 def _row_layout(uses: list[tuple[Expr, set[Expr], Index]]) -> tuple[int, int, Index] | None:

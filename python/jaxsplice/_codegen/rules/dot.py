@@ -9,9 +9,9 @@ import numpy as np
 
 from .. import expr, ir
 from ..builder import Builder, new_axes
-from ..expr import Buffer, Index
+from ..expr import Index
 from ..lower import rule
-from ..tile import Ref, Tile, elementwise
+from ..tile import Tile, elementwise
 from .reductions import reduce
 
 _MAX_PARTS = 16
@@ -38,24 +38,22 @@ def _grouped(x: Tile, *groups: Sequence[int]) -> Tile:
     )
 
 
-def _in_place(x: Tile, batch: Index) -> ir.Matrix | None:
-    """If the matrix is already in memory, with any strides."""
-    _, point = new_axes(x.shape[1:])
-    element = x.at((batch, *point))
+def _in_place(element: expr.Expr, row: Index, column: Index) -> ir.Matrix | None:
+    """If the matrix with this element at each place is already in memory, with any strides."""
     if element.op != "load" or expr.mask_of(element):
         return None
     buffer, offset = element.data
-    variables = [next(iter(index.terms), None) for index in point]
+    variables = [*row.terms, *column.terms]
     strides = [offset.terms.get(variable, 0) for variable in variables]
-    rest = offset - point[0] * strides[0] - point[1] * strides[1]
+    rest = offset - row * strides[0] - column * strides[1]
     return (buffer, rest, strides[0], strides[1]) if rest.expr().free().isdisjoint(variables) else None
 
 
-def _matrix(b: Builder, x: Tile, batch: Index) -> ir.Matrix:
-    if found := _in_place(x, batch):
+def _matrix(b: Builder, x: Tile, batch: Index, row: Index, column: Index) -> ir.Matrix:
+    if found := _in_place(x.at((batch, row, column)), row, column):
         return found
     copy = b.copy(x.remap(x.shape[1:], lambda point: (batch, *point)))
-    return copy.buffer, Index(), x.shape[2], 1
+    return _matrix(b, copy.tile().broadcast((1, *copy.shape)), Index(), row, column)
 
 
 @rule("dot_general", "Products")
@@ -91,11 +89,11 @@ def _product(b: Builder, left: Tile, right: Tile) -> Tile:
         product = _spelled_out(terms) if is_shallow else reduce(b, "add", terms, [2])
     else:
         stride = -(-n * dtype.itemsize // _PANEL_BYTES) * _PANEL_BYTES // dtype.itemsize
-        buffer = Buffer("product", dtype, count * m * stride, fixed=True)
+        product = b.temporary((count, m, stride), dtype, fixed=True).view((count, m, n), lambda point: point).tile()
+        axes, (i, j, p) = new_axes((m, n, k))
         with b.loop(count) as batch:
-            operands = _matrix(b, left, batch), _matrix(b, right, batch)
-            b.body.append(ir.Matmul((m, n, k), *operands, (buffer, batch * (m * stride), stride, 1)))
-        product = Ref.dense(buffer, (count, m, stride)).view((count, m, n), lambda point: point).tile()
+            matrices = _matrix(b, left, batch, i, p), _matrix(b, right, batch, p, j), _matrix(b, product, batch, i, j)
+            b.body.append(ir.Matmul((m, n, k), *matrices, tuple(variable for variable, _ in axes)))
     return product
 
 
