@@ -21,7 +21,7 @@ C_TYPES = {
     np.dtype(np.float64): "double",
 }
 # A reduction keeps this many bytes of partial results: several vectors, so that no add waits for the last.
-_LANE_BYTES = 128
+_LANE_BYTES, _VECTOR_BYTES = 128, 32
 _PRIVATE_BYTES = 65_536  # of a thread's stack
 
 
@@ -232,14 +232,18 @@ class Emitter:
         *middle, (last, extent) = statement.inner
         value, op, i = statement.store.value, f"t::{statement.op}", self.names[last]
         lanes = min(_LANE_BYTES // value.dtype.itemsize, 32, 1 << extent.constant.bit_length() - 1)
-        whole = extent.constant // lanes * lanes
+        # What does not fill a vector is kept apart: a load that spans several earlier stores stalls.
+        odd = extent.constant % min(lanes, _VECTOR_BYTES // value.dtype.itemsize)
+        whole, even = extent.constant // lanes * lanes, extent.constant - odd
         with self._loops(statement.axes, roots, [v for v, _ in statement.inner], False):
-            self.line(f"{C_TYPES[value.dtype]} lanes[{lanes}];")
-            self.line(f"for (int l = 0; l < {lanes}; ++l) lanes[l] = {self.name(statement.start)};")
+            for array, width in [("lanes", lanes), ("odd", odd)][: 1 + bool(odd)]:
+                self.line(f"{C_TYPES[value.dtype]} {array}[{width}];")
+                self.line(f"for (int l = 0; l < {width}; ++l) {array}[l] = {self.name(statement.start)};")
             with self._loops(middle, roots, [last], False):
-                for head, width in [
-                    (f"for (int64_t first = 0; first < {whole}; first += {lanes})", lanes),
-                    (f"if (const int64_t first = {whole})", extent.constant - whole),
+                for head, array, width in [
+                    (f"for (int64_t first = 0; first < {whole}; first += {lanes})", "lanes", lanes),
+                    (f"if (const int64_t first = {whole})", "lanes", even - whole),
+                    (f"if (const int64_t first = {even})", "odd", odd),
                 ]:
                     if width:
                         with self.block(head):
@@ -247,8 +251,10 @@ class Emitter:
                             with self.block(f"for (int64_t l = 0; l < {width}; ++l)"):
                                 self.line(f"const int64_t {i} = first + l;")
                                 self.compute(roots)
-                                self.line(f"lanes[l] = {op}(lanes[l], {self.name(value)});")
+                                self.line(f"{array}[l] = {op}({array}[l], {self.name(value)});")
             while (lanes := lanes // 2) > 0:
                 self.line("#pragma omp simd")
                 self.line(f"for (int l = 0; l < {lanes}; ++l) lanes[l] = {op}(lanes[l], lanes[l + {lanes}]);")
+            if odd:
+                self.line(f"for (int l = 0; l < {odd}; ++l) lanes[0] = {op}(lanes[0], odd[l]);")
             self.line(f"{self._element(statement.store.buffer, statement.store.offset)} = lanes[0];")
