@@ -14,7 +14,7 @@ _LINE, _TOP = 16, 44
 
 
 def _x(ratio: float) -> int:
-    return round(376 + 74 * math.log2(ratio))
+    return round(390 + 72 * math.log2(ratio))
 
 
 def _text(x: int, y: int, words: str, anchor: str) -> str:
@@ -34,7 +34,7 @@ def draw() -> str:
         parts.append(_text(_x(ratio), _TOP - 8, f"{ratio:g}", "middle"))
     for i, (name, ratio, target) in enumerate(rows):
         y, colour = _TOP + _LINE * i + _LINE // 2, "#2b7bba" if float(ratio) >= 1 else "#d9822b"
-        parts.append(_text(214, y + 4, name, "end"))
+        parts.append(_text(234, y + 4, name, "end"))
         parts.append(f'<path d="M{_x(1)} {y}H{_x(float(ratio))}" stroke="{colour}" stroke-width="10"/>')
         parts.append(f'<path d="M{_x(float(target))} {y - 7}v14" stroke="black" stroke-width="2"/>')
     return "\n".join([*parts, "</svg>\n"])
