@@ -164,10 +164,14 @@ def test_a_kernels_own_vmap_of_such_a_loop_is_refused():
         js.pallas.pallas_call(lambda *refs: jax.vmap(count_up)(*refs), x)(x)
 
 
-def test_a_loop_that_is_skipped_need_not_end(either):
+@pytest.mark.parametrize("by", ["branch", "loop"])
+def test_a_loop_that_is_skipped_need_not_end(either, by):
     def kernel(x_ref, o_ref):
         odd_part = lambda n: lax.while_loop(lambda n: n & 1 == 0, lambda n: n >> 1, n)
-        o_ref[0] = lax.cond(x_ref[0] > 0, odd_part, lambda n: n, x_ref[0])
+        if by == "branch":
+            o_ref[0] = lax.cond(x_ref[0] > 0, odd_part, lambda n: n, x_ref[0])
+        else:
+            o_ref[0] = lax.while_loop(lambda n: (n > 0) & (n & 1 == 0), odd_part, x_ref[0])
 
     x = np.arange(200, dtype=np.int32)
     np.testing.assert_array_equal(per_element(compiled, kernel, x), x // np.maximum(x & -x, 1))

@@ -22,7 +22,7 @@ C_TYPES = {
 }
 # A reduction keeps this many bytes of partial results: several vectors, so that no add waits for the last.
 _LANE_BYTES, _VECTOR_BYTES = 128, 32
-_PRIVATE_BYTES = 65_536  # of a thread's stack
+_PRIVATE_BYTES = 32_768  # of a thread's stack
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:

@@ -84,8 +84,8 @@ def coarsen(parts: Parts, groups: Groups) -> Joined | None:
 
 
 def _may_hang(jaxpr: Any) -> bool:
-    """A batch takes every branch, and a loop need not end in one that a step would have skipped."""
-    is_risky = lambda eqn, inner: eqn.primitive.name == "cond" and _compat.has_primitive(inner, "while")
+    """A batch takes every branch and trip that any step takes. A loop in one need not end for the other steps."""
+    is_risky = lambda eqn, inner: eqn.primitive.name in ("cond", "while") and _compat.has_primitive(inner, "while")
     return any(is_risky(eqn, inner) or _may_hang(inner) for eqn in jaxpr.eqns for inner in _compat.jaxprs_in(eqn))
 
 
