@@ -144,7 +144,7 @@ class Block:
         self._b.each(counts, stores)
 
     def _fill(self, copy: Ref) -> None:
-        # The interpreter's filler, so that a kernel that fails to mask it off shows that here too.
+        # Much as the interpreter's filler, so that a kernel that fails to mask it off shows that here too.
         filler = np.iinfo(copy.dtype).min if copy.dtype.kind in "iu" else 0 if copy.dtype == expr.BOOL else np.nan
         with self._b.inside(ir.If(apply("bit_not", self.is_whole()))):
             self._b.store([(copy, uniform(expr.const(filler, copy.dtype), copy.shape))])
