@@ -220,7 +220,7 @@ EDGE_STEPS = (
     *[lambda x: lax.scan(lambda h, _: (h * x + 1, None), x, length=9)[0]] * 3,
     lambda x: x - x.max(1, keepdims=True),
     lambda x: jnp.cumsum(x, 0),
-    lambda x: x.at[:2].add(x[:2]),
+    lambda x: x.at[:1].add(x[1:2]),
 )
 
 
