@@ -29,7 +29,7 @@ def public(module: Any = jaxsplice, prefix: str = "js") -> Iterator[tuple[str, A
         elif inspect.isclass(item):
             for key, member in vars(item).items():
                 is_code = inspect.isfunction(member) or isinstance(member, property)
-                if is_code and not key.startswith("_"):
+                if is_code and (key == "__call__" or not key.startswith("_")):
                     yield f"{name}.{key}", member
 
 
@@ -53,7 +53,7 @@ def _markdown(doc: str) -> str:
 
 def render() -> str:
     parts = [_START]
-    for name, item in public():
+    for name, item in (pair for pair in public() if not pair[0].endswith(".__call__")):  # its class describes it
         doc = _markdown(inspect.cleandoc(item.__doc__ or ""))
         parts.append(f"{'##' if inspect.ismodule(item) else '###'} `{name}{parameters(item) or ''}`\n")
         parts += [f"{doc}\n"] * bool(doc)
