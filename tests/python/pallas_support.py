@@ -1,6 +1,8 @@
 """Runs plain JAX functions as Pallas kernels, and compares them with XLA."""
 
 import os
+import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +44,13 @@ def check_all(functions, *args, ulps=0, scale=0):
         together = lambda *xs: [functions[name](*xs) for name in some]  # noqa: B023
         for name, actual, expected in zip(some, as_kernel(together, *args), jax.jit(together)(*args), strict=True):
             assert_like(actual, expected, ulps, name, scale)
+
+
+def check_with_clang(check, count):
+    """Runs `check` for each seed below `count`. A warning from the compiler fails it."""
+    with mock.patch.dict(os.environ, CXX="clang++"), warnings.catch_warnings(action="error", category=UserWarning):
+        for seed in range(count):
+            check(seed)
 
 
 def check_under_sanitizers(module, count):

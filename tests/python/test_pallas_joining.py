@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as plgpu
-from pallas_support import as_kernel, check_under_sanitizers
+from pallas_support import as_kernel, check_under_sanitizers, check_with_clang
 from support import close, fails, random
 from test_pallas_random import COUNT, Program
 
@@ -26,12 +26,12 @@ compiled = functools.partial(js.pallas.pallas_call, debug=True)
 each = pl.BlockSpec((1,), lambda i: (i,))
 
 
-@pytest.fixture
-def lanes(monkeypatch, capsys):
+@contextlib.contextmanager
+def in_lanes():
     """Whatever they cost."""
-    monkeypatch.setattr(joining, "MARGIN", math.inf)
-    yield
-    assert uses_lanes(capsys.readouterr().out)
+    with mock.patch.object(joining, "MARGIN", math.inf), contextlib.redirect_stdout(io.StringIO()) as output:
+        yield
+    assert uses_lanes(output.getvalue())
 
 
 @pytest.fixture(params=["batch", "lanes"])
@@ -66,10 +66,9 @@ def random_kernel(call, seed):
     return call(kernel, x, grid=(steps, 2), in_specs=specs, out_specs=specs[1], **options)(x, x + 1)
 
 
+@in_lanes()
 def check(seed):
-    with mock.patch.object(joining, "MARGIN", math.inf), contextlib.redirect_stdout(io.StringIO()) as output:
-        np.testing.assert_array_equal(random_kernel(compiled, seed), random_kernel(interpreted, seed))
-    assert uses_lanes(output.getvalue())
+    np.testing.assert_array_equal(random_kernel(compiled, seed), random_kernel(interpreted, seed))
 
 
 @pytest.mark.parametrize("seed", range(COUNT // 3))
@@ -77,12 +76,9 @@ def test_random_kernel_in_lanes(seed):
     check(seed)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.slow
-def test_lanes_with_clang(monkeypatch):
-    monkeypatch.setenv("CXX", "clang++")
-    for seed in range(COUNT // 10):
-        check(seed)
+def test_lanes_with_clang():
+    check_with_clang(check, COUNT // 10)
 
 
 @pytest.mark.slow
@@ -177,7 +173,8 @@ def test_a_loop_that_is_skipped_need_not_end(either, by):
     np.testing.assert_array_equal(per_element(compiled, kernel, x), x // np.maximum(x & -x, 1))
 
 
-def test_only_the_steps_that_take_a_branch_are_checked(lanes):
+@in_lanes()
+def test_only_the_steps_that_take_a_branch_are_checked():
     def kernel(x_ref, table_ref, o_ref):
         o_ref[0] = -1
         pl.when(x_ref[0] < 1000)(lambda: o_ref.set(table_ref[x_ref[0]][None]))
@@ -189,7 +186,8 @@ def test_only_the_steps_that_take_a_branch_are_checked(lanes):
         per_element(compiled, kernel, x, table).block_until_ready()
 
 
-def test_a_masked_access_in_a_branch_is_not_made_by_the_other_steps(lanes):
+@in_lanes()
+def test_a_masked_access_in_a_branch_is_not_made_by_the_other_steps():
     def kernel(x_ref, far_ref, o_ref):
         far, o_ref[0] = pl.ds(far_ref[0], 1), 5
         wanted = x_ref[...] > 0

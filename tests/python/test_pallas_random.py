@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import check_under_sanitizers
+from pallas_support import check_under_sanitizers, check_with_clang
 
 import jaxsplice as js
 
@@ -113,12 +113,9 @@ def test_random_kernel(seed):
     check(seed)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.slow
-def test_random_kernels_with_clang(monkeypatch):
-    monkeypatch.setenv("CXX", "clang++")
-    for seed in range(COUNT // 5):
-        check(seed)
+def test_random_kernels_with_clang():
+    check_with_clang(check, COUNT // 5)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from .._codegen.expr import INT64, Expr, Index, apply
 from .._codegen.lower import lower_jaxpr
 from .._codegen.passes.trim import Dimension, trim
 from .._codegen.rules.indexing import all_of
-from .groups import Parts
+from .groups import Parts, last_step
 
 _MAX_AXES = 2  # each one doubles the number of versions
 
@@ -25,7 +25,7 @@ def trimmed_edges(parts: Parts, independent: Collection[Expr]) -> list[ir.Statem
     for choice in itertools.product([False, True], repeat=len(axes)):
         at_end = dict(zip(axes, choice, strict=True))
         if lengths := {dimension: length for dimension, (axis, length) in edges.items() if not axis or at_end[axis]}:
-            tests = [apply("eq" if at_end[axis] else "ne", axis, expr.const(_last(axis), INT64)) for axis in axes]
+            tests = [apply("eq" if at_end[axis] else "ne", axis, expr.const(last_step(axis), INT64)) for axis in axes]
             versions.append(version := ir.If(all_of(tests)))
             b.visits = []
             with b.apart(version.body):
@@ -34,10 +34,6 @@ def trimmed_edges(parts: Parts, independent: Collection[Expr]) -> list[ir.Statem
             if not trim(version.body, visits, lengths, whole, [ref.buffer for ref in parts.scratch]):
                 return None
     return versions
-
-
-def _last(axis: Expr) -> int:
-    return (axis.bounds or (0, 0))[1]
 
 
 def _edges(parts: Parts) -> dict[Dimension, tuple[Expr | None, int]] | None:

@@ -15,6 +15,10 @@ from .blocks import Block
 MIN_TASKS = 4
 
 
+def last_step(axis: Expr) -> int:
+    return (axis.bounds or (0, 0))[1]
+
+
 @dataclass
 class Parts:
     """What it takes to lower a kernel again. Its refs are the `scalars`, the `blocks` and the `scratch`."""
@@ -35,7 +39,7 @@ class Groups:
     def __init__(self, parts: Parts, factors: Sequence[int]) -> None:
         axes = self.axes = parts.axes
         self.factors, self.blocks = factors, parts.blocks
-        self._counts = [(axis.bounds or (0, 0))[1] + 1 for axis in axes]
+        self._counts = [last_step(axis) + 1 for axis in axes]
         self.variables = [
             expr.var(bounds=(0, (n - 1) // f)) if f > 1 else axis
             for axis, n, f in zip(axes, self._counts, factors, strict=True)

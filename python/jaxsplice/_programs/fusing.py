@@ -10,7 +10,6 @@ from .._codegen import expr, passes, rules, source  # noqa: F401 (importing the 
 from .._codegen.builder import Builder
 from .._codegen.emit import stored_dtype
 from .._codegen.lower import check_dtype, lower_jaxpr
-from .._codegen.passes.dead_code import remove_dead_code
 from .._codegen.tile import Ref
 from . import memory, steps
 from .memory import View
@@ -57,7 +56,6 @@ def fuse(
     read, written = ([buffer for buffer in homes if buffer.fixed == side] for side in (True, False))
     if not written:
         return []
-    remove_dead_code(b.body, written)
     passes.optimise(b.body, homes)
     code = source.to_source(source.Tasks(b.body), name, read, written, give_scratch=True)
     return [generated_step(code, [*read, *written], homes)]

@@ -130,14 +130,18 @@ class Lockstep:
         yield ir.If(condition, body) if isinstance(region, ir.If) else ir.Loop(region.variable, region.count, body)
 
     def _map(self, axes: list[ir.Axis], stores: list[ir.Store], mask: _Mask | None) -> list[ir.Statement]:
-        masked, plain = (ir.Map([*axes, *self._axes], [self._store(s, m) for s in stores]) for m in (mask, None))
-        if not mask or masked == plain or math.prod(extent.bounds[1] for _, extent in axes) < _WORTH_TWO:
+        def under(mask: _Mask | None) -> ir.Map:
+            rewriter = self._rewriter(mask)
+            return ir.Map([*axes, *self._axes], [self._store(store, rewriter, mask) for store in stores])
+
+        masked, points = under(mask), math.prod(extent.bounds[1] for _, extent in axes)
+        if not mask or points < _WORTH_TWO or masked == (plain := under(None)):
             return [masked]
         is_full = apply("le", expr.load(mask.total, Index()), expr.const(-self._width, _FLAG))
         return [ir.If(is_full, [plain]), ir.If(apply("bit_not", is_full), [masked], is_rare=True)]
 
-    def _store(self, store: ir.Store, mask: _Mask | None) -> ir.Store:
-        new = self._rewriter(mask).store(store)
+    def _store(self, store: ir.Store, rewriter: Rewriter, mask: _Mask | None) -> ir.Store:
+        new = rewriter.store(store)
         if not mask or not (store.buffer in mask.guarded or self._may_stray(store.buffer, store.offset, store.mask)):
             return new
         if store.mask or store.buffer not in self.wide or self._known.differs(store.offset.terms):
