@@ -39,6 +39,15 @@ if(JAXSPLICE_PYTHON)
 
   pybind11_add_module(_native MODULE NO_EXTRAS ${bindings_sources})
   target_link_libraries(_native PRIVATE jaxsplice_ffi Python::NumPy)
+  # A process may hold an older C++ library than the compiler's, as in a conda environment. So the extension brings
+  # its own, and exports none of it.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ JAXSPLICE_HAS_STATIC_LIBSTDCXX)
+  if(JAXSPLICE_HAS_STATIC_LIBSTDCXX)
+    target_link_options(_native PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+  else()
+    message(WARNING "libstdc++.a is missing, so jaxsplice will need a libstdc++.so as new as this compiler's")
+  endif()
   install(TARGETS _native LIBRARY DESTINATION jaxsplice)
 endif()
 

@@ -48,3 +48,20 @@ install_project() {
   pip install --quiet ".[$1]" ${JAX_VERSION:+"jax==$JAX_VERSION"}
   touch "$stamp"
 }
+
+# Prints the path of a Python that the newest JAX runs on.
+newest_python() {
+  local candidate
+  for candidate in "$PYTHON" python3.12 python3.13 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[23]*/bin/python; do
+    if "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then
+      command -v "$candidate"
+      return
+    fi
+  done
+  if ! command -v micromamba >/dev/null; then
+    echo "The newest JAX needs Python 3.12. Install it, or pyenv's, or micromamba." >&2
+    return 1
+  fi
+  micromamba create --yes --quiet --prefix "$PWD/build/python3.12" --channel conda-forge python=3.12 >&2
+  echo "$PWD/build/python3.12/bin/python"
+}

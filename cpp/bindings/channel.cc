@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "bindings/arrays.h"
 #include "bindings/interpreter.h"
 #include "bindings/interrupt.h"
@@ -71,6 +73,30 @@ py::object get(Channel& channel, const py::dict& dtypes, Timeout timeout) {
   return py::make_tuple(*item.structure(), arrays);
 }
 
+// Guarded by the GIL, and never freed.
+std::vector<std::weak_ptr<Channel>>& channels() {
+  static auto* instance = new std::vector<std::weak_ptr<Channel>>;
+  return *instance;
+}
+
+std::shared_ptr<Channel> make_channel(std::string name, size_t capacity) {
+  auto& all = channels();
+  if (all.size() == all.capacity()) {
+    const auto is_gone = [](const auto& channel) { return channel.expired(); };
+    all.erase(std::remove_if(all.begin(), all.end(), is_gone), all.end());
+    all.reserve(2 * all.size());
+  }
+  auto channel = std::make_shared<Channel>(std::move(name), capacity);
+  all.push_back(channel);
+  return channel;
+}
+
+void close_channels() {
+  for (const auto& reference : channels()) {
+    if (const auto channel = reference.lock()) channel->close();
+  }
+}
+
 template <auto Make>
 auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::string& structure,
               Timeout timeout) {
@@ -82,7 +108,7 @@ auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::stri
 
 void bind_channel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel", py::module_local())
-      .def(py::init<std::string, size_t>())
+      .def(py::init(&make_channel))
       .def("put", put)
       .def("get", get)
       .def("close", &Channel::close)
@@ -90,6 +116,7 @@ void bind_channel(py::module_& module) {
       .def("size", &Channel::size)
       .def("sender", live_end<host::make_sender>)
       .def("receiver", live_end<host::make_receiver>);
+  module.def("close_channels", close_channels);
   module.attr("CLOSED") = static_cast<int>(Status::kClosed);
   module.attr("TIMED_OUT") = static_cast<int>(Status::kTimedOut);
 }

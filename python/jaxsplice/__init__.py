@@ -3,6 +3,9 @@
 from . import _extension  # noqa: F401 (it finds or builds _native, so it comes first)
 
 # isort: split
+from . import _versions  # noqa: F401 (it warns before an untested JAX can break an import)
+
+# isort: split
 from . import aot, cpp, export, pallas, testing, thunks
 from ._callbacks.adapter import last_error
 from ._callbacks.api import buffer_callback, io_callback, pure_callback

@@ -8,16 +8,12 @@ import warnings
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
-from . import __version__, _native, _toolchain, aot, cpp
+from . import __version__, _native, _toolchain, _trials, _versions, aot
 from ._call.registration import check_ffi_version
-from ._callbacks.api import pure_callback
 from ._errors import Error
 from ._toolchain import cache, nvcc
 from ._toolchain.compiler import find_compiler, no_compiler
-
-_KERNEL = '#include <jaxsplice/kernel.h>\nvoid f(float x, float& y) { y = x + 1; }\nJAXSPLICE_KERNEL(f, "()->()", f);'
 
 
 def examine() -> bool:
@@ -26,9 +22,16 @@ def examine() -> bool:
         ("jaxsplice", True, lambda: f"{__version__}, on Python {platform.python_version()}"),
         ("JAX", True, _jax),
         ("CPU", True, lambda: " ".join([_toolchain.host_target().triple, *_toolchain.host_target().features])),
-        ("callbacks", True, lambda: _adds_one(lambda x: pure_callback(lambda x: x + 1, x, x))),
+        ("callbacks", True, _trials.callbacks),
+        ("effects", True, _trials.effects),
+        ("channels", True, _trials.channels),
+        ("derivatives", True, _trials.derivatives),
+        ("exports", True, _trials.exports),
         ("compiler", True, _compiler),
-        ("kernels", True, lambda: _adds_one(cpp.load_inline(_KERNEL).f)),
+        ("kernels", True, _trials.kernels),
+        ("Pallas", True, lambda: _trials.with_empty_cache(_trials.pallas_kernels)),
+        ("programs", True, lambda: _trials.with_empty_cache(_trials.programs)),
+        ("libraries", True, lambda: _trials.with_empty_cache(_trials.libraries)),
         ("cache", True, cache.summary),
         *((name, False, functools.partial(_cross, name)) for name in ("aarch64", "hexagon-v68")),
         ("nvcc", False, _nvcc),
@@ -39,25 +42,24 @@ def examine() -> bool:
     for name, required, check in checks:
         with warnings.catch_warnings(record=True) as caught:
             try:
-                state, text = "ok", check()
+                with jax.default_device("cpu"):
+                    state, text = "ok", check()
             except Exception as error:
-                state, text = "PROBLEM" if required else "optional", str(error)
+                state, text = "PROBLEM" if required else "optional", _explained(error)
                 healthy &= not required
         print(f"{state:9}{name:13}{text}", *(f"\n{'warning':9}{name:13}{note.message}" for note in caught), sep="")
     return healthy
 
 
+def _explained(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
 def _jax() -> str:
     check_ffi_version()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy"))
-    return f"{versions}; the extension uses version {'.'.join(map(str, _native.FFI_VERSION))} of XLA's FFI"
-
-
-def _adds_one(function: Callable[..., jax.Array]) -> str:
-    result = jax.jit(function)(jax.device_put(np.float32(1), jax.devices("cpu")[0]))
-    if result != 2:
-        raise Error(f"1 + 1 came out as {result}")
-    return "ran inside jax.jit"
+    ffi = ".".join(map(str, _native.FFI_VERSION))
+    return f"{versions}; tested up to JAX {_versions.NEWEST}; the extension uses version {ffi} of XLA's FFI"
 
 
 def _compiler() -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ._pallas import compiling, lowering
+from ._pallas import claims, compiling
 from ._pallas.autotune import Tuned, combinations
 
 __all__ = ["CompilerParams", "Tuned", "autotune", "enable", "pallas_call"]
@@ -41,7 +41,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     """
     from ._pallas import capture  # importing Pallas is slow
 
-    lowering.install()
+    claims.claim_marked_calls()
     semantics: list[str] = []
     if isinstance(options.get("compiler_params"), CompilerParams):
         semantics = compiling.semantics_of(options.pop("compiler_params"))
@@ -81,7 +81,7 @@ class _Switch(AbstractContextManager[None]):
         pass
 
     def __exit__(self, *exception: object) -> None:
-        lowering.switches.discard(self)
+        claims.switch_off(self)
 
 
 def enable() -> AbstractContextManager[None]:
@@ -89,7 +89,6 @@ def enable() -> AbstractContextManager[None]:
 
     What counts is when a function is compiled, which is at its first call. It applies to all threads.
     """
-    lowering.install()
     switch = _Switch()
-    lowering.switches.add(switch)
+    claims.switch_on(switch)
     return switch

@@ -1,6 +1,6 @@
 """Buffer programs: sequences of steps over mutable buffers, written by hand and run as one call.
 
-The functions are those of `jax.experimental.thunky`, with `kernel` and `callback` added.
+The functions are those of `jax.executor`, with `kernel` and `callback` added.
 """
 
 import functools

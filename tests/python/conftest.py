@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import jax
@@ -6,6 +7,9 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+
+# JAX 0.12.2 removed Pallas's back end for Triton, with its atomics and its kernels.
+collect_ignore = [] if importlib.util.find_spec("jax.experimental.pallas.triton") else ["test_pallas_triton.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

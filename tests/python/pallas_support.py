@@ -7,9 +7,20 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.pallas import primitives
 from support import run, run_python
 
 import jaxsplice as js
+from jaxsplice._codegen.passes import cost
+
+
+def masked_load(ref, mask, other=None):
+    """As in Pallas's module for Triton, which JAX 0.12.2 no longer has."""
+    return primitives.load(ref, None, mask=mask, other=other)
+
+
+def masked_store(ref, value, mask):
+    primitives.store(ref, None, value, mask=mask)
 
 
 def as_kernel(function, *args, **options):
@@ -44,6 +55,33 @@ def check_all(functions, *args, ulps=0, scale=0):
         together = lambda *xs: [functions[name](*xs) for name in some]  # noqa: B023
         for name, actual, expected in zip(some, as_kernel(together, *args), jax.jit(together)(*args), strict=True):
             assert_like(actual, expected, ulps, name, scale)
+
+
+def attend(q, k, v, visible=True):
+    return jax.nn.softmax(jnp.where(visible, q @ k.mT, -jnp.inf), -1) @ v
+
+
+def check_library_kernel(kernel, reference, *arrays, gradient=False):
+    """Runs it often, on threads wherever they are allowed. Each run must give the same bits, near those in float64."""
+
+    def with_gradients(function):
+        def both(*xs):
+            result, pull_back = jax.vjp(function, *xs)
+            return result, *pull_back(jnp.cos(jnp.arange(result.size) % 7).reshape(result.shape).astype(result.dtype))
+
+        return jax.jit(both if gradient else lambda *xs: [function(*xs)])
+
+    with jax.enable_x64():
+        expected = with_gradients(reference)(*(x.astype("f8") for x in arrays))
+    with js.pallas.enable(), mock.patch.object(cost, "THREADED", 1):
+        compiled = with_gradients(kernel).lower(*arrays).compile()
+    assert "jaxsplice.module" in compiled.as_text()
+    first = compiled(*arrays)
+    for actual, wanted in zip(first, map(np.asarray, expected), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=3e-5 * np.abs(wanted).max())
+    for _ in range(20):
+        for again, before in zip(compiled(*arrays), first, strict=True):
+            np.testing.assert_array_equal(again, before)
 
 
 def check_with_clang(check, count):

@@ -5,6 +5,7 @@ import gzip
 import os
 import re
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -231,3 +232,22 @@ def test_what_llvm_gets_wrong_on_hexagon(tmp_path):
     kernel = js.cpp.load_inline(HEADER + source + 'JAXSPLICE_KERNEL(f, "()->()", f);').f
     with pytest.raises(js.CompileError, match="needs a built C\\+\\+ library"):
         js.aot.build(kernel, np.int32(0), target="hexagon-v68", out_dir=tmp_path)
+
+
+def test_functions_that_jax_defines_by_others(tmp_path):
+    def function(x, edges):
+        return jnp.interp(x, edges, edges**2), jnp.digitize(x, edges), jnp.histogram(x, edges)[0], *jnp.frexp(x)
+
+    x, edges = random(50), np.linspace(-2, 2, 9, dtype="f4")
+    expected = np.interp(x, edges, edges**2), np.digitize(x, edges), np.histogram(x, edges)[0], *np.frexp(x)
+    for actual, wanted in zip(js.aot.build(function, x, edges, out_dir=tmp_path).run(x, edges), expected, strict=True):
+        close(actual, wanted)
+
+
+def test_a_temporary_folder_that_runs_nothing_is_named(tmp_path, monkeypatch):
+    artifact = js.aot.build(jnp.negative, 1.0, out_dir=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "statvfs", lambda _: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
+        with pytest.raises(js.LoadError, match="mounted noexec. Set TMPDIR"):
+            artifact.run(1.0)
+    assert artifact.run(1.0) == -1

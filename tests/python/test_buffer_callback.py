@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.buffer_callback import ExecutionStage
 from support import close, f32, fails, random
 
 import jaxsplice as js
@@ -105,3 +106,10 @@ def test_mistakes():
     for aliases, message in [({2: 0}, "there are 2 operands"), ({0: 1}, r"float32\(\) and"), ({0: 0, 1: 0}, "another")]:
         with pytest.raises(ValueError, match=message):
             js.buffer_callback(double, (f32(), f32(2)), input_output_aliases=aliases)(1.0, 2.0)
+
+
+def test_the_stage_is_jaxs_own():
+    stages = []
+    js.buffer_callback(lambda ctx, _: stages.append(ctx.stage), (), has_side_effect=True)()
+    jax.effects_barrier()
+    assert stages == [ExecutionStage.EXECUTE]

@@ -328,3 +328,20 @@ def test_library_outlives_its_source_and_the_cache(tmp_path):
     shutil.rmtree(tmp_path / "src")
     shutil.rmtree(cache.folder())
     assert jax.jit(lib.f)(1.0) == 9
+
+
+@pytest.mark.parametrize(
+    "build", ["js.cpp.load_inline(sys.argv[1])", "js.aot.build(lambda x: x + 1, 1.0, out_dir=sys.argv[2])"]
+)
+def test_an_interrupt_of_python_alone_stops_the_compiler(wrap_compiler, tmp_path, build):
+    wrap_compiler(f'case "$*" in *" -c "*) sleep 100 & echo $! >> {tmp_path}/pids; wait;; esac')
+    code = f"{PRELUDE}import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {build}"
+    command = [sys.executable, "-c", code, offset_kernel(1), tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not (tmp_path / "pids").exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
+    for pid in (tmp_path / "pids").read_text().split():
+        assert not os.path.exists(f"/proc/{pid}/exe")

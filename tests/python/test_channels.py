@@ -259,3 +259,18 @@ def test_an_interrupted_recv_leaves_the_next_item():
             print(program(), program())
     """
     assert run_python(code, timeout=60) == "1.0 2.0\n"
+
+
+@pytest.mark.parametrize("waits", ["js.recv(channel, np.int32(0))", "[js.send(channel, 1) for _ in range(2)]"])
+def test_exit_closes_a_channel_that_only_the_computation_holds(waits):
+    code = f"""
+        import gc
+        def main():
+            channel = js.Channel("local", 1)
+            jax.jit(lambda: {waits})()
+        main()
+        jax.clear_caches()
+        gc.collect()
+        print("ended")
+    """
+    assert run_python(code, timeout=40) == "ended\n"

@@ -199,3 +199,23 @@ def test_rules_around_a_buffer_program():
         close(jax.jit(function)(x), expected)
         close(jax.jit(jax.vmap(function))(x[None])[0], expected)
         close(jax.jit(jax.grad(lambda x: (function(x) ** 2).sum()))(x), 2 * expected)  # noqa: B023
+
+
+def test_rules_around_refs_from_outside():
+    weight, count = jax.new_ref(jnp.float32(3)), jax.new_ref(jnp.float32(0))
+
+    def scaled(x):
+        count[...] += 1
+        return weight[...] * x
+
+    function = js.with_derivatives(scaled, vjp=lambda _, cotangent: (5 * cotangent,))
+    assert jax.jit(function)(2.0) == 6
+    assert jax.jit(jax.value_and_grad(function))(2.0) == (6, 5)
+    assert count[...] == 2
+    passed = js.with_derivatives(lambda ref, x: ref[...] * x, jvp=lambda _, tangents: tangents[1])
+    assert jax.jit(passed)(weight, 2.0) == 6
+
+
+def test_an_eager_function_may_branch_on_its_values():
+    function = js.with_derivatives(lambda x: x if x > 0 else -x, jvp=lambda _, tangents: 7 * tangents[0])
+    assert jax.value_and_grad(function)(-2.0) == (2, 7)

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -25,6 +26,14 @@ def test_wheel_builds_offline_from_the_sdist(tmp_path):
     for name in ["py.typed", "_native.pyi", "include/jaxsplice/kernel.h", "cmake/jaxspliceConfigVersion.cmake"]:
         assert f"jaxsplice/{name}" in names
     assert any(name.endswith("licenses/LICENSE") for name in names)
+
+    # It must load beside any C++ library that jaxlib accepts.
+    (extension,) = (tmp_path / "site/jaxsplice").glob("_native*.so")
+    assert "libstdc++" not in run("readelf", "--dynamic", extension)
+    assert re.search(
+        r'consistent with the\s+following\s+platform\s+tag:\s+"manylinux',
+        run(sys.executable, "-m", "auditwheel", "show", wheel).replace("\n", " "),
+    )
 
     # Without site's hooks, an editable install cannot stand in for the wheel.
     path = os.pathsep.join([str(tmp_path / "site"), *sys.path])

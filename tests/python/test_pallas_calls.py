@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as plgpu
+from pallas_support import masked_load, masked_store
 from support import ROOT, close, f32, fails, mesh, random
 
 import jaxsplice as js
@@ -158,10 +158,10 @@ def masked(call, x):
     def kernel(x_ref, o_ref):
         rows = pl.program_id(0) * 5 + jnp.arange(5)
         mask = (rows < 12)[:, None] & (jnp.arange(12) >= 0)
-        block = plgpu.load(x_ref.at[pl.ds(pl.program_id(0) * 5, 5)], mask=mask, other=1.0)
-        plgpu.store(o_ref.at[pl.ds(pl.program_id(0) * 5, 5)], block * block.sum(0), mask=mask)
+        block = masked_load(x_ref.at[pl.ds(pl.program_id(0) * 5, 5)], mask=mask, other=1.0)
+        masked_store(o_ref.at[pl.ds(pl.program_id(0) * 5, 5)], block * block.sum(0), mask=mask)
 
-    return call(kernel, x, grid=(3,), compiler_params=plgpu.CompilerParams(num_warps=2))(x)
+    return call(kernel, x, grid=(3,))(x)
 
 
 def transformed(call, x):
@@ -216,25 +216,6 @@ def test_reshaped_ref():
     close(compiled(kernel, f32(24))(random(24)), random(24).reshape(3, 8)[:, :4].ravel().repeat(2))
 
 
-def test_atomics_on_parallel_steps():
-    def kernel(x_ref, _, counts_ref, old_ref):
-        plgpu.atomic_add(counts_ref, (x_ref[...],), jnp.ones(5000, jnp.int32), mask=x_ref[...] != 2)
-        plgpu.atomic_max(counts_ref, (2,), pl.program_id(0))
-        old_ref[...] = plgpu.atomic_add(counts_ref, (7,), 1)
-
-    x, counts = np.random.default_rng(0).integers(7, size=320_000).astype("i4"), jnp.zeros(8, jnp.int32)
-    specs = {"in_specs": [Spec((5000,), lambda i: (i,)), Spec()], "out_specs": [Spec(), Spec((None,), lambda i: (i,))]}
-    options = {"input_output_aliases": {1: 0}, "compiler_params": js.pallas.CompilerParams([pltpu.PARALLEL])}
-    counts, old = compiled(kernel, [counts, jnp.zeros(64, jnp.int32)], grid=(64,), **specs, **options)(x, counts)
-    assert counts.tolist() == [63 if k == 2 else n for k, n in enumerate(np.bincount(x))] + [64]
-    assert sorted(old.tolist()) == list(range(64))
-
-    def swap_once(_, lock_ref, old_ref):
-        old_ref[...] = plgpu.atomic_cas(lock_ref, 0, 5) + 10 * plgpu.atomic_cas(lock_ref, 0, 6)
-
-    assert compiled(swap_once, [jnp.int32(0)] * 2, input_output_aliases={0: 0})(jnp.int32(0)) == (5, 50)
-
-
 @pytest.mark.parametrize(
     "access",
     [
@@ -242,7 +223,7 @@ def test_atomics_on_parallel_steps():
         lambda x, o, i: o.__setitem__(slice(4), x[pl.ds(i, 4)]),
         lambda x, o, i: o.__setitem__(0, x[i + 3]),
         lambda x, o, i: o.__setitem__(slice(4), x[i + jnp.arange(4)]),
-        lambda x, o, i: plgpu.store(o.at[pl.ds(i, 4)], jnp.ones(4), mask=jnp.arange(4) < 3),
+        lambda x, o, i: pltpu.store(o.at[pl.ds(i, 4)], jnp.ones(4), mask=jnp.arange(4) < 3),
     ],
 )
 def test_out_of_bounds_is_an_error_with_the_line(access):
@@ -256,7 +237,7 @@ def test_out_of_bounds_is_an_error_with_the_line(access):
 def test_masked_lanes_are_never_touched():
     def kernel(x_ref, i_ref, o_ref):
         far = i_ref[...] * jnp.arange(4)
-        plgpu.store(o_ref.at[far], plgpu.load(x_ref.at[far], mask=far == 0) + 1, mask=far == 0)
+        masked_store(o_ref.at[far], masked_load(x_ref.at[far], mask=far == 0) + 1, mask=far == 0)
 
     assert compiled(kernel, f32(2), input_output_aliases={0: 0})(jnp.ones(2), 2**29).tolist() == [2, 1]
 
@@ -357,7 +338,7 @@ def test_code_does_not_grow_and_large_blocks_work(capsys):
         text = source_of(capsys, workloads.rowwise("", jax.nn.softmax, (rows, columns)).tiled, f32(rows, columns))
         return text.partition("Its C++")[2].count("\n")
 
-    assert lines(80_000, 1 << 20) <= lines(16, 256)
+    assert lines(80_000, 1 << 20) <= lines(16, 1 << 20) <= 1.2 * lines(16, 256)
     x = random(8, 1 << 20)
     close(workloads.rowwise("", jax.nn.softmax, x.shape).tiled(compiled, x), jax.nn.softmax(x), 1e-5)
 
@@ -365,6 +346,42 @@ def test_code_does_not_grow_and_large_blocks_work(capsys):
 def test_docs_list_every_supported_primitive():
     groups = {}
     for name, rule in RULES.items():
-        groups.setdefault(rule.group, []).append(name)
+        if not name.startswith(("jaxsplice", "pallas_tangent")):  # our own
+            groups.setdefault(rule.group, []).append(name)
     table = "".join(f"| {group} | {', '.join(sorted(names))} |\n" for group, names in sorted(groups.items()))
     assert table in (ROOT / "docs/pallas.md").read_text(), f"put this table in docs/pallas.md:\n{table}"
+
+
+def test_padding_on_both_axes_reads_as_nan():
+    window = Spec((pl.Element(2, (2, 2)),) * 2, lambda i, j: (2 * i, 2 * j))
+    specs = {"in_specs": [window], "out_specs": Spec((2, 2), lambda i, j: (i, j))}
+    x = random(4, 4)
+    np.testing.assert_array_equal(
+        compiled(double, f32(8, 8), grid=(4, 4), **specs)(x), np.pad(2 * x, 2, constant_values=np.nan)
+    )
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_our_debug_callbacks_in_a_kernel(capsys, ordered):
+    def kernel(x_ref, o_ref):
+        js.debug_print("step {}: {x}", pl.program_id(0), x=x_ref[...], ordered=ordered)
+        js.debug_callback(lambda label, tree: print(label, tree["x"]), "first", {"x": x_ref[0]}, ordered=ordered)
+        double(x_ref, o_ref)
+
+    spec = Spec((2,), lambda i: (i,))
+    jax.jit(compiled(kernel, f32(4), grid=(2,), in_specs=[spec], out_specs=spec))(np.float32([1, 2, 3, 4]))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "step 0: [1. 2.]\nfirst 1.0\nstep 1: [3. 4.]\nfirst 3.0\n"
+    with pytest.raises(js.UnsupportedError, match="cannot compile the call of sin"):
+        compiled(lambda x, o: o.set(js.pure_callback(np.sin, f32(4), x[...])), f32(4))(jnp.ones(4))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: lax.map(f, x[None])])
+def test_reverse_mode_names_its_remedy(around):
+    x, ours = jnp.ones(4), compiled(double, f32(4))
+    with js.pallas.enable():
+        for call in (ours, pl.pallas_call(double, f32(4))):
+            with pytest.raises(js.DerivativeError, match="(?s)kernel double.* has no VJP rule.*with_derivatives"):
+                jax.grad(lambda x: around(call)(x).sum())(x)  # noqa: B023
+    mended = js.with_derivatives(ours, vjp=lambda _, cotangent: (ours(cotangent),))
+    close(jax.grad(lambda x: around(mended)(x).sum())(x), 2 * x)

@@ -13,8 +13,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as plgpu
-from pallas_support import as_kernel, check_under_sanitizers, check_with_clang
+from pallas_support import as_kernel, check_under_sanitizers, check_with_clang, masked_load
 from support import close, fails, random
 from test_pallas_random import COUNT, Program
 
@@ -191,7 +190,7 @@ def test_a_masked_access_in_a_branch_is_not_made_by_the_other_steps():
     def kernel(x_ref, far_ref, o_ref):
         far, o_ref[0] = pl.ds(far_ref[0], 1), 5
         wanted = x_ref[...] > 0
-        pl.when(x_ref[0] == 0)(lambda: o_ref.set(plgpu.load(far_ref.at[far], mask=wanted, other=7)))
+        pl.when(x_ref[0] == 0)(lambda: o_ref.set(masked_load(far_ref.at[far], mask=wanted, other=7)))
 
     x = np.arange(128, dtype="i4") % 2
     np.testing.assert_array_equal(per_element(compiled, kernel, x, np.int32([2**30])), np.where(x, 5, 7))

@@ -10,6 +10,7 @@ import scipy.special
 from jax import lax
 from pallas_support import as_kernel, assert_like, check_all
 from support import random
+from test_math_bounds import BOUNDS
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -69,14 +70,16 @@ def test_math_at_the_edges(dtype):
     a, b = pairs(dtype)
     a = np.concatenate([a, random(200, dtype=dtype), 5 * random(201, dtype=dtype)]).astype(dtype)
     b = np.concatenate([b, random(401, dtype=dtype)])
-    if dtype in FLOATS[:2]:  # XLA takes several rounded steps for some of these
-        wide = lambda f: lambda *xs: f(*(x.astype("f4") for x in xs)).astype(dtype)
-        together = lambda *xs: [f(*xs) for f in functions.values()]
-        for (name, f), actual in zip(functions.items(), as_kernel(together, a, b), strict=True):
-            if name != "inverse square":
-                assert_like(actual, wide(f)(a, b), 2, name)
-    else:
-        check_all(functions, a, b, ulps=128)
+    together = lambda *xs: [f(*xs) for f in functions.values()]
+    wide = jax.jit(together)(a.astype("f8"), b.astype("f8"))
+    for name, actual, expected in zip(functions, as_kernel(together, a, b), wide, strict=True):
+        with np.errstate(over="ignore"):
+            actual, expected = np.asarray(actual), np.asarray(expected).astype(dtype)
+        if dtype == "float64" and name in BOUNDS:  # XLA is no oracle for its last bits, which test_math_bounds.py holds
+            is_edge = ~np.isfinite(expected) | ~np.isfinite(a) | (expected == 0)
+            actual, expected = actual[is_edge], expected[is_edge]
+        if dtype in FLOATS[2:] or name != "inverse square":  # a 16-bit float is rounded after each of its steps
+            assert_like(actual, expected, BOUNDS.get(name, 2) if dtype in FLOATS[2:] else 1, name)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -46,12 +46,29 @@ struct BFloat16Codec {
   }
 };
 
+// A float that rounds to the same 16-bit float as `value` does. It drops the bits that do not fit,
+// and sets its last bit if any was set, so that it never lands half-way between two.
+JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) inline float round_to_odd(double value) {
+  const uint64_t bits = bit_cast<uint64_t>(value), dropped = (uint64_t{1} << 29) - 1;
+  return static_cast<float>(bit_cast<double>((bits | ((bits & dropped) + dropped)) & ~dropped));
+}
+
+template <class T>
+struct OnlyDouble {};
+template <>
+struct OnlyDouble<double> {
+  using Type = int;
+};
+
 template <class Codec>
 struct Half {
   uint16_t bits;
 
   Half() = default;
   JAXSPLICE_HOST_DEVICE Half(float value) : bits(Codec::encode(value)) {}
+  // A template, so that an integer still has only one constructor to go to.
+  template <class T, typename OnlyDouble<T>::Type = 0>
+  JAXSPLICE_HOST_DEVICE Half(T value) : Half(round_to_odd(value)) {}
   JAXSPLICE_HOST_DEVICE operator float() const { return Codec::decode(bits); }
 
   JAXSPLICE_HOST_DEVICE Half& operator+=(float other) { return *this = *this + other; }

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from .._compat import Aval, Effect, LoweringContext, cache_weakly
+from .._compat import Aval, Effect, LoweringContext, cache_weakly, with_unordered_twins
 
 
 class Op(abc.ABC):
@@ -21,7 +21,7 @@ class Op(abc.ABC):
 
     @property
     def effects(self) -> set[Effect]:
-        return {self.effect} if self.effect else set()
+        return with_unordered_twins([self.effect] if self.effect else [])
 
     @property
     def needs_devices(self) -> bool:

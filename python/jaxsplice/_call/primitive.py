@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval, xla
 
 from .. import _compat
 from .._errors import DerivativeError, UnsupportedError
@@ -75,7 +75,7 @@ def _define(needs_devices: bool, observes: bool) -> Primitive:
 
     def run(*operands: Any, op: Op) -> Any:
         results = op.run_eagerly(operands)
-        return _compat.apply_primitive(primitive, *operands, op=op) if results is None else results
+        return xla.apply_primitive(primitive, *operands, op=op) if results is None else results
 
     primitive.def_impl(run)
     primitive.def_effectful_abstract_eval(_abstract_eval)
@@ -88,7 +88,7 @@ def _define(needs_devices: bool, observes: bool) -> Primitive:
     if needs_devices:
         _compat.require_devices(primitive)
     if observes:
-        _compat.set_remat_rule(primitive, _split_observer)
+        partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _split_observer
     return primitive
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from .. import _native
+from .. import _compat, _native
 from .._errors import Error
 from .._once import once
 
@@ -31,12 +31,10 @@ def check_ffi_version() -> None:
 
 
 def _register(platform: str) -> None:
+    """Starts no backend. Until one starts, JAX keeps the handlers in a queue."""
     check_ffi_version()
-    try:
-        # Before a backend starts, JAX queues registrations, and replays targets before their types.
-        jax.devices(platform)
-    except RuntimeError:
-        return  # the program is only being lowered for that platform
+    if platform == "cpu":
+        _compat.accept_cpu_ffi_types()
     name = {"cpu": "cpu", "cuda": "CUDA"}[platform]
     jax.ffi.register_ffi_type("jaxsplice.LoadedModule", _native.HANDLERS[platform][1], platform=name)
     for suffix, backend in {"": platform, **({GRAPH_SUFFIX: "cuda graph"} if platform == "cuda" else {})}.items():
@@ -55,6 +53,6 @@ PLATFORMS = {platform: once(functools.partial(_register, platform)) for platform
 
 
 def register(*platforms: str) -> None:
-    """For these platforms, or else for all that have a backend."""
+    """For these platforms, or else for all."""
     for platform in platforms or PLATFORMS:
         PLATFORMS[platform]()

@@ -14,7 +14,6 @@ import numpy as np
 from .. import _native
 from .._errors import ChannelClosedError, ChannelTimeoutError
 from .._module.dtypes import DTYPES, NUMBERS
-from . import environment
 from .leaves import Leaf
 from .results import show
 
@@ -46,7 +45,6 @@ class Channel:
         # The queue knows a structure by a text. Leaves are listed only if NumPy's view of them is not enough.
         self._texts: dict[tuple[Any, tuple[Leaf | None, ...]], str] = {}
         self._structures: dict[str, tuple[Any, tuple[Leaf | None, ...]]] = {}
-        environment.channels.add(self._queue)
         _by_age[next(_serials)] = self
 
     @property

@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 import threading
-import weakref
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ from .. import _compat, _native
 from .._once import once
 
 _device: Any = None
-channels: weakref.WeakSet[_native.Channel] = weakref.WeakSet()
 
 
 @once
@@ -45,8 +43,7 @@ def _shut_down() -> None:
     try:
         if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
             _native.close_interpreter()
-        for channel in list(channels):
-            channel.close()
+        _native.close_channels()
         if _device is not None:
             # Nobody is left to catch a failure, and what nobody could have seen has been logged.
             with contextlib.suppress(Exception):

@@ -1,18 +1,11 @@
 """What a buffer callback is lent."""
 
-import enum
 import gc
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-
-class ExecutionStage(enum.Enum):
-    INSTANTIATE = 0
-    PREPARE = 1
-    INITIALIZE = 2
-    EXECUTE = 3
+from jax.experimental.buffer_callback import ExecutionStage
 
 
 class ExecutionContext:

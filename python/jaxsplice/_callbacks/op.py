@@ -65,9 +65,8 @@ class CallbackOp(_call.Op):
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         callback = references.reference(ctx, self.name, self.fn.value, self.convention, self.effect is not None)
         if _compat.platform_of(ctx) == "cuda":
-            callback = dataclasses.replace(
-                callback, detached=self.observes, on_device=self.convention.style == "buffer"
-            )
+            detached = self.observes and ordering.install()
+            callback = dataclasses.replace(callback, detached=detached, on_device=self.convention.style == "buffer")
         module = call_module(callback, ctx.avals_in, ctx.avals_out, self.aliases)
         return _call.emit_once(ctx, self.name, module, operands, self.effect, self.sharding)
 

@@ -1,19 +1,24 @@
 """Makes JAX keep its promises about effects, in programs that have ours.
 
-Above all, the failure of one program with ordered effects must not fail those that follow it.
-JAX orders programs by waiting for a token from the one before, and raises if that one failed. When the
-token came from a program of ours, this waits first, and drops it if it failed.
+Above all, the failure of one program with ordered effects must not fail those that follow it. JAX orders programs by
+waiting for a token from the one before, and raises if that one failed. So a program of ours leaves a token that only
+waits, and reports its failure once, to jax.effects_barrier.
 """
 
+import contextlib
 import enum
 import logging
-import threading
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Token
 
 from .. import _call, _compat, _native
+from .._compat import repairs
 from .._once import once
+
+_LATEST = "jaxsplice"  # a key among the barrier's tokens that JAX's own programs do not overwrite
 
 
 class Mark(enum.Enum):
@@ -23,36 +28,79 @@ class Mark(enum.Enum):
     CHANNEL = enum.auto()
 
 
-class _Latest(threading.local):
-    def __init__(self) -> None:
-        self.tokens: dict[Any, tuple[Any, set[Mark]]] = {}  # by effect
+class _Run:
+    """One run of a program of ours, as jax.effects_barrier sees it."""
+
+    def __init__(self, tokens: list[Any], has_channel: bool) -> None:
+        self._tokens, self._has_channel = tokens, has_channel
+
+    def raise_failure(self) -> None:
+        """Waits for it to end. Only the first call raises."""
+        failures = []
+        for token in self._tokens:
+            try:
+                token.block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                failures.append(error)
+        self._tokens = []
+        if failures:
+            raise failures[0]
+
+    def block_until_ready(self) -> None:
+        self.raise_failure()
+        if message := _native.drain_backlogs():
+            raise jax.errors.JaxRuntimeError(f"jaxsplice: {message}")
+
+    def forget(self) -> None:
+        try:
+            self.raise_failure()
+        except jax.errors.JaxRuntimeError as error:
+            # A callback's failure is in its results, or was logged when it happened.
+            if self._has_channel:
+                logging.getLogger("jaxsplice").error("an earlier computation failed: %s", error)
 
 
-_latest = _Latest()
+class _Forgiving:
+    """Stands for the array in a token. JAX only waits for that, and gives the next program a new one."""
+
+    def __init__(self, token: Any) -> None:
+        self._token = token
+
+    def block_until_ready(self) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self._token.block_until_ready()
 
 
 @once
-def install() -> None:
-    """Called on tracing an operation with an effect, so that other programs run in an untouched JAX."""
-    _compat.watch_effectful_runs(_before, _after)
-    _compat.keep_tokens_in_compiled_calls()
-    _compat.clear_tokens_after_failed_barrier()
-    _compat.extend_barrier(_drain)
-    _compat.inline_token_only_calls(lambda keepalive: bool(_marks(keepalive)))
-    _compat.keep_in_scans(lambda eqn: bool(eqn.effects) and isinstance(eqn.params.get("op"), _call.Op))
+def install() -> bool:
+    """Called on tracing an operation with an effect, so that other programs run in an untouched JAX.
+
+    Returns whether jax.effects_barrier waits for the callbacks that a GPU does not wait for.
+    """
+    repairs.TOKEN_ONLY_CALLS.install(lambda keepalive: bool(_marks(keepalive)))
+    repairs.HOISTED_EFFECTS.install(lambda eqn: bool(eqn.effects) and isinstance(eqn.params.get("op"), _call.Op))
+    return repairs.FAILED_TOKENS.install(_after_dispatch)
 
 
-def _drain() -> None:
-    if failure := _native.drain_backlogs():
-        raise jax.errors.JaxRuntimeError(f"jaxsplice: {failure}")
-
-
-def _marks(keepalive: Any) -> set[Mark]:
-    return {item for item in keepalive or () if isinstance(item, Mark)}
+def _marks(keepalive: Sequence[Any]) -> set[Mark]:
+    return {item for item in keepalive if isinstance(item, Mark)}
 
 
 def mark(ctx: _compat.LoweringContext, kind: Mark) -> None:
     ctx.module_context.add_keepalive(kind)
+
+
+def _after_dispatch(keepalive: Sequence[Any], ordered_effects: Sequence[Any], devices: Sequence[Any]) -> None:
+    if not (marks := _marks(keepalive)):
+        return
+    tokens, waited_for = _compat.current_tokens(), _compat.barrier_tokens()
+    own = [*(tokens[effect] for effect in ordered_effects), *(waited_for[device] for device in devices)]
+    run = _Run(own, Mark.CHANNEL in marks)
+    for effect in ordered_effects:
+        tokens[effect] = Token(_Forgiving(tokens[effect]))
+        if effect in waited_for:
+            waited_for[effect].forget()
+    waited_for.update(dict.fromkeys([*ordered_effects, *devices, _LATEST], run))
 
 
 def wait_for(effect: Any) -> None:
@@ -61,21 +109,14 @@ def wait_for(effect: Any) -> None:
     try:
         if effect in tokens:
             tokens[effect].block_until_ready()
-    except jax.errors.JaxRuntimeError as error:
-        token, marks = _latest.tokens.get(effect, (None, set()))
-        if tokens.pop(effect) is not token:
-            raise
-        # A callback's failure is in its results, or was logged when it happened.
-        if Mark.CHANNEL in marks:
-            logging.getLogger("jaxsplice").error("an earlier computation failed: %s", error)
+    except jax.errors.JaxRuntimeError:
+        del tokens[effect]
+        raise
 
 
-def _before(program: Any) -> None:
-    for effect in program.ordered_effects:
-        if effect in _latest.tokens and _latest.tokens[effect][0] is _compat.current_tokens().get(effect):
-            wait_for(effect)
-
-
-def _after(program: Any) -> None:
-    if program.ordered_effects and (marks := _marks(program.keepalive)):
-        _latest.tokens.update({effect: (_compat.current_tokens()[effect], marks) for effect in program.ordered_effects})
+def finish(effect: Any) -> None:
+    """Waits for the program of ours that this thread has just started, and raises its failure."""
+    if install():
+        _compat.barrier_tokens()[effect].raise_failure()
+    else:
+        wait_for(effect)

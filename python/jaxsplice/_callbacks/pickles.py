@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _module, _native
 from .._errors import LoadError, UnsupportedError
+from . import environment
 from .adapter import Adapter
 from .convention import Convention
 
@@ -73,6 +74,7 @@ def trust(blob: bytes) -> None:
 def _resolve(key: bytes, data: bytes) -> Adapter:
     if (found := loaded.get(key.decode(errors="replace"))) is None:
         raise LoadError("the module calls a pickle that is not trusted. Use jaxsplice.export.load(path, trust=True)")
+    environment.prepare()
     name, fn, convention = found[1]
     return Adapter(name, fn, convention or Convention.from_json(data))
 

@@ -30,8 +30,7 @@ def register_callback(name: str, fn: _Function) -> _Function:
     if not callable(fn):
         raise TypeError(f"the callback {name!r} must be callable, but got {type(fn).__name__}")
     _registered[name] = fn
-    _call.register()
-    environment.prepare()
+    _call.register()  # for a program that JAX itself loads
     return fn
 
 
@@ -81,6 +80,7 @@ def registered(name: str) -> Callable[..., Any]:
 
 
 def _resolve(key: bytes, convention: bytes) -> Adapter:
+    environment.prepare()
     name = key.decode(errors="replace")
     return Adapter(name, registered(name), Convention.from_json(convention))
 

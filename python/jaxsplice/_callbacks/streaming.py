@@ -56,7 +56,8 @@ class ChannelOp(_call.Op):
             end = _end(self.channel, self.name, self.structure)
             ctx.module_context.add_keepalive(end)
             callback = _module.Callback(_module.CallbackKind.LIVE, end.key, has_effect=True)
-        callback = dataclasses.replace(callback, detached=self.name == "send" and _compat.platform_of(ctx) == "cuda")
+        if self.name == "send" and _compat.platform_of(ctx) == "cuda":
+            callback = dataclasses.replace(callback, detached=ordering.install())
         module = call_module(callback, ctx.avals_in[:-1], ctx.avals_out)
         ballast = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
         module = dataclasses.replace(module, operands=(*module.operands, ballast))
@@ -80,7 +81,7 @@ class ChannelOp(_call.Op):
 
     def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any]:
         results = eager.call_compiled(self, operands)
-        _compat.current_tokens()[self.effect].block_until_ready()
+        ordering.finish(self.effect)
         return results
 
 
@@ -96,6 +97,7 @@ def channel_for(name: str, data: bytes) -> Channel:
 
 
 def _resolve(key: bytes, data: bytes) -> _native.LiveFunction:
+    environment.prepare()
     channel, fields = channel_for(key.decode(), data), json.loads(data)
     leaves, tree = jax.tree.flatten(decode_tree(fields["items"]))
     return _end(channel, fields["end"], channel._structure_text(tree, leaves))

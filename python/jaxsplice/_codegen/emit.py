@@ -20,8 +20,8 @@ C_TYPES = {
     np.dtype(np.float32): "float",
     np.dtype(np.float64): "double",
 }
-# A reduction keeps this many bytes of partial results: several vectors, so that no add waits for the last.
-_LANE_BYTES, _VECTOR_BYTES = 128, 32
+_VECTOR_BYTES = 32
+_UNNAMED = ("const", "var", "index", "unrounded_mul")  # written out where they are used
 _PRIVATE_BYTES = 32_768  # of a thread's stack
 
 
@@ -114,6 +114,12 @@ class Emitter:
         return f"{self.names[buffer]}[{self.index(offset)}]"
 
     def _formula(self, x: Expr) -> str:
+        if x.op in ("add", "sub") and any(arg.op == "unrounded_mul" for arg in x.args):
+            left, right = x.args
+            sign = "-" if x.op == "sub" else ""
+            if left.op == "unrounded_mul":
+                return self._plus_product(sign + self.name(right), left)
+            return self._plus_product(self.name(left), right, sign)
         kind, args = C_TYPES[x.dtype], list(map(self.name, x.args))
         if x.op == "load":
             element = self._element(*x.data) + " != 0" * (x.dtype == expr.BOOL)
@@ -122,10 +128,14 @@ class Emitter:
             return f"t::rounded<{C_TYPES[x.args[0].dtype]}>({self.name(x.args[0].args[0])})"
         return f"t::{x.op}{f'<{kind}>' * (x.op in ('convert', 'bit_cast'))}({', '.join(args)})"
 
+    def _plus_product(self, addend: str, product: Expr, sign: str = "") -> str:
+        a, b = map(self.name, product.args)
+        return f"t::mul_add({sign}{a}, {b}, {addend})"
+
     def compute(self, roots: Sequence[Expr], unknown: Sequence[Expr | None] = ()) -> None:
         """All that does not depend on the `unknown` variables."""
         for x in expr.walk(roots):
-            if x.op not in ("const", "var", "index") and x not in self._ready and x.variables.isdisjoint(unknown):
+            if x.op not in _UNNAMED and x not in self._ready and x.variables.isdisjoint(unknown):
                 self.line(f"const {C_TYPES[x.dtype]} {self.names[x]} = {self._formula(x)};")
                 self._ready.add(x)
 
@@ -231,7 +241,7 @@ class Emitter:
     def _reduce(self, statement: ir.Reduce, roots: list[Expr]) -> None:
         *middle, (last, extent) = statement.inner
         value, op, i = statement.store.value, f"t::{statement.op}", self.names[last]
-        lanes = min(_LANE_BYTES // value.dtype.itemsize, 32, 1 << extent.constant.bit_length() - 1)
+        lanes = ir.reduction_lanes(extent.constant, value.dtype.itemsize)
         # What does not fill a vector is kept apart: a load that spans several earlier stores stalls.
         odd = extent.constant % min(lanes, _VECTOR_BYTES // value.dtype.itemsize)
         whole, even = extent.constant // lanes * lanes, extent.constant - odd
@@ -251,7 +261,10 @@ class Emitter:
                             with self.block(f"for (int64_t l = 0; l < {width}; ++l)"):
                                 self.line(f"const int64_t {i} = first + l;")
                                 self.compute(roots)
-                                self.line(f"{array}[l] = {op}({array}[l], {self.name(value)});")
+                                if value.op == "unrounded_mul":
+                                    self.line(f"{array}[l] = {self._plus_product(f'{array}[l]', value)};")
+                                else:
+                                    self.line(f"{array}[l] = {op}({array}[l], {self.name(value)});")
             while (lanes := lanes // 2) > 0:
                 self.line("#pragma omp simd")
                 self.line(f"for (int l = 0; l < {lanes}; ++l) lanes[l] = {op}(lanes[l], lanes[l + {lanes}]);")

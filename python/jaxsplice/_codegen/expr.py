@@ -83,7 +83,9 @@ def is_half(dtype: np.dtype) -> bool:
 def convert(x: Expr, dtype: np.dtype) -> Expr:
     if x.dtype == dtype:
         return x
-    if FLOAT32 not in (x.dtype, dtype) and (is_half(x.dtype) or is_half(dtype)):
+    if is_half(dtype) and x.dtype != FLOAT32 and x.dtype.itemsize >= 4:
+        x = _make("round_to_odd", FLOAT32, (x,))  # so that it is rounded only once
+    elif FLOAT32 not in (x.dtype, dtype) and (is_half(x.dtype) or is_half(dtype)):
         x = convert(x, FLOAT32)
     if x.op == "const" and (_within(x.bounds, dtype) or (dtype == FLOAT32 and x.dtype.itemsize <= 4)):
         return const(x.value, dtype)
@@ -152,6 +154,16 @@ def apply(op: str, *args: Expr) -> Expr:
     if bounds is not None and bounds[0] == bounds[1] and _within(bounds, dtype):
         return const(bounds[0], dtype)
     return _make(op, dtype, args, None, bounds)
+
+
+def unrounded_product(a: Expr, b: Expr) -> Expr:
+    """Only for one side of a sum or a difference, which then is a fused multiply-add."""
+    return _make("unrounded_mul", a.dtype, (a, b))
+
+
+def term_of_sum(a: Expr, b: Expr) -> Expr:
+    """A product inside a matrix product, which nothing else can see."""
+    return unrounded_product(a, b) if a.dtype.kind == "f" else apply("mul", a, b)
 
 
 def load(buffer: Buffer, offset: Index, mask: Expr | None = None) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .expr import Buffer, Expr, Index, walk
@@ -40,6 +40,11 @@ class Reduce:
     op: str
     start: Expr
     store: Store
+
+
+def reduction_lanes(length: int, itemsize: int) -> int:
+    """How many partial results a Reduce keeps along a last axis: several vectors, so that no add waits for the last."""
+    return min(128 // itemsize, 32, 1 << length.bit_length() - 1)
 
 
 Matrix = tuple[Buffer, Index, int, int]  # with its row and column strides
@@ -148,7 +153,7 @@ def in_loops(axes: list[tuple[Expr, Expr]], body: list[Statement]) -> list[State
     return body
 
 
-def first_use(buffer: Buffer, body: list[Statement]) -> Statement | None:
+def first_use(buffer: Buffer, body: Iterable[Statement]) -> Statement | None:
     uses = lambda statement: any(buffer in (*reads(s), *writes(s)) for s in nested([statement]))
     return next(filter(uses, body), None)
 
@@ -157,5 +162,5 @@ def overwrites(buffer: Buffer, statement: Statement | None) -> bool:
     """Whether it replaces every element, and reads none."""
     if not isinstance(statement, Map) or statement.ordered or buffer in reads(statement):
         return False
-    count = math.prod(extent.bounds[0] for _, extent in statement.axes)
+    count = math.prod(max(extent.bounds[0], 0) for _, extent in statement.axes)
     return count == buffer.size and any(store.buffer is buffer and store.mask is None for store in statement.stores)

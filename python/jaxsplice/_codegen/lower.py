@@ -54,6 +54,13 @@ def unsupported(b: Builder, what: str) -> UncompilableError:
     return error
 
 
+def name_of(eqn: Any) -> str:
+    """As its user would know it."""
+    if eqn.primitive.name.startswith("jaxsplice"):
+        return f"the call of {eqn.params.get('op') or eqn.params['rule']}"
+    return f"the primitive {eqn.primitive.name}"
+
+
 def check_dtype(b: Builder, aval: Any) -> None:
     if getattr(aval, "dtype", None) not in C_TYPES:
         raise unsupported(b, "a DMA or a semaphore" if "sem" in str(aval) else f"a value of type {aval}")
@@ -96,10 +103,13 @@ def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def _apply(b: Builder, eqn: Any, operands: list[Any]) -> list[Any]:
-    if eqn.primitive.name not in RULES:
-        raise unsupported(b, f"the primitive {eqn.primitive.name}")
+    expansion = None if eqn.primitive.name in RULES else _compat.expansion(eqn)
+    if eqn.primitive.name not in RULES and expansion is None:
+        raise unsupported(b, name_of(eqn))
     for v in eqn.outvars:
         check_dtype(b, v.aval)
+    if expansion is not None:
+        return lower_jaxpr(b, expansion, operands)
     empty = [isinstance(v.aval, _compat.Aval) and v.aval.size == 0 for v in eqn.outvars]
     if all(empty) and not eqn.effects:
         return [uniform(expr.const(0, v.aval.dtype), v.aval.shape) for v in eqn.outvars]

@@ -48,9 +48,23 @@ class Rewriter:
         return expr.with_arguments(x, tuple(self._done[arg] for arg in x.args))
 
     def store(self, store: ir.Store) -> ir.Store:
-        """Not for an atomic one."""
+        """The place where an atomic one leaves the old element stays as it is."""
         buffer, offset = self._move(store.buffer, self.index(store.offset))
-        return ir.Store(buffer, offset, self.expr(store.value), store.mask and self.expr(store.mask))
+        mask = store.mask and self.expr(store.mask)
+        return dataclasses.replace(store, buffer=buffer, offset=offset, value=self.expr(store.value), mask=mask)
+
+    def values_in(self, statement: ir.Statement) -> ir.Statement:
+        """With what it stores and tests rewritten, but not its body, its extents or a product's places."""
+        match statement:
+            case ir.Map() | ir.Reduce():
+                return self.statement(statement, statement.axes)
+            case ir.Let(variable, value):
+                return ir.Let(variable, self.expr(value))
+            case ir.Check(condition) | ir.If(condition):
+                return dataclasses.replace(statement, condition=self.expr(condition))
+            case ir.Break(unless):
+                return ir.Break(self.expr(unless))
+        return statement
 
     def statement(self, statement: ir.Map | ir.Reduce, axes: list[ir.Axis]) -> ir.Map | ir.Reduce:
         if isinstance(statement, ir.Reduce):

@@ -10,7 +10,16 @@ from .expr import OPEN_SIZE, Buffer, Expr
 from .passes.memory import plan_memory
 
 # A warning about generated code, such as a loop that stays scalar, is nothing that the user can act on.
-FLAGS = ("-O2", "-w", "-ftree-vectorize", "-fpeel-loops", "-fno-builtin", "-fno-strict-aliasing", "-fno-exceptions")
+FLAGS = (
+    "-O2",
+    "-w",
+    "-ffp-contract=off",  # passes/products.py chooses what is fused
+    "-ftree-vectorize",
+    "-fpeel-loops",
+    "-fno-builtin",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+)
 MAX_ARRAYS = 63  # a kernel has up to 64 parameters, and one may be its scratch
 _FEW_TASKS = 8  # with fewer, the threads that are left over help inside a task
 _HEAD = """\

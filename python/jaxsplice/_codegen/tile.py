@@ -49,8 +49,18 @@ class Tile:
         inverse = np.argsort(order)
         return self.remap([self.shape[axis] for axis in order], lambda point: [point[k] for k in inverse])
 
+    def part(self, axis: int, start: int, sizes: Sequence[int]) -> Tile:
+        """The stretch of an axis from `start` on, folded into axes of these sizes."""
+        return self.remap(*_part(self.shape, axis, start, sizes))
+
     def astype(self, dtype: np.dtype) -> Tile:
         return self if dtype == self.dtype else elementwise(lambda x: expr.convert(x, dtype), [self], dtype)
+
+
+def _part(shape: Shape, axis: int, start: int, sizes: Sequence[int]) -> tuple[Shape, Callable[[Point], Point]]:
+    end = axis + len(sizes)
+    source = lambda point: (*point[:axis], expr.flatten(point[axis:end], sizes) + start, *point[end:])
+    return (*shape[:axis], *sizes, *shape[axis + 1 :]), source
 
 
 def derive(
@@ -90,6 +100,9 @@ class Ref:
 
     def view(self, shape: Sequence[int], source: Callable[[Point], Sequence[Index]]) -> Ref:
         return Ref(tuple(shape), self.buffer, lambda point: self.locate(tuple(source(point))))
+
+    def part(self, axis: int, start: int, sizes: Sequence[int]) -> Ref:
+        return self.view(*_part(self.shape, axis, start, sizes))
 
     def tile(self) -> Tile:
         return Tile(self.shape, self.dtype, lambda p: expr.load(self.buffer, self.locate(p)), frozenset([self.buffer]))

@@ -1,20 +1,27 @@
 """Abstract values: their sharding, and the mesh axes that they vary over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax._src import config, core
+from jax.extend.core import Token, unmapped_aval
 
-Aval = core.ShapedArray
-abstract_token = core.abstract_token
-is_static_shape = core.is_constant_shape
-match_varying_axes: Callable[..., Sequence[Any]] = core.auto_insert_reshard
+Aval = jax.core.ShapedArray
+abstract_token = jax.typeof(Token(None))
+
+
+def is_static_shape(shape: Sequence[Any]) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, shape))
+
+
+def match_varying_axes(*operands: Any) -> Sequence[Any]:
+    return list(core.auto_insert_reshard(*operands))
 
 
 def batched_aval(aval: Aval, like: Aval) -> Any:
     """With the leading axis of `like`."""
-    return core.unmapped_aval(like.shape[0], 0, aval, like.sharding.spec.partitions[0])
+    return unmapped_aval(like.shape[0], 0, aval, like.sharding.spec.partitions[0])
 
 
 def result_aval(shape: Sequence[Any], dtype: Any, operands: Sequence[Aval], sharding: Any = None) -> Aval:
@@ -22,13 +29,13 @@ def result_aval(shape: Sequence[Any], dtype: Any, operands: Sequence[Aval], shar
     varying = frozenset().union(*(aval.mat.varying for aval in operands))
     if varying and sharding is None:  # JAX may ask again outside the mesh's context
         sharding = jax.NamedSharding(operands[0].sharding.mesh, jax.P())
-    return Aval(tuple(shape), dtype, sharding=sharding, manual_axis_type=core.ManualAxisType(varying=varying))
+    return Aval(tuple(shape), dtype, sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
 
 
 def varying_aval(shape: Sequence[Any], dtype: Any) -> Aval:
     """Under shard_map, an array that may differ from each device to the next."""
     axes = jax.sharding.get_abstract_mesh().manual_axes if config._check_vma.value else ()
-    return Aval(tuple(shape), dtype, manual_axis_type=core.ManualAxisType(varying=frozenset(axes)))
+    return Aval(tuple(shape), dtype, manual_axis_type=jax.sharding.ManualAxisType(varying=frozenset(axes)))
 
 
 def place_like(value: Any, aval: Aval, sums: bool) -> Any:

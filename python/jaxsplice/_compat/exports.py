@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 
 @contextlib.contextmanager

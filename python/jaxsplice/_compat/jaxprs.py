@@ -8,21 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, effects, source_info_util, state
-from jax._src.interpreters import partial_eval
+from jax._src import core, effects, source_info_util, state
 from jax._src.lax import special
+from jax.extend.core import Effect, jaxprs_in_params, subjaxprs
 
 from .avals import Aval
-from .ordering import Effect
+from .refs import trace_open
 
 
 def trace_closure(function: Callable[..., Any], avals: Sequence[Aval]) -> tuple[Any, list[Any], set[Effect]]:
     """Returns `evaluate(captured, arguments)`, what the function captured, and its effects on the world."""
-    traced: Any = jax.make_jaxpr(function)(list(avals))
-    jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
+    jaxpr, values = trace_open(function, [list(avals)])
     internal = effects.JaxprInputEffect | core.InternalMutableArrayEffect
-    outward = {effect for effect in traced.effects if not isinstance(effect, internal)}
-    return lambda captured, arguments: core.eval_jaxpr(jaxpr, [], *captured, *arguments), list(traced.consts), outward
+    outward = {effect for effect in jaxpr.effects if not isinstance(effect, internal)}
+    return lambda captured, arguments: jax.core.eval_jaxpr(jaxpr, [], *captured, *arguments), values, outward
 
 
 def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
@@ -31,13 +30,18 @@ def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
 
 
 def jaxprs_in(eqn: Any) -> list[Any]:
-    return list(core.jaxprs_in_params(eqn.params))
+    return list(jaxprs_in_params(eqn.params))
 
 
 def user_line(eqn: Any) -> str | None:
     frame = source_info_util.user_frame(eqn.source_info.traceback)
     is_ours = frame is None or frame.file_name.startswith(os.path.dirname(os.path.dirname(__file__)))
     return None if frame is None or is_ours else f"{frame.file_name}:{frame.start_line}"
+
+
+def kernel_name(params: dict[str, Any]) -> str:
+    """Of a pallas_call."""
+    return str(params["name"] or params["jaxpr"].debug_info.func_name)
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
@@ -83,18 +87,24 @@ def decomposition(eqn: Any) -> Callable[..., Any]:
     return function if name == "bessel_i0e" else special._up_and_broadcast(function)  # type: ignore[no-any-return]
 
 
+def expansion(eqn: Any) -> Any:
+    """A jaxpr, if JAX defines the primitive by simpler ones, as it does jnp.searchsorted from 0.12.2. Or else None."""
+    avals = [v.aval for v in eqn.invars]
+    if not eqn.primitive.is_high(*avals, **eqn.params):
+        return None
+    return jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, **eqn.params))(*avals)
+
+
 def failed_debug_checks(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     """The operands of a pl.debug_check that say whether it failed; none unless such checks are on."""
-    return (
-        list(eqn.params["err_tree"].unflatten(operands)._pred.values())
-        if config.jax_pallas_enable_debug_checks.value
-        else []
-    )
+    if not jax.config.jax_pallas_enable_debug_checks:  # type: ignore[attr-defined]
+        return []
+    return list(eqn.params["err_tree"].unflatten(operands)._pred.values())
 
 
 def has_primitive(jaxpr: Any, name: str) -> bool:
     return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(
-        has_primitive(inner, name) for inner in core.subjaxprs(jaxpr)
+        has_primitive(inner, name) for inner in subjaxprs(jaxpr)
     )
 
 

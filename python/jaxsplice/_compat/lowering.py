@@ -5,27 +5,37 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import config, ffi, sharding_impls, source_info_util
-from jax._src.interpreters import mlir
+import jax.numpy as jnp
+from jax._src import config
+from jax._src.interpreters import mlir as private_mlir
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.source_info_util import NameStack
+from jax.interpreters import mlir
 
 from .avals import Aval
 
 LoweringContext: TypeAlias = Any  # mlir.LoweringRuleContext, whose avals are typed too loosely to use
-broadcast_in_dim = mlir.broadcast_in_dim
-reshape = mlir.reshape
-constrain_to_type: Callable[..., Any] = mlir.lower_with_sharding_in_types
+constrain_to_type: Callable[..., Any] = lower_with_sharding_in_types
+
+
+def broadcast_in_dim(ctx: LoweringContext, value: Any, aval: Aval, broadcast_dimensions: Sequence[int]) -> Any:
+    return private_mlir.broadcast_in_dim(ctx, value, aval, broadcast_dimensions=broadcast_dimensions)
+
+
+def reshape(ctx: LoweringContext, value: Any, aval: Aval) -> Any:
+    return private_mlir.reshape(ctx, value, aval)
 
 
 def ffi_call(
     ctx: LoweringContext, target: str, operands: Sequence[Any], attributes: dict[str, Any], **options: Any
 ) -> Any:
-    return ffi.build_ffi_lowering_function(target, **options)(ctx, *operands, **attributes)
+    return jax.ffi.build_ffi_lowering_function(target, **options)(ctx, *operands, **attributes)
 
 
 def automatic_mesh(ctx: LoweringContext) -> tuple[Any, tuple[Any, ...]]:
     """A mesh of the program's devices, and those of its axes over which XLA may spread an operation."""
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
+    if isinstance(context, mlir.SPMDAxisContext):
         axes = tuple(name for name in context.mesh.axis_names if name not in context.manual_axes)
         return jax.sharding.get_abstract_mesh(), axes
     size, current = getattr(context, "num_devices", 1), jax.sharding.get_abstract_mesh()
@@ -36,7 +46,7 @@ def automatic_mesh(ctx: LoweringContext) -> tuple[Any, tuple[Any, ...]]:
 
 def automatic_devices(ctx: LoweringContext) -> int:
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
+    if isinstance(context, mlir.SPMDAxisContext):
         return math.prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)
     return int(getattr(context, "num_devices", 1))
 
@@ -48,7 +58,7 @@ def platform_of(ctx: LoweringContext) -> str:
 
 
 def in_shard_map(ctx: LoweringContext) -> bool:
-    return isinstance(ctx.module_context.axis_context, sharding_impls.SPMDAxisContext)
+    return isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
 
 
 def on_several_devices(ctx: LoweringContext) -> bool:
@@ -78,11 +88,12 @@ def lower_untyped(ctx: LoweringContext, on: Any, function: Callable[..., Any], o
 
 def symbolic_values(ctx: LoweringContext, sizes: Sequence[Any]) -> Sequence[Any]:
     """As int32 scalars."""
-    return mlir.eval_dynamic_shape_as_vals(ctx, tuple(sizes)) if sizes else ()
+    inner = ctx.replace(avals_in=[], avals_out=[Aval((), jnp.int32)] * len(sizes), tokens_out=None)
+    return mlir.lower_fun(lambda: [jnp.array(size, jnp.int32) for size in sizes])(inner) if sizes else ()
 
 
 def source_location(ctx: LoweringContext) -> Any:
-    return mlir.source_info_to_location(ctx.module_context, None, source_info_util.NameStack(), ctx.traceback)
+    return private_mlir.source_info_to_location(ctx.module_context, None, NameStack(), ctx.traceback)
 
 
 def is_exporting(ctx: LoweringContext) -> bool:

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, mesh, shard_map
-from jaxlib import lapack, xla_client
+from jax._src import config, mesh, shard_map
+from jax.extend.core import find_top_trace
+from jaxlib import _jax, lapack, xla_client
 
 
 def in_eager_shard_map() -> bool:
-    return isinstance(core.trace_ctx.trace, shard_map.ShardMapTrace)
+    return isinstance(find_top_trace(()), shard_map.ShardMapTrace)
 
 
 def make_private_devices(count: int) -> list[Any]:
@@ -22,27 +23,32 @@ def callback_options(device: Any) -> list[tuple[Any, Any, Any]]:
     """JAX's thread-local options that a callback runs under, as (swap, restore, value)."""
     home: Any = config if hasattr(config, "device_context") else mesh
     options: list[tuple[Any, Any]] = [
-        (config.default_device, device),
+        (jax.default_device, device),
         (home.device_context, mesh.empty_concrete_mesh),
-        (home.abstract_mesh_context_manager, mesh.empty_abstract_mesh),
+        (home.abstract_mesh_context_manager, jax.sharding.AbstractMesh((), ())),
     ]
     return [(option.swap_local, option.set_local, value) for option, value in options]
 
 
 def x64_enabled() -> bool:
-    return bool(config.enable_x64.value)
+    return bool(jax.enable_x64.value)
 
 
 def x64_enabled_globally() -> bool:
-    return bool(config.enable_x64.get_global())
+    return bool(jax.enable_x64.get_global())
 
 
 def dtype_promotion() -> str:
-    return str(config.numpy_dtype_promotion.value)
+    return str(jax.numpy_dtype_promotion.value)
 
 
 def has_mesh() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
+
+
+def accept_cpu_ffi_types() -> None:
+    """Has a handler's type registered at once. The CPU's backend would take it from the queue after the handler."""
+    xla_client.register_custom_type_handler("cpu", _jax.register_custom_type)
 
 
 def ffi_handler(name: str) -> Any:

@@ -1,30 +1,34 @@
 """Defining primitives, and the caches that hold them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from jax._src import dispatch, util
-from jax._src.interpreters import mlir, partial_eval
-
-apply_primitive: Callable[..., Any] = dispatch.apply_primitive
+from jax._src.interpreters import mlir as private_mlir
+from jax.interpreters import mlir
 
 
 def register_lowering(primitive: Any, default: Callable[..., Any], by_platform: dict[str, Any] | None = None) -> None:
     """Uncached, so that each call site keeps its own name and its own live callbacks."""
+    mlir.register_lowering(
+        primitive, per_platform(primitive, default, by_platform) if by_platform else default, cacheable=False
+    )
 
-    # JAX's own choice between uncached rules fails on several platforms, because it has the results in a tuple.
+
+def per_platform(primitive: Any, default: Callable[..., Any], by_platform: dict[str, Any]) -> Callable[..., Any]:
+    """JAX's own choice between uncached rules fails on several platforms, because it has the results in a tuple."""
+
     def choose(ctx: Any, *operands: Any, **params: Any) -> Any:
-        inner, rules, fallback = ctx.replace(avals_out=list(ctx.avals_out)), by_platform or {}, default
+        inner, rules, fallback = ctx.replace(avals_out=list(ctx.avals_out)), by_platform, default
         if len(ctx.platforms or ctx.module_context.platforms) > 1:
             rules, fallback = {name: _passing_tokens(rule) for name, rule in rules.items()}, _passing_tokens(default)
         effects: Any = list(ctx.tokens_in.effects())
-        results = mlir.lower_per_platform(inner, str(primitive), rules, fallback, effects, *operands, **params)
+        results = private_mlir.lower_per_platform(inner, str(primitive), rules, fallback, effects, *operands, **params)
         if inner.tokens_out is not None:
             ctx.set_tokens_out(inner.tokens_out)
         return results
 
-    mlir.register_lowering(primitive, choose if by_platform else default, cacheable=False)
+    return choose
 
 
 def _passing_tokens(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,15 +56,3 @@ def small_cache(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def require_devices(primitive: Any) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
-
-
-def set_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
-
-
-def set_pallas_cpu_rule(rule: Callable[..., Any]) -> None:
-    """`rule` gets JAX's own rule first. Pallas's registry of back ends ignores the CPU."""
-    from jax._src.pallas import pallas_call
-
-    jaxs_rule = pallas_call._pallas_call_lowering
-    register_lowering(pallas_call.pallas_call_p, jaxs_rule, {"cpu": functools.partial(rule, jaxs_rule)})

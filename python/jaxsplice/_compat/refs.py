@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, custom_derivatives, effects, state
+from jax._src import config, core, effects, state
 from jax._src.interpreters import partial_eval
 from jax._src.state import discharge
+from jax.extend.core import find_top_trace
 
 from .avals import Aval
 
 
 def is_ref_aval(aval: Any) -> bool:
-    return isinstance(aval, state.AbstractRef)
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
 def is_ref(x: Any) -> bool:
     """Or a view of one."""
-    return isinstance(x, state.TransformedRef | core.Ref) or (isinstance(x, core.Tracer) and is_ref_aval(x.aval))
+    return isinstance(x, state.TransformedRef | jax.Ref) or (isinstance(x, jax.core.Tracer) and is_ref_aval(x.aval))
 
 
 def split_ref(x: Any) -> tuple[Any, Sequence[Any]]:
@@ -26,27 +27,44 @@ def split_ref(x: Any) -> tuple[Any, Sequence[Any]]:
 
 
 def buffer_aval(shape: Sequence[int], dtype: Any, as_ref: bool) -> Any:
-    return state.AbstractRef(Aval(tuple(shape), dtype)) if as_ref else Aval(tuple(shape), dtype)
+    return jax.ref.AbstractRef(Aval(tuple(shape), dtype)) if as_ref else Aval(tuple(shape), dtype)
 
 
 def current_trace() -> Any:
-    return core.trace_ctx.trace
+    return find_top_trace(())
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded in a jaxpr, at any depth of vmap and grad."""
+    trace = current_trace()
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def has_refs(jaxpr: Any) -> bool:
+    return any(isinstance(e, effects.JaxprInputEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects)
+
+
+def trace_open(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes what the function captured first, and those values."""
+    traced: Any = jax.make_jaxpr(function)(*operands)
+    return partial_eval.convert_constvars_jaxpr(traced.jaxpr), list(traced.consts)
 
 
 def trace_untyped(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any], frozenset[Any]]:
-    """A jaxpr that takes what the function captured first; those values; and its effects on the world.
+    """As `trace_open`, and also returns its effects on the world.
 
     Under shard_map, it does not track which values vary between devices.
     """
     with config._check_vma(False):
-        traced: Any = jax.make_jaxpr(function)(*avals)
+        jaxpr, captured = trace_open(function, avals)
     internal = effects.JaxprInputEffect | core.InternalMutableArrayEffect | core.NamedAxisEffect
-    outward = frozenset(effect for effect in traced.effects if not isinstance(effect, internal))
-    return partial_eval.convert_constvars_jaxpr(traced.jaxpr), list(traced.consts), outward
+    return jaxpr, captured, frozenset(effect for effect in jaxpr.effects if not isinstance(effect, internal))
 
 
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
-    return list(core.eval_jaxpr(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), *operands))
+    return list(jax.core.eval_jaxpr(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), *operands))
 
 
 def evaluate_with_refs(jaxpr: Any, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -66,13 +84,3 @@ def named_axes(jaxpr: Any) -> list[Any]:
 def with_shape(ref: Any, shape: Sequence[int]) -> Any:
     """The type of a ref like this one, in the same memory space."""
     return ref.update(inner_aval=Aval(tuple(shape), ref.dtype))
-
-
-def allow_refs_in_custom_jvp() -> None:
-    """JAX can remove the refs from a custom_vjp function, but has no rule for a custom_jvp one. The same serves."""
-
-    def rule(*args: Any, jvp_jaxpr_fun: Any, **params: Any) -> Any:
-        return discharge.custom_vjp_call_discharge(*args, fwd_jaxpr_thunk=None, bwd=None, out_trees=None, **params)
-
-    if custom_derivatives.custom_jvp_call_p not in discharge._discharge_rules:
-        discharge.register_discharge_rule(custom_derivatives.custom_jvp_call_p)(rule)

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from .. import _compat, _keywords
+from .. import _keywords
 from .fitting import Space
 from .linear_map import Flat, LinearMap, close_over
+from .state import without_refs
 
 _Rule = Callable[..., Any]
 
@@ -34,38 +35,44 @@ def with_derivatives(f: Callable[..., Any], jvp: _Rule | None = None, vjp: _Rule
         raise TypeError("with_derivatives needs a jvp rule, a vjp rule or both")
     _check_callable(f=f, **{key: rule for key, rule in [("jvp", jvp), ("vjp", vjp)] if rule is not None})
     name = getattr(f, "__name__", "the function")
-    _compat.allow_refs_in_custom_jvp()
+
+    def tangent_of(result: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        inputs, outputs = Space(primals), Space(result)
+
+        def forward(arrays: Sequence[Any]) -> list[Any]:
+            assert jvp is not None
+            returned = jvp(primals, inputs.fill(arrays), **_keywords.accepted(jvp, keywords))
+            return outputs.fit(f"the jvp rule of {name}", returned, sums=False)
+
+        def backward(arrays: Sequence[Any]) -> list[Any]:
+            assert vjp is not None
+            returned = vjp(primals, outputs.fill(arrays), **_keywords.accepted(vjp, keywords))
+            return inputs.fit(f"the vjp rule of {name}", _per_operand(returned, len(primals)), sums=True)
+
+        arrays = inputs.pick(tangents)
+        if not inputs.avals or not outputs.avals:
+            return outputs.fill([ad.zeros_like_aval(aval) for aval in outputs.avals])
+        if vjp is None:
+            return outputs.fill(forward(arrays))
+        rules = [(backward, outputs.avals), *([(forward, inputs.avals)] if jvp else [])]
+        (transposed, *given), fixed, effects = close_over(rules)
+        rule = LinearMap(name, given[0] if given else None, transposed, inputs.avals, outputs.avals, effects)
+        return outputs.fill(rule(fixed, arrays))
 
     @functools.wraps(f, updated=())
     def differentiable(*operands: Any, **keywords: Any) -> Any:
-        function: Any = jax.custom_jvp(lambda *xs: f(*xs, **keywords))
+        stateless = without_refs(lambda *xs: f(*xs, **keywords), operands)
+        function: Any = jax.custom_jvp(stateless.function)
 
         def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-            result = function(*primals)
-            inputs, outputs = Space(primals), Space(result)
-
-            def forward(arrays: Sequence[Any]) -> list[Any]:
-                assert jvp is not None
-                returned = jvp(primals, inputs.fill(arrays), **_keywords.accepted(jvp, keywords))
-                return outputs.fit(f"the jvp rule of {name}", returned, sums=False)
-
-            def backward(arrays: Sequence[Any]) -> list[Any]:
-                assert vjp is not None
-                returned = vjp(primals, outputs.fill(arrays), **_keywords.accepted(vjp, keywords))
-                return inputs.fit(f"the vjp rule of {name}", _per_operand(returned, len(primals)), sums=True)
-
-            arrays = inputs.pick(tangents)
-            if not inputs.avals or not outputs.avals:
-                return result, outputs.fill([ad.zeros_like_aval(aval) for aval in outputs.avals])
-            if vjp is None:
-                return result, outputs.fill(forward(arrays))
-            rules = [(backward, outputs.avals), *([(forward, inputs.avals)] if jvp else [])]
-            (transposed, *given), fixed, effects = close_over(rules)
-            rule = LinearMap(name, given[0] if given else None, transposed, inputs.avals, outputs.avals, effects)
-            return result, outputs.fill(rule(fixed, arrays))
+            result, state = function(*primals)
+            unchanging = [ad.zeros_like_aval(jax.typeof(x).to_tangent_aval()) for x in state]
+            return (result, state), (tangent_of(result, primals[1:], tangents[1:], keywords), unchanging)
 
         function.defjvp(differentiate)
-        return function(*operands)
+        result, state = function(stateless.read(), *stateless.operands)
+        stateless.write(state)
+        return result
 
     return differentiable
 

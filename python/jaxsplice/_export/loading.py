@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .. import _call, _compat, _module, _native, _toolchain
-from .._callbacks import environment, ordering, pickles, references, streaming
+from .._callbacks import ordering, pickles, references, streaming
 from .._callbacks.channel import Channel
 from .._errors import LoadError
 from .._module import CallbackKind
@@ -64,15 +64,15 @@ def load_code(contents: Contents, what: str, trust: bool) -> None:
 
 @dataclass(frozen=True, repr=False)
 class _MarkOp(_call.Op):
-    """Does nothing but tell `ordering` that the program has our ordered effects."""
+    """Does nothing but tell `ordering` that the program has our effects."""
 
     name: str
-    ordered_by: _compat.Effect
+    side_effect: _compat.Effect
     mark: ordering.Mark
 
     @property
     def effect(self) -> _compat.Effect:
-        return self.ordered_by
+        return self.side_effect
 
     def result_avals(self, avals: Sequence[_compat.Aval]) -> list[_compat.Aval]:
         return []
@@ -102,14 +102,12 @@ class Function:
         self._channel_data = programs.callbacks(modules, CallbackKind.CHANNEL)
         self._channels: dict[str, Channel] = {}
         _call.register()
-        if any(isinstance(thunk, _module.Call) for module in modules for thunk in _module.walk(module.root)):
-            environment.prepare()
         if exported.ordered_effects or exported.unordered_effects:
             ordering.install()
         mark = ordering.Mark.CHANNEL if self._channel_data else ordering.Mark.CALLBACK
 
         def call(*args: Any) -> Any:
-            for effect in exported.ordered_effects:
+            for effect in (*exported.ordered_effects, *exported.unordered_effects):
                 _call.bind(_MarkOp("export", effect, mark))
             return exported.call(*args, **PLACEHOLDER if exported.in_tree.children()[1].num_leaves else {})
 

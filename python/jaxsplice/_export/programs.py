@@ -35,6 +35,8 @@ def serialize(exported: Any, vjp_order: int) -> tuple[bytes, list[list[list[str]
 
 def _with_effects(listed: list[list[list[str]]], order: Any) -> Any:
     ordered, unordered = (tuple(_EFFECTS[name] for name in side) for side in listed[0])
+    twins = _compat.with_unordered_twins(ordered) - {*ordered, *unordered}  # older files do not list them
+    unordered += tuple(effect for effect in _EFFECTS.values() if effect in twins)
     return _compat.with_effects(order, ordered, unordered, functools.partial(_with_effects, listed[1:]))
 
 

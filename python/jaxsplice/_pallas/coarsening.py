@@ -12,7 +12,7 @@ import jax
 from jax import lax
 
 from .. import _compat
-from .._codegen import ir
+from .._codegen import ir, passes
 from .._codegen.expr import Expr, Index
 from .._codegen.lower import lower_jaxpr
 from .._codegen.rewrite import Rewriter
@@ -80,6 +80,7 @@ def coarsen(parts: Parts, groups: Groups) -> Joined | None:
     statements = list(ir.nested(step))
     if any(isinstance(s, ir.Check) or any(x.free() & groups.moving for x in ir.expressions(s)) for s in statements):
         return None
+    passes.optimise(step, parts.outputs)
     return Joined(groups, [], step, [ref.buffer for ref in scratch])
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _kernels, _module, _toolchain
+from .. import _compat, _kernels, _module, _toolchain
 from .._codegen import source, text
 from .._errors import UnsupportedError
 from . import grid
@@ -23,7 +23,7 @@ def semantics_of(compiler_params: Any) -> list[str]:
 def translate(avals: Sequence[Any], params: dict[str, Any], give_scratch: bool) -> tuple[grid.Kernel, source.Source]:
     mark = (params["metadata"] or {}).get(MARK)
     kernel = grid.lower_call(avals, params, (mark or "").split() or semantics_of(params["compiler_params"]))
-    name = params["name"] or params["jaxpr"].debug_info.func_name
+    name = _compat.kernel_name(params)
     if len(kernel.read) + len(kernel.written) > source.MAX_ARRAYS + (not give_scratch):
         raise UnsupportedError(f"the kernel {name} has over 64 arrays. Stack some of them into one")
     result = source.to_source(kernel.tasks, name, kernel.read, kernel.written, give_scratch)

@@ -26,6 +26,7 @@ from .blocks import Block
 from .groups import Joined, Parts
 from .independence import axes_without_carry, is_independent
 from .printing import Log
+from .promises import Steps
 
 _OVERHANG = " (a block of this step overhangs its array, and reads there as the least integer)"
 
@@ -57,7 +58,10 @@ def lower_call(avals: Sequence[Any], params: dict[str, Any], semantics: Sequence
     # Steps that share a block by atomics could not share a copy of it.
     if any(block.may_overhang for k, block in grid.blocks.items() if k in grid.written):
         declared = proven
-    parallel = [not grid.log and (known or promised) for known, promised in zip(proven, declared, strict=True)]
+    parallel = [
+        not grid.log and (known or (promised and not grid.visibly_depends(axis)))
+        for axis, known, promised in zip(grid.axes, proven, declared, strict=True)
+    ]
     steps = math.prod(int(size.value) if size.op == "const" else 100 for size in arrays.grid)
     threaded = any(parallel) and cost.estimate(grid.versions[0]) * steps > cost.THREADED
     in_order = [(axis, size) for axis, size, free in zip(grid.axes, arrays.grid, parallel, strict=True) if not free]
@@ -148,6 +152,15 @@ class _Grid:
         free = min(carries, default=len(self.axes))
         provable = all(item.buffer.fixed for item in self.arrays.prefetched)  # their accesses are not recorded
         return [provable and k < free and is_independent(axis, self._changed) for k, axis in enumerate(self.axes)]
+
+    def visibly_depends(self, axis: Expr) -> bool:
+        """Whether steps along it can be seen to share scratch, or a block that they write other than by atomics."""
+        steps, stores = Steps(self.axes), [store for part in ir.nested(self.step) for store in ir.stores(part)]
+        plainly_written = {store.buffer for store in stores if not store.atomic}
+        blocks = [block for k, block in self.blocks.items() if k in self.written and block.buffer in plainly_written]
+        return any(steps.share_block(axis, block, self.step) for block in blocks) or any(
+            steps.share_scratch(axis, ref.buffer, body) for ref in self.scratch for body in self.versions
+        )
 
     @property
     def _parts(self) -> Parts | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from .. import _compat
-from .._codegen import expr, ir, passes
+from .._codegen import expr, ir
 from .._codegen.expr import Expr
 from .._codegen.passes import cost
 from .._codegen.tile import Ref, uniform
@@ -31,7 +31,6 @@ def join(
         return groups.move_evenly and groups.is_whole.free().isdisjoint(axis for axis, _ in in_order)
 
     def each_step(joined: Joined) -> float:
-        passes.optimise(joined.step, parts.outputs)
         task = [*joined.setup, *ir.in_loops(in_order, joined.step)]
         return cost.instructions(task) / math.prod(joined.groups.factors)
 

@@ -10,8 +10,10 @@ from .._codegen import ir
 from .._codegen.builder import Builder
 from .._codegen.expr import Expr, Index
 from .._codegen.lower import lower_jaxpr
+from .._codegen.passes import reorder
 from .._codegen.passes.dead_code import remove_dead_code
 from .._codegen.passes.lockstep import Lockstep
+from .._codegen.passes.products import fuse_products
 from .._codegen.tile import Ref
 from .blocks import Block
 from .groups import MIN_TASKS, Groups, Joined, Parts
@@ -36,6 +38,7 @@ def in_lanes(parts: Parts, counts: Sequence[int | None], k: int) -> Joined | Non
     with b.apart(step), b.for_lanes():
         lower_jaxpr(b, parts.jaxpr, [*parts.scalars, *refs, *parts.scratch])
     remove_dead_code(step, parts.outputs)
+    fuse_products(step)
     lockstep = Lockstep([*setup, *step], axis, parts.outputs, [ref.buffer for ref in parts.scratch])
     if not lockstep.is_possible or lockstep.lane_bytes > _MAX_LANE_BYTES:
         return None
@@ -43,6 +46,7 @@ def in_lanes(parts: Parts, counts: Sequence[int | None], k: int) -> Joined | Non
     width = next(width for width in _WIDTHS[is_large:] if width <= most)
     groups = Groups(parts, [width if other is axis else 1 for other in parts.axes])
     setup, step = lockstep.widen([setup, step], groups.firsts[k], width)
+    reorder(step, parts.outputs)
     return Joined(groups, setup, step, [lockstep.wide[ref.buffer] for ref in parts.scratch])
 
 

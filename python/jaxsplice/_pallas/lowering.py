@@ -10,24 +10,13 @@ from .. import _call, _compat, _module
 from .._callbacks.debug import debug_callback
 from .._codegen import emit
 from .._codegen.expr import OPEN_SIZE, Buffer
-from .._once import once
 from . import compiling, printing
 from .grid import Kernel
 
-switches: set[object] = set()  # while there is any, unmarked calls are compiled too
 
-
-@once
-def install() -> None:
-    _compat.set_pallas_cpu_rule(_lower)
-
-
-def _lower(jaxs_rule: Any, ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    mark = (params["metadata"] or {}).get(compiling.MARK)
-    if params["interpret"] or (mark is None and not switches):
-        return list(jaxs_rule(ctx, *operands, **params))
+def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
     kernel, source = compiling.translate(ctx.avals_in, params, give_scratch=False)
-    if ctx.tokens_in.effects():
+    if ctx.tokens_in.effects() and not kernel.log:
         ctx.set_tokens_out(ctx.tokens_in)
     written = kernel.written
     if not written:
@@ -55,8 +44,10 @@ def _lower(jaxs_rule: Any, ctx: _compat.LoweringContext, *operands: Any, **param
         for x, aval, flat in zip(results, avals, flat_out, strict=True)
     ]
     if kernel.log:
-        show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words) or [])
-        show(ctx.replace(avals_in=[log_aval], avals_out=[], tokens_in=mlir.TokenSet(), tokens_out=None), results[-1])
+        ordered = bool(ctx.tokens_in.effects())
+        show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])
+        show(inner := ctx.replace(avals_in=[log_aval], avals_out=[]), results[-1])
+        ctx.set_tokens_out(inner.tokens_out)
     return results[: len(ctx.avals_out)]
 
 

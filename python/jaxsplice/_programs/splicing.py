@@ -226,7 +226,7 @@ class _Splicer:
             )
         kernel, code = compiling.translate([v.aval for v in eqn.invars], eqn.params, give_scratch=True)
         if kernel.log:
-            raise _ObstacleError(f"pl.debug_print{where}")
+            raise _ObstacleError(f"a debug print or callback in a Pallas kernel{where}")
         homes = {buffer: memory.constant(value) for buffer, value in kernel.constants.items()}
         homes |= dict(zip(kernel.results, results, strict=True))
         for buffer, view in zip(kernel.operands, operands, strict=True):

@@ -1,6 +1,7 @@
 """A library that has been built, and running it natively or under QEMU."""
 
 import hashlib
+import os
 import platform
 import re
 import shutil
@@ -86,6 +87,11 @@ class Artifact:
         tools = discovery.open_hexagon(self.target, hvx=False) if is_dsp else discovery.toolchain(self.target)
         self._folder = tempfile.TemporaryDirectory(prefix="jaxsplice-")
         work = Path(self._folder.name)
+        if os.statvfs(work).f_flag & os.ST_NOEXEC:
+            raise LoadError(
+                f"cannot run {self.name}, because the temporary folder {work.parent} is mounted noexec. Set TMPDIR to "
+                "a folder from which programs can run"
+            )
         (work / self.header.name).write_text(self._glue.header())
         (source := work / "driver.cpp").write_text(self._glue.driver())
         library = Path(shutil.copy(self._linked, work))

@@ -2,11 +2,9 @@
 
 import dataclasses
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import _module, _toolchain
@@ -14,7 +12,7 @@ from .._errors import CompileError
 from .._files import replacing
 from .._locations import cpp_dir
 from .._module import reader
-from .._toolchain import Toolchain, cache, elf, hexagon
+from .._toolchain import Toolchain, cache, elf, hexagon, processes
 from . import manifest
 from .glue import Glue, unit_prefix
 from .plan import Unit
@@ -27,7 +25,7 @@ def build_files(glue: Glue, tools: Toolchain, out_dir: Path) -> list[Path]:
     name, plan = glue.name, glue.plan
     with (
         tempfile.TemporaryDirectory(prefix="jaxsplice-") as folder,
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+        processes.pool() as pool,
     ):
         work = Path(folder)
         (header := work / f"{name}.h").write_text(glue.header())

@@ -7,11 +7,10 @@ import re
 import tempfile
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._errors import CompileError
-from . import cache, inputs, nvcc
+from . import cache, inputs, nvcc, processes
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe
 from .runners import Argument
@@ -102,7 +101,7 @@ def _compile(recipe: Recipe, compiler: Compiler, cuda: Compiler, work: Path) -> 
         sources.append(work / ("inline.cu" if recipe.inline_is_cuda else "inline.cpp"))
         sources[-1].write_bytes(recipe.inline.encode(errors="surrogateescape"))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with processes.pool() as pool:
         compiles, scans = [], []
         for i, source in enumerate(sources):
             arguments: list[Argument] = [

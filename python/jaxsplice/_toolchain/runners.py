@@ -10,15 +10,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from .._errors import CompileError
+from . import processes
 
 Done = subprocess.CompletedProcess[bytes]
 # A Path is a place on this machine. A str is passed as it is.
 Argument = str | Path
 _MOUNT = "/jaxsplice-job"
-
-
-def _run(command: Sequence[Argument]) -> Done:
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
 class Runner:
@@ -27,7 +24,7 @@ class Runner:
     is_local = True
 
     def run(self, command: Sequence[Argument], inputs: Collection[Path] = (), outputs: Collection[Path] = ()) -> Done:
-        return _run(command)
+        return processes.run(command)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
@@ -84,7 +81,7 @@ class Bubblewrap(_Isolated):
                 source = ["--symlink", os.readlink(entry)] if entry.is_symlink() else ["--ro-bind", str(entry)]
                 options += [*source, f"/{entry.name}"]
         options += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind", job, _MOUNT, "--chdir", _MOUNT]
-        return _run(
+        return processes.run(
             [_program(["bwrap"], "Install it (on Debian: apt-get install bubblewrap)"), *options, "--", *command]
         )
 
@@ -102,7 +99,7 @@ class Container(_Isolated):
         name = f"jaxsplice-{secrets.token_hex(8)}"
 
         def manage(*arguments: str) -> None:
-            if (done := _run([engine, *arguments])).returncode != 0:
+            if (done := processes.run([engine, *arguments])).returncode != 0:
                 said = done.stderr.decode(errors="replace").strip()
                 raise CompileError(f"{engine} {arguments[0]} failed for the image {self._image}: {said}")
 
@@ -110,8 +107,8 @@ class Container(_Isolated):
         try:
             manage("create", *options, self._image, *command[1:])
             manage("cp", f"{job}/.", f"{name}:{_MOUNT}")
-            done = _run([engine, "start", "--attach", name])
+            done = processes.run([engine, "start", "--attach", name])
             manage("cp", f"{name}:{_MOUNT}/.", job)
             return done
         finally:
-            _run([engine, "rm", "--force", name])
+            processes.run_regardless([engine, "rm", "--force", name])

@@ -2,13 +2,12 @@
 
 import importlib.util
 import os
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import CompileError
-from . import cache, elf
+from . import cache, elf, processes
 from .compiler import Compiler
 
 REMEDY = "Install jaxsplice's aot extra, or run: pip install ziglang"
@@ -86,6 +85,7 @@ def _musl_math(zig: Path) -> bytes:
 
 def _run_in(work: str, command: list[str | Path]) -> None:
     environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": work, "ZIG_LOCAL_CACHE_DIR": work}
-    done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True, check=False)
+    done = processes.run(command, cwd=work, env=environment)
     if done.returncode != 0:
-        raise CompileError(f"ziglang could not build Hexagon's support code:\n{done.stderr[:5000]}\n{REMEDY}")
+        said = done.stderr[:5000].decode(errors="replace")
+        raise CompileError(f"ziglang could not build Hexagon's support code:\n{said}\n{REMEDY}")

@@ -4,7 +4,7 @@ import functools
 
 from .. import expr, ir
 from ..builder import new_axes
-from ..expr import Buffer, Index, apply
+from ..expr import Buffer, Index, apply, term_of_sum
 from ..rewrite import Rewriter
 
 
@@ -41,5 +41,5 @@ def _unrolled(axes: list[ir.Axis], most: int) -> tuple[list[ir.Axis], list[Rewri
 def _as_reduction(product: ir.Matmul) -> ir.Reduce:
     (rows, columns, depth), (i, j, p) = ir.axes_of(product), map(Index.of, product.variables)
     at = lambda matrix, row, column: (matrix[0], matrix[1] + row * matrix[2] + column * matrix[3])
-    term = apply("mul", expr.load(*at(product.a, i, p)), expr.load(*at(product.b, p, j)))
+    term = term_of_sum(expr.load(*at(product.a, i, p)), expr.load(*at(product.b, p, j)))
     return ir.Reduce([rows, columns], [depth], "add", expr.const(0, term.dtype), ir.Store(*at(product.c, i, j), term))

@@ -20,7 +20,6 @@ from .folds import as_maps
 _FLAG = np.dtype(np.int32)  # all ones or all zeros, which vectorises better than bool
 _SUM_BYTES = 256  # of the partial results that stay in registers
 _WORTH_TWO = 8  # a Map with this many points in a lane also has a version without masks
-_LONGEST_SUM = 1024  # a lane adds in order, which is less accurate than a Reduce
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,6 @@ class Lockstep:
             extents = [term for _, extent in getattr(statement, "axes", ()) for term in extent.terms]
             if any(store.atomic for store in ir.stores(statement)) or self._known.differs(extents):
                 return False
-            if isinstance(statement, ir.Reduce) and statement.op == "add" and statement.start.dtype.kind == "f":
-                terms = [extent.constant for _, extent in statement.inner]
-                if math.prod(terms) > _LONGEST_SUM:
-                    return False
         return True
 
     @property

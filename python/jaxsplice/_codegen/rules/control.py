@@ -10,7 +10,7 @@ from ... import _compat
 from .. import expr, ir
 from ..builder import Builder
 from ..expr import Index, apply
-from ..lower import check_dtype, lower_jaxpr, rule, unsupported
+from ..lower import check_dtype, lower_jaxpr, name_of, rule, unsupported
 from ..tile import Ref, Tile, elementwise, uniform
 from .reductions import reduce
 from .refs import allocate
@@ -65,10 +65,10 @@ def _platform(b: Builder, eqn: Any) -> Tile:
     return uniform(expr.const(index, eqn.outvars[0].aval.dtype))
 
 
-@rule("debug_print debug_callback", "Debugging")
+@rule("debug_print debug_callback jaxsplice_debug_call jaxsplice_pinned_debug_call", "Debugging")
 def _debug(b: Builder, eqn: Any, *values: Any) -> list[Tile]:
     if b.on_debug is None:
-        raise unsupported(b, f"the primitive {eqn.primitive.name}")
+        raise unsupported(b, name_of(eqn))
     b.on_debug(eqn, [value.tile() if isinstance(value, Ref) else value for value in values])
     return []
 

@@ -15,6 +15,8 @@ from ..tile import Tile, elementwise
 from .reductions import reduce
 
 _MAX_PARTS = 16
+# A deeper product is added up in parts of this depth, to stay as accurate as XLA's. A lane adds its terms in order.
+_DEPTH, _LANES_DEPTH = 4096, 128
 _PANEL_BYTES = 256  # the widest row that matmul.h writes at once, on any target
 
 
@@ -74,8 +76,7 @@ def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
 
 def _part(b: Builder, left: Tile, right: Tile, start: int, depth: int) -> Tile:
     """Of the sum, in floats, which a CPU multiplies twice as fast as integers."""
-    left = left.remap((*left.shape[:2], depth), lambda point: (point[0], point[1], point[2] + start))
-    right = right.remap((right.shape[0], depth, right.shape[2]), lambda point: (point[0], point[1] + start, point[2]))
+    left, right = left.part(2, start, [depth]), right.part(1, start, [depth])
     return _product(b, left.astype(expr.FLOAT32), right.astype(expr.FLOAT32))
 
 
@@ -85,8 +86,11 @@ def _product(b: Builder, left: Tile, right: Tile) -> Tile:
     if is_shallow or min(m, n, k) <= 1 or (max(m, k) <= 8 and n < 16):  # too little to pay for a call and a copy
         left, right = (b.cheap(x) if reused > 1 else x for x, reused in [(left, n), (right, m)])
         sides = [left.broadcast((count, m, k, n), (0, 1, 2)), right.broadcast((count, m, k, n), (0, 2, 3))]
-        terms = elementwise(lambda x, y: expr.apply("mul", x, y), sides, dtype)
-        product = _spelled_out(terms) if is_shallow else reduce(b, "add", terms, [2])
+        product = (
+            _spelled_out(*sides) if is_shallow else reduce(b, "add", elementwise(expr.term_of_sum, sides, dtype), [2])
+        )
+    elif dtype.kind == "f" and k > 2 * (run := _LANES_DEPTH if b.in_lanes else _DEPTH):
+        product = _sum_of_products(b, left, right, run)
     else:
         stride = -(-n * dtype.itemsize // _PANEL_BYTES) * _PANEL_BYTES // dtype.itemsize
         product = b.temporary((count, m, stride), dtype, fixed=True).view((count, m, n), lambda point: point).tile()
@@ -97,11 +101,27 @@ def _product(b: Builder, left: Tile, right: Tile) -> Tile:
     return product
 
 
-def _spelled_out(terms: Tile) -> Tile:
-    """Their sum over axis 2 as one expression, which fuses with whatever uses it."""
-    count, m, k, n = terms.shape
-    term = lambda p: terms.remap((count, m, n), lambda point: (*point[:2], Index(p), point[2]))
-    return _sum(list(map(term, range(k))))
+def _sum_of_products(b: Builder, left: Tile, right: Tile, depth: int) -> Tile:
+    (count, m, k), n = left.shape, right.shape[2]
+    parts, rest = divmod(k, depth)
+    lefts, rights = left.part(2, 0, [parts, depth]).transpose((0, 2, 1, 3)), right.part(1, 0, [parts, depth])
+    products = _product(b, lefts.reshape((count * parts, m, depth)), rights.reshape((count * parts, depth, n)))
+    total = reduce(b, "add", products.part(0, 0, [count, parts]), [1])
+    if not rest:
+        return total
+    return _sum([total, _product(b, left.part(2, k - rest, [rest]), right.part(1, k - rest, [rest]))])
+
+
+def _spelled_out(left: Tile, right: Tile) -> Tile:
+    """The sum of their products over axis 2 as one expression, which fuses with whatever uses it."""
+    factors = [side.part(2, p, []) for p in range(left.shape[2]) for side in (left, right)]
+
+    def total(*xs: expr.Expr) -> expr.Expr:
+        # Adding to zero rounds the first product, and leaves no product for a later sum to fuse.
+        terms = map(expr.term_of_sum, xs[::2], xs[1::2])
+        return functools.reduce(functools.partial(expr.apply, "add"), terms, expr.const(0, left.dtype))
+
+    return elementwise(total, factors, left.dtype, len(factors))
 
 
 def _sum(parts: Sequence[Tile]) -> Tile:

@@ -1,17 +1,22 @@
 """Reductions, and their running forms."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import expr, ir
 from ..builder import Builder, new_axes
-from ..expr import Expr, Index, apply, const
+from ..expr import Expr, apply, const
 from ..lower import rule
-from ..tile import Point, Tile, uniform
+from ..tile import Point, Ref, Tile, elementwise, uniform
 
 _GROUP = "Reductions"
+# The error of a sum grows with the number of terms that are added in order. So a long sum is a tree, with runs of
+# this length, as XLA's is. Up to two runs are not worth dividing.
+_RUN = 32
 _OPS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "bit_and", "or": "bit_or", "xor": "bit_xor"}
 
 
@@ -35,6 +40,11 @@ def reduce(b: Builder, op: str, tile: Tile, axes: Sequence[int]) -> Tile:
     start, long = _neutral(op, x.dtype), [k for k, size in enumerate(x.shape) if size > 1]
     if x.size == 0:
         return uniform(start, shape).astype(tile.dtype)
+    if op == "add" and x.dtype.kind == "f" and long:
+        in_vectors = long[-1] in axes and not b.in_lanes
+        lanes = ir.reduction_lanes(x.shape[long[-1]], x.dtype.itemsize) if in_vectors else 1
+        if math.prod(x.shape[k] for k in axes) > 2 * _RUN * lanes:
+            return _sum_of_sums(b, x, axes, _RUN * lanes).astype(tile.dtype)
     result = b.temporary(shape, x.dtype, fixed=True)
     if long and long[-1] in axes:
         loops, point = new_axes(x.shape)
@@ -50,6 +60,22 @@ def reduce(b: Builder, op: str, tile: Tile, axes: Sequence[int]) -> Tile:
         b.store([(result, uniform(start, shape))])
         b.each(x.shape, fold)
     return result.tile().astype(tile.dtype)
+
+
+def _sum_of_sums(b: Builder, x: Tile, axes: Sequence[int], most: int) -> Tile:
+    """Adds up groups of at most `most` terms, and then those sums."""
+    for axis in sorted(axes, reverse=True):
+        if x.shape[axis] > most:
+            break
+        most //= x.shape[axis]
+    groups, rest = divmod(x.shape[axis], most)
+    within = [k + 1 for k in axes if k >= axis]
+    sums = reduce(b, "add", x.part(axis, 0, [groups, most]), within)
+    total = reduce(b, "add", sums, [k for k in axes if k <= axis])
+    if not rest:
+        return total
+    last = reduce(b, "add", x.part(axis, groups * most, [rest]), axes)
+    return elementwise(functools.partial(apply, "add"), [total, last], x.dtype)
 
 
 @rule(" ".join(f"reduce_{name}" for name in _OPS), _GROUP)
@@ -81,19 +107,35 @@ def _logaddexp(x: Expr, y: Expr) -> Expr:
 @rule("cumsum cumprod cummax cummin cumlogsumexp", _GROUP)
 def _cumulative(b: Builder, eqn: Any, x: Tile) -> Tile:
     axis, name, result = eqn.params["axis"], eqn.primitive.name[3:], b.copy(_widened(x))
-    size = x.shape[axis]
-
-    def step(point: Point) -> list[ir.Store]:
-        def moved(by: int) -> Point:
-            i: Index = point[axis] + by
-            return (*point[:axis], i * -1 + (size - 1) if eqn.params["reverse"] else i, *point[axis + 1 :])
-
-        pair = result.tile().at(moved(0)), result.tile().at(moved(1))
-        return [
-            ir.Store(
-                result.buffer, result.locate(moved(1)), apply(_OPS[name], *pair) if name in _OPS else _logaddexp(*pair)
-            )
-        ]
-
-    b.each((*x.shape[:axis], size - 1, *x.shape[axis + 1 :]), step, ordered=all(n == 1 for n in x.shape[axis + 1 :]))
+    combine = functools.partial(apply, _OPS[name]) if name in _OPS else _logaddexp
+    backwards = lambda point: (*point[:axis], point[axis] * -1 + (x.shape[axis] - 1), *point[axis + 1 :])
+    ordered = result.view(x.shape, backwards) if eqn.params["reverse"] else result
+    is_rounded_sum = name in ("sum", "logsumexp") and result.dtype.kind == "f"
+    (_accumulate_by_runs if is_rounded_sum else _accumulate)(b, ordered, axis, combine)
     return result.tile().astype(x.dtype)
+
+
+def _combine_into(b: Builder, ref: Ref, before: Tile, combine: Callable[..., Expr], ordered: bool = False) -> None:
+    stores = lambda point: [ir.Store(ref.buffer, ref.locate(point), combine(before.at(point), ref.tile().at(point)))]
+    b.each(ref.shape, stores, ordered)
+
+
+def _accumulate(b: Builder, ref: Ref, axis: int, combine: Callable[..., Expr]) -> None:
+    if (count := ref.shape[axis] - 1) > 0:
+        is_last_axis = all(size == 1 for size in ref.shape[axis + 1 :])
+        _combine_into(b, ref.part(axis, 1, [count]), ref.tile().part(axis, 0, [count]), combine, is_last_axis)
+
+
+def _accumulate_by_runs(b: Builder, ref: Ref, axis: int, combine: Callable[..., Expr]) -> None:
+    """Within each run, and then adds to each run the total of those before it."""
+    if ref.shape[axis] <= 2 * _RUN:
+        return _accumulate(b, ref, axis, combine)
+    count, rest = divmod(ref.shape[axis], _RUN)
+    runs, last = ref.part(axis, 0, [count, _RUN]), ref.part(axis, count * _RUN, [rest])
+    _accumulate(b, runs, axis + 1, combine)
+    _accumulate(b, last, axis, combine)
+    totals = b.copy(runs.tile().part(axis + 1, _RUN - 1, [1]))
+    _accumulate_by_runs(b, totals, axis, combine)
+    later = runs.part(axis, 1, [count - 1])
+    _combine_into(b, later, totals.tile().part(axis, 0, [count - 1]).broadcast(later.shape), combine)
+    _combine_into(b, last, totals.tile().part(axis, count - 1, []).broadcast(last.shape), combine)

@@ -19,7 +19,7 @@ def _shape(eqn: Any) -> tuple[int, ...]:
 
 @rule(
     "copy stop_gradient name stage multiple_of max_contiguous optimization_barrier pvary reshard sharding_constraint "
-    "with_memory_space_constraint",
+    "with_memory_space_constraint pallas_tangent",
     "Without effect on a CPU",
     fuses=True,
 )

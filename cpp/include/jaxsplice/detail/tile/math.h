@@ -25,7 +25,7 @@ JAXSPLICE_OP T polynomial([[maybe_unused]] T x, double first, Rest... rest) {
   if constexpr (sizeof...(Rest) == 0) {
     return T(first);
   } else {
-    return T(first) + x * polynomial(x, rest...);
+    return mul_add(x, polynomial(x, rest...), T(first));
   }
 }
 
@@ -33,26 +33,29 @@ JAXSPLICE_OP T polynomial([[maybe_unused]] T x, double first, Rest... rest) {
 template <class T>
 JAXSPLICE_OP T small_expm1(T r) {
   if constexpr (kSingle<T>) {
-    return r +
-           r * r *
-               polynomial(r, 0.499999982, 0.166665437, 0.0416672003, 0.00836651477, 0.00138824631);
+    return mul_add(
+        r * r, polynomial(r, 0.499999982, 0.166665437, 0.0416672003, 0.00836651477, 0.00138824631),
+        r);
   } else {
-    return r + r * r *
-                   polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
-                              1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600,
-                              1. / 6227020800);
+    return mul_add(
+        r * r,
+        polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                   1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800),
+        r);
   }
 }
 
-// The integer nearest to a moderate x, as a float and in two's complement.
+// The integer nearest to a moderate x times `factor`, as a float and in two's complement.
 template <class T>
 struct Whole {
   // Adding this leaves the integer in the low bits, with an exponent's bias.
   static constexpr T kShift = T(1.5) * T(Bits<T>(1) << kFraction<T>) + kBias<T>;
-  JAXSPLICE_OP explicit Whole(T x)
-      : value((x + kShift) - kShift),
-        power(bit_cast<T>(bits(x + kShift) << kFraction<T>)),
-        number(bits(x + kShift) - bits(kShift)) {}
+  JAXSPLICE_OP explicit Whole(T x, T factor = 1) {
+    const T shifted = mul_add(x, factor, kShift);
+    value = shifted - kShift;
+    power = bit_cast<T>(bits(shifted) << kFraction<T>);
+    number = bits(shifted) - bits(kShift);
+  }
   T value;
   T power;  // of two; 0 and infinity for the exponents just past the normal ones
   Bits<T> number;
@@ -79,25 +82,24 @@ JAXSPLICE_OP T limited(T x, T least, T most) {
 
 template <class T>
 JAXSPLICE_OP T minus_multiple_of_ln2(T x, T n) {
-  return (x - n * T(kLn2High)) - n * T(kLn2Low);
+  return mul_add(n, T(-kLn2Low), mul_add(n, T(-kLn2High), x));
 }
 
 // 1.5 ULP. Rounding n down puts e^r in [1, 2), so 2^n is out of range just when the result is.
 JAXSPLICE_OP float exp(float x) {
   x = limited(x, -88.f, 89.f);
-  const Whole<float> n(
-      x * 1.4426948f -
-      0.5f);  // just under log2(e), so that n reaches 128 only past the largest result
+  // The factor is just under log2(e), so that n reaches 128 only past the largest result.
+  const Whole<float> n(mul_add(x, 1.4426948f, -0.5f));
   const float r = minus_multiple_of_ln2(x, n.value);
   const float tail =
       polynomial(r, 0.500002743, 0.166627041, 0.0418727125, 0.00784163221, 0.00192690356);
-  return (1 + (r + r * r * tail)) * n.power;
+  return (1 + mul_add(r * r, tail, r)) * n.power;
 }
 
 // 1.5 ULP.
 JAXSPLICE_OP double exp(double x) {
   x = limited(x, -750., 711.);
-  const Whole<double> n(x * kLog2E);
+  const Whole<double> n(x, kLog2E);
   return scaled(1 + small_expm1(minus_multiple_of_ln2(x, n.value)), n.number);
 }
 
@@ -113,19 +115,19 @@ JAXSPLICE_OP T exp2(T x) {
 template <class T>
 JAXSPLICE_OP T expm1(T x) {
   const T y = limited(x, T(-40), T(kSingle<T> ? 89 : 710));
-  const Whole<T> n(y * T(kLog2E));
+  const Whole<T> n(y, T(kLog2E));
   const T small = small_expm1(minus_multiple_of_ln2(y, n.value));
   const T half = power_of_two<T>(n.number - 1);
-  return n.value == 0 ? with_sign_of(small, x) : 2 * (half * small + (half - T(0.5)));
+  return n.value == 0 ? with_sign_of(small, x) : 2 * mul_add(half, small, half - T(0.5));
 }
 
 // 3.5 ULP.
 template <class T>
 JAXSPLICE_OP T tanh(T x) {
   const T twice = 2 * abs(x), y = 40 < twice ? 40 : twice;
-  const Whole<T> n(y * T(kLog2E));
+  const Whole<T> n(y, T(kLog2E));
   // The result depends ever less on r as n grows, so one step of reduction is enough.
-  const T grown = n.power * small_expm1(y - n.value * T(kLn2)) + (n.power - 1);
+  const T grown = mul_add(n.power, small_expm1(mul_add(n.value, T(-kLn2), y)), n.power - 1);
   return bit_cast<T>(bits(grown / (grown + 2)) | (bits(x) & kSignBit<T>));
 }
 
@@ -148,8 +150,8 @@ JAXSPLICE_OP T log(T x) {
     series = polynomial(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17,
                         2. / 19, 2. / 21);
   }
-  const T y =
-      k * T(kLn2High) + (f + (s * (half_square + z * series) + k * T(kLn2Low) - half_square));
+  const T small = mul_add(s, mul_add(z, series, half_square), k * T(kLn2Low)) - half_square;
+  const T y = mul_add(k, T(kLn2High), f + small);
   constexpr T least = T(kSingle<T> ? 0x1p-126 : 0x1p-1022);  // a subnormal counts as zero
   const T edge = abs(x) < least ? -kInfinity<T> : x < 0 ? T(__builtin_nan("")) : x;
   return ((x >= least) & (x < kInfinity<T>)) ? y : edge;

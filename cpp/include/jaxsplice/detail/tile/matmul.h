@@ -4,6 +4,16 @@
 
 #include "../../context.h"
 
+// Generated code is built with contraction off, and compilers have no common way to write a fused
+// multiply-add of vectors. So the functions that multiply turn it on for themselves.
+#if defined(__clang__)
+#define JAXSPLICE_FUSING
+#define JAXSPLICE_FUSE_HERE _Pragma("clang fp contract(fast)")
+#else
+#define JAXSPLICE_FUSING __attribute__((optimize("fp-contract=fast")))
+#define JAXSPLICE_FUSE_HERE
+#endif
+
 namespace jaxsplice::tile {
 
 // A block of kRows x kVectors accumulators, and one row of the right side, fill the registers.
@@ -28,7 +38,7 @@ struct Matrix {
 
 // The sum of a vector's lanes, by halves.
 template <class T, int Bytes>
-inline T sum_lanes(const void* lanes) {
+inline __attribute__((always_inline)) T sum_lanes(const void* lanes) {
   if constexpr (Bytes == sizeof(T)) {
     T sum;
     __builtin_memcpy(&sum, lanes, Bytes);
@@ -75,15 +85,16 @@ struct Matmul {
   }
 
   template <int Rows>
-  __attribute__((noinline)) static void block(Matrix<T> a, const T* panel, int64_t panel_stride,
-                                              int64_t depth, T* c, int64_t stride, bool adds) {
+  JAXSPLICE_FUSING __attribute__((noinline)) static void block(Matrix<T> a, const T* panel,
+                                                               int64_t panel_stride, int64_t depth,
+                                                               T* c, int64_t stride, bool adds) {
+    JAXSPLICE_FUSE_HERE
+    // Starting each panel from zero keeps the runs of additions short, and so their error small.
     Vector sums[Rows][kVectors];
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = adds ? reinterpret_cast<Vector*>(c + i * stride)[v] : Vector{};
-      }
+      for (int v = 0; v < kVectors; ++v) sums[i][v] = Vector{};
     }
     for (int64_t p = 0; p < depth; ++p) {
       // With `auto`, the type would lose its leave to be unaligned.
@@ -98,13 +109,17 @@ struct Matmul {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) reinterpret_cast<Vector*>(c + i * stride)[v] = sums[i][v];
+      for (int v = 0; v < kVectors; ++v) {
+        Vector* out = reinterpret_cast<Vector*>(c + i * stride) + v;
+        *out = adds ? *out + sums[i][v] : sums[i][v];
+      }
     }
   }
 
   // Rows x Columns dot products, of operands that both lie along the sum.
   template <int Rows, int Columns>
-  static void dots(Matrix<T> a, Matrix<T> b, int64_t k, T* c, int64_t stride) {
+  JAXSPLICE_FUSING static void dots(Matrix<T> a, Matrix<T> b, int64_t k, T* c, int64_t stride) {
+    JAXSPLICE_FUSE_HERE
     Vector sums[Rows][Columns] = {};
     const int64_t whole = k / kLanes * kLanes;
     for (int64_t p = 0; p < whole; p += kLanes) {

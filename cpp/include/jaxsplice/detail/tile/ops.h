@@ -54,6 +54,19 @@ template <class T> JAXSPLICE_OP bool lt(T a, T b) { return a < b; }
 template <class T> JAXSPLICE_OP bool le(T a, T b) { return a <= b; }
 // clang-format on
 
+// a b + c, rounded once where the processor can do that. Generated code is built with contraction
+// off, so nothing else is fused, and a function gives the same bits wherever it is inlined.
+#if defined(__FMA__) || defined(__AVX512F__) || defined(__aarch64__)
+JAXSPLICE_OP float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+JAXSPLICE_OP double mul_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#elif defined(__hexagon__)
+JAXSPLICE_OP float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+JAXSPLICE_OP double mul_add(double a, double b, double c) { return a * b + c; }
+#else
+JAXSPLICE_OP float mul_add(float a, float b, float c) { return a * b + c; }
+JAXSPLICE_OP double mul_add(double a, double b, double c) { return a * b + c; }
+#endif
+
 template <class T>
 JAXSPLICE_OP T with_sign_of(T size, T sign) {
   return bit_cast<T>((bits(size) & ~kSignBit<T>) | (bits(sign) & kSignBit<T>));
@@ -173,6 +186,17 @@ JAXSPLICE_OP Half to_half(float x) {
 
 JAXSPLICE_OP float from_half(bfloat16 x) { return detail::BFloat16Codec::decode(bits(x)); }
 JAXSPLICE_OP float from_half(float16 x) { return detail::Float16Codec::decode(bits(x)); }
+
+// The first of two steps from a double or a wide integer to a 16-bit float.
+template <class T>
+JAXSPLICE_OP float round_to_odd(T x) {
+  if constexpr (sizeof(T) == 8 && !kFloat<T>) {
+    constexpr uint64_t dropped = (1 << 11) - 1;  // the bits that a double may lack
+    const T odd = T((bits(x) | ((bits(x) & dropped) + dropped)) & ~dropped);
+    x = bits(abs(x)) >> 53 ? odd : x;
+  }
+  return detail::round_to_odd(double(x));
+}
 
 // From a float to an integer it saturates, and a NaN gives 0. A half goes only to or from a float.
 template <class To, class From>

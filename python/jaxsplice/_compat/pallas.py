@@ -1,0 +1,73 @@
+"""Rules of our own for JAX's pallas_call. Pallas has a registry of back ends, but it ignores the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jax._src.interpreters import ad as private_ad
+from jax._src.interpreters import mlir as private_mlir
+from jax._src.pallas import pallas_call
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from .._errors import DerivativeError
+from .jaxprs import kernel_name
+from .primitives import per_platform
+
+
+def take_pallas_calls(
+    is_ours: Callable[[dict[str, Any]], bool], lower_for_cpu: Callable[..., Any]
+) -> Callable[[], None]:
+    """For each call whose parameters are ours. JAX's rules get the others. Returns a function that undoes this."""
+    primitive = pallas_call.pallas_call_p
+    jaxs_lowering, jaxs_jvp = private_mlir._lowerings[primitive], ad.primitive_jvps[primitive]
+    ours = per_platform(primitive, jaxs_lowering.rule, {"cpu": lower_for_cpu})
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        return (ours if is_ours(params) else jaxs_lowering.rule)(ctx, *operands, **params)
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        if is_ours(params):
+            mark = lambda t: t if isinstance(t, ad.Zero) else _tangent_p.bind(t, kernel=kernel_name(params))
+            tangents = list(map(mark, tangents))
+        return jaxs_jvp(primals, tangents, **params)
+
+    def linearize(is_vjp: bool, has_tangent: list[bool], *operands: Any, **params: Any) -> Any:
+        if is_ours(params) and any(has_tangent):
+            _refuse_reverse_mode(kernel_name(params))
+        return private_ad.fallback_linearize_rule(primitive, is_vjp, has_tangent, *operands, **params)
+
+    mlir.register_lowering(primitive, lower)
+    ad.primitive_jvps[primitive] = jvp
+    private_ad.primitive_linearizations.setdefault(primitive, linearize)  # a JAX that has such a rule keeps it
+
+    def undo() -> None:
+        private_mlir._lowerings[primitive], ad.primitive_jvps[primitive] = jaxs_lowering, jaxs_jvp
+        if private_ad.primitive_linearizations[primitive] is linearize:
+            del private_ad.primitive_linearizations[primitive]
+
+    return undo
+
+
+def _refuse_reverse_mode(kernel: str) -> NoReturn:
+    raise DerivativeError(
+        f"the Pallas kernel {kernel} has no VJP rule, so JAX cannot differentiate it in reverse mode. Give the "
+        "function that calls it one, which may call another kernel:\n"
+        "    f = jaxsplice.with_derivatives(f, vjp=lambda primals, cotangent: (...,))\n"
+        "Or use jax.jvp or jax.jacfwd, or jax.lax.stop_gradient on its operands"
+    )
+
+
+def _split_tangent(saveable: Any, unknown: Sequence[bool], recomputed: Sequence[bool], eqn: Any) -> tuple[Any, ...]:
+    if any(unknown):
+        _refuse_reverse_mode(eqn.params["kernel"])
+    return eqn, None, [False], [False], []
+
+
+# Passes a kernel's tangent on. Under jax.checkpoint, reverse mode goes through the JVP rule, and shows only here.
+_tangent_p = Primitive("pallas_tangent")
+_tangent_p.def_impl(lambda x, kernel: x)
+_tangent_p.def_abstract_eval(lambda x, kernel: x)
+mlir.register_lowering(_tangent_p, lambda ctx, x, kernel: [x])
+ad.deflinear2(_tangent_p, lambda cotangent, x, kernel: [cotangent])
+batching.defvectorized(_tangent_p)
+partial_eval.partial_eval_jaxpr_custom_rules[_tangent_p] = _split_tangent

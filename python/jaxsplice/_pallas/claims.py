@@ -1,0 +1,46 @@
+"""Which pallas_calls jaxsplice compiles: those that it made, and while `enable` is on, all."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import compiling, lowering
+
+_lock = threading.Lock()
+_switches: set[object] = set()  # one for each `enable` that has not ended
+_has_marked_calls = False
+_undo: Callable[[], None] | None = None
+
+
+def claim_marked_calls() -> None:
+    global _has_marked_calls
+    _has_marked_calls = True
+    _update()
+
+
+def switch_on(switch: object) -> None:
+    _switches.add(switch)
+    _update()
+
+
+def switch_off(switch: object) -> None:
+    _switches.discard(switch)
+    _update()
+
+
+def _update() -> None:
+    """JAX has our rules only while some call may need them."""
+    from .._compat import pallas  # importing Pallas is slow
+
+    global _undo
+    with _lock:
+        is_needed = _has_marked_calls or bool(_switches)
+        if is_needed and _undo is None:
+            _undo = pallas.take_pallas_calls(_is_ours, lowering.lower)
+        elif not is_needed and _undo is not None:
+            _undo()
+            _undo = None
+
+
+def _is_ours(params: dict[str, Any]) -> bool:
+    return not params["interpret"] and (bool(_switches) or compiling.MARK in (params["metadata"] or {}))
