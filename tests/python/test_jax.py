@@ -142,17 +142,19 @@ def test_other_code_behaves_as_if_jaxsplice_had_not_been_used():
     assert lines("pallas_kernels") == untouched
 
 
-def test_defining_anything_starts_no_backend(tmp_path):
+def test_defining_anything_starts_no_backend_and_no_thread(tmp_path):
     js.export.save(tmp_path / "saved", lambda x: js.io_callback(abs, x, x, ordered=True), 1.0, pickle_callbacks=True)
     code = """
         import os
+        threads = lambda: len(os.listdir("/proc/self/task"))
+        before = threads()
         js.register_callback("negative", np.negative)
         op = js.with_derivatives(js.host_op(np.sin, "()->()"), jvp=lambda p, t: t[0])
         kernel, spec = js.cpp.load_inline(sys.argv[1]).f, jax.ShapeDtypeStruct((), np.float32)
         js.linear(op, op), js.Channel("c"), js.buffer_callback(print, spec), js.thunks.jit(print)
         js.pallas.enable(), js.pallas.pallas_call(print, spec), js.pallas.autotune(print, size=[1])
         loaded = js.export.load(sys.argv[2], trust=True)
-        print(sum("XLA" in open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")))
+        print(threads() - before)
         jax.config.update("jax_num_cpu_devices", 3)
         print(len(jax.devices()), jax.jit(lambda x: loaded(js.pure_callback(np.negative, x, kernel(x))))(1.0))
     """

@@ -374,3 +374,14 @@ def test_ctrl_c_stops_an_endless_loop(size):
             print("stopped", f(0 * x))
     """
     assert run_python(code, size, timeout=60) == "stopped False\n"
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2), (2, 3, 4), (3, 2)])
+def test_nested_vmaps_keep_their_axes(shape):
+    def doubled(x):
+        thunks.jit(lambda x: thunks.call_jax(lambda x: x.set(2 * x[...]), x))(ref := jax.new_ref(x))
+        return ref[...]
+
+    x = random(*shape)
+    close(jax.vmap(jax.vmap(doubled))(x), 2 * x)
+    close(jax.vmap(jax.vmap(doubled, -1, -1), 1, 1)(x), 2 * x)

@@ -76,6 +76,7 @@ from .primitives import (
     small_cache,
 )
 from .refs import (
+    assign,
     buffer_aval,
     current_trace,
     evaluate,

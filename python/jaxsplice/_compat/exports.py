@@ -11,8 +11,9 @@ from jax.interpreters import mlir
 
 @contextlib.contextmanager
 def parsed_export(exported: Any) -> Iterator[Any]:
-    with mlir.make_ir_context(), ir.Location.unknown():
-        yield ir.Module.parse(exported.mlir_module())
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # a process that forked later would wait for threads that it lacks
+        yield exported.mlir_module(serialized=False)
 
 
 def with_effects(exported: Any, ordered: Any, unordered: Any, change_vjp: Callable[[Any], Any]) -> Any:

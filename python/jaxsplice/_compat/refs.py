@@ -26,6 +26,11 @@ def split_ref(x: Any) -> tuple[Any, Sequence[Any]]:
     return (x.ref, x.transforms) if isinstance(x, state.TransformedRef) else (x, ())
 
 
+def assign(ref: Any, value: Any) -> None:
+    """Under nested vmaps, JAX 0.10 mixes up the batch axes of `ref[...] = value`, but not those of a sliced write."""
+    ref[(Ellipsis,) if jax.__version_info__ < (0, 11) else ...] = value
+
+
 def buffer_aval(shape: Sequence[int], dtype: Any, as_ref: bool) -> Any:
     return jax.ref.AbstractRef(Aval(tuple(shape), dtype)) if as_ref else Aval(tuple(shape), dtype)
 

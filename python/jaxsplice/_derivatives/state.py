@@ -24,7 +24,7 @@ class Stateless:
 
     def write(self, values: Sequence[Any]) -> None:
         for ref, value in zip(self.written, values, strict=True):
-            ref[...] = lax.stop_gradient(value)
+            _compat.assign(ref, lax.stop_gradient(value))
 
 
 def without_refs(f: Callable[..., Any], operands: Sequence[Any]) -> Stateless:

@@ -57,7 +57,7 @@ def jit(fn: Callable[..., Any], scratch_shapes: Any) -> Callable[..., None]:
         program = Program(list(given), [var for var in given if used[var]], block)
         op = ProgramOp(name, program, [jax.typeof(values[var]) for var in program.written])
         for var, result in zip(program.written, _call.bind(op, *values.values()), strict=True):
-            given[var][...] = result
+            _compat.assign(given[var], result)
 
     compiled = jax.jit(_compat.named_like(call, fn), static_argnums=(0, 1), inline=True)
 
