@@ -156,7 +156,8 @@ def test_pallas_calls_go_to_jax_without_our_parameters(tmp_path):
     code = """
         from jax._src.pallas import pallas_call
         seen = []
-        pallas_call._pallas_call_lowering = lambda ctx, x, **params: seen.append(params["compiler_params"]) or [x]
+        rule = lambda ctx, x, **params: seen.append(params["compiler_params"]) or [x]
+        jax.interpreters.mlir.register_lowering(pallas_call.pallas_call_p, rule)
         options = {"grid": (1,), "compiler_params": js.pallas.CompilerParams(["parallel"])}
         call = js.pallas.pallas_call(lambda x, o: o.set(x[...] + 1), jax.ShapeDtypeStruct((), "f4"), **options)
         js.export.save(sys.argv[1], call, np.float32(0), platforms=["cpu", "cuda"])

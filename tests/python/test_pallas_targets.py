@@ -30,6 +30,7 @@ template struct t::Matmul<float>;
 )
 def test_headers_are_freestanding(flags, vector):
     options = ["-std=c++17", "-O2", "-ffreestanding", "-fno-exceptions", "-nostdlibinc", "-fopenmp-simd"]
+    options.append("-fno-math-errno")
     options.append(f"-I{js.cpp.include_dir()}")
     assembly = run("clang++", *flags.split(), *options, "-S", "-o", "-", "-x", "c++", "-", input=SOURCE)
     math, _, matmul = assembly.partition(".Lfunc_end0")

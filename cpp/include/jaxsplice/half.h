@@ -53,7 +53,7 @@ JAXSPLICE_HOST_DEVICE __attribute__((always_inline)) inline float round_to_odd(d
   return static_cast<float>(bit_cast<double>((bits | ((bits & dropped) + dropped)) & ~dropped));
 }
 
-template <class T>
+template <class Number>
 struct OnlyDouble {};
 template <>
 struct OnlyDouble<double> {
@@ -67,8 +67,8 @@ struct Half {
   Half() = default;
   JAXSPLICE_HOST_DEVICE Half(float value) : bits(Codec::encode(value)) {}
   // A template, so that an integer still has only one constructor to go to.
-  template <class T, typename OnlyDouble<T>::Type = 0>
-  JAXSPLICE_HOST_DEVICE Half(T value) : Half(round_to_odd(value)) {}
+  template <class Number, typename OnlyDouble<Number>::Type = 0>
+  JAXSPLICE_HOST_DEVICE Half(Number value) : Half(round_to_odd(value)) {}
   JAXSPLICE_HOST_DEVICE operator float() const { return Codec::decode(bits); }
 
   JAXSPLICE_HOST_DEVICE Half& operator+=(float other) { return *this = *this + other; }
