@@ -57,8 +57,8 @@ def test_runs_with_no_source_cache_or_compiler(saved):
 @pytest.mark.cross
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="it emulates an older x86-64 CPU")
 def test_runs_on_an_older_cpu(saved):
-    cpu = "SandyBridge" if jax.__version_info__ < (0, 11) else "Haswell,-f16c"  # later ones need AVX2 themselves
-    code = PRELUDE + "assert 'f16c' not in js._native.cpu_features()" + textwrap.dedent(LOAD)
+    cpu = "SandyBridge" if jax.__version_info__ < (0, 11) else "Haswell"  # later ones need AVX2 themselves
+    code = PRELUDE + "assert 'avx512f' not in js._native.cpu_features()" + textwrap.dedent(LOAD)
     assert run("qemu-x86_64", "-cpu", cpu, sys.executable, "-c", code, saved) == EXPECTED
 
 
