@@ -22,7 +22,7 @@ def _text(x: int, y: int, words: str, anchor: str) -> str:
 
 
 def draw() -> str:
-    rows = _ROW.findall((DOCS / "performance.md").read_text().partition("## Pallas")[2])
+    rows = _ROW.findall((DOCS / "performance.md").read_text().partition("## Pallas")[2].partition("\n## ")[0])
     height = _TOP + _LINE * len(rows) + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" style="font: 11px sans-serif">',

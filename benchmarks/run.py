@@ -21,6 +21,8 @@ GROUPS = (
     "standalone",
     "pallas",
     "floors",
+    "compiler",
+    "building",
     "interpreter",
     "variations",
     "memory",

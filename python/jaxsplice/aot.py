@@ -50,7 +50,7 @@ def build(
     if scratch_bytes is not None and operator.index(scratch_bytes) < 0:
         raise ValueError(f"scratch_bytes cannot be negative, but got {scratch_bytes}")
     tools = target if isinstance(target, Toolchain) else toolchain(target)
-    plan = make_plan(fn, specs, tools._target.triple)
+    plan = make_plan(fn, specs, tools._target)
     if scratch_bytes is None:
         scratch_bytes = _DEFAULT_SCRATCH * any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units)
     heap = max(plan.heap_bytes, scratch_bytes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ._pallas import claims, compiling
+from ._pallas import claims, promises
 from ._pallas.autotune import Tuned, combinations
 
 __all__ = ["CompilerParams", "Tuned", "autotune", "enable", "pallas_call"]
@@ -26,7 +26,7 @@ class CompilerParams:
     def __post_init__(self) -> None:
         if self.dimension_semantics is None:
             return
-        kinds = tuple(compiling.semantics_of(self))
+        kinds = tuple(promises.semantics_of(self))
         if not set(kinds) <= {"parallel", "arbitrary"}:
             raise ValueError(
                 f'dimension_semantics must list "parallel" or "arbitrary", not {self.dimension_semantics!r}'
@@ -44,8 +44,8 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     claims.claim_marked_calls()
     semantics: list[str] = []
     if isinstance(options.get("compiler_params"), CompilerParams):
-        semantics = compiling.semantics_of(options.pop("compiler_params"))
-    options["metadata"] = {**(options.get("metadata") or {}), compiling.MARK: " ".join(semantics)}
+        semantics = promises.semantics_of(options.pop("compiler_params"))
+    options["metadata"] = {**(options.get("metadata") or {}), promises.MARK: " ".join(semantics)}
 
     def call(*args: Any) -> Any:
         return capture.call(kernel, out_shape, options, args)

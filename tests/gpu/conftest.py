@@ -8,6 +8,8 @@ import pytest
 
 import jaxsplice as js
 
+os.environ["JAXSPLICE_VERIFY"] = "1"
+
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-gpu", action="store_true")

@@ -5,6 +5,7 @@ import jax
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAXSPLICE_VERIFY"] = "1"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -1,5 +1,6 @@
 """Runs plain JAX functions as Pallas kernels, and compares them with XLA."""
 
+import contextlib
 import os
 import warnings
 from unittest import mock
@@ -11,7 +12,9 @@ from jax._src.pallas import primitives
 from support import run, run_python
 
 import jaxsplice as js
-from jaxsplice._codegen.passes import cost
+from jaxsplice import _compiler
+from jaxsplice._compiler import ir
+from jaxsplice._compiler.scheduling.choices import chosen_by
 
 
 def masked_load(ref, mask, other=None):
@@ -32,6 +35,34 @@ def as_kernel(function, *args, **options):
             ref[...] = result
 
     return js.pallas.pallas_call(kernel, list(jax.eval_shape(function, *args)), **options)(*args)
+
+
+@contextlib.contextmanager
+def choosing(choose):
+    """Gives a list, which collects the choices that were taken."""
+    taken = []
+    with chosen_by(lambda legal: taken.append(choose(legal)) or taken[-1]):
+        yield taken
+
+
+def preferring(is_wanted=bool):
+    """Takes the fastest choice that is wanted, whatever it costs. By default, that is the scheduler's own."""
+    return choosing(lambda legal: next(filter(is_wanted, legal), legal[0]))
+
+
+def at_random(seed):
+    rng = np.random.default_rng([13, seed])
+    return choosing(lambda legal: legal[rng.integers(len(legal))])
+
+
+def independent_steps(function, *args):
+    """How many steps of its kernel's grid the compiler is told that it may run at once."""
+    with mock.patch.object(_compiler, "compile_program", wraps=_compiler.compile_program) as spy:
+        jax.jit(function).lower(*args)
+    body, steps = spy.call_args.args[0].body, 1
+    while isinstance(loop := body[-1], ir.Loop) and loop.independent:
+        body, steps = loop.body, steps * loop.count.constant
+    return steps
 
 
 def assert_like(actual, expected, ulps=0, label="", scale=0):
@@ -73,7 +104,7 @@ def check_library_kernel(kernel, reference, *arrays, gradient=False):
 
     with jax.enable_x64():
         expected = with_gradients(reference)(*(x.astype("f8") for x in arrays))
-    with js.pallas.enable(), mock.patch.object(cost, "THREADED", 1):
+    with js.pallas.enable(), preferring(lambda choice: choice.threads):
         compiled = with_gradients(kernel).lower(*arrays).compile()
     assert "jaxsplice.module" in compiled.as_text()
     first = compiled(*arrays)

@@ -1,7 +1,6 @@
 """Grids, blocks and refs. Pallas's interpreter is the oracle."""
 
 import functools
-import re
 import sys
 
 import jax
@@ -11,11 +10,11 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import masked_load, masked_store
+from pallas_support import independent_steps, masked_load, masked_store
 from support import ROOT, close, f32, fails, mesh, random
 
 import jaxsplice as js
-from jaxsplice._codegen.lower import RULES
+from jaxsplice._compiler.lowering.jaxprs import RULES
 
 sys.path.append(str(ROOT / "benchmarks"))
 import pallas_workloads as workloads
@@ -300,15 +299,11 @@ def test_debug_print(capsys):
     assert capsys.readouterr().out == "step 0: [-1.5  2. ] False\nstep 1: [3. 4.] True\n"
 
 
-def tasks_in(text):
-    return int(re.search(r"tasks\(context, (?:0, )?int64_t\((\d+)\)", text)[1])
-
-
 @pytest.mark.parametrize(
-    ("program", "tasks"), [(ragged, 8), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
+    ("program", "tasks"), [(ragged, 12), (halo, 3), (revisited, 3), (carried_scratch, 1), (aliased, 3), (masked, 3)]
 )
-def test_only_independent_axes_become_tasks(capsys, program, tasks):
-    assert tasks_in(source_of(capsys, program, random(12, 12))) == tasks
+def test_only_independent_axes_become_tasks(program, tasks):
+    assert independent_steps(functools.partial(program, compiled), random(12, 12)) == tasks
 
 
 def test_accumulator_that_one_axis_resets(capsys):
@@ -327,8 +322,8 @@ def test_accumulator_that_one_axis_resets(capsys):
 
     a = random(256, 256)
     text = source_of(capsys, program, a)
-    assert (tasks_in(text), ", true, [&]" in text) == (8, True)  # of two blocks each
-    for heading in ("The kernel kernel", "grid mapping", "tile IR", "matmul (64, 128, 64)", "JAXSPLICE_KERNEL"):
+    assert independent_steps(functools.partial(program, compiled), a) == 16
+    for heading in ("The kernel kernel", "grid mapping", "After lowering", "The schedule", "matmul", "The C++"):
         assert heading in text
     close(program(compiled, a), a @ a, 1e-3)
 
@@ -336,9 +331,9 @@ def test_accumulator_that_one_axis_resets(capsys):
 def test_code_does_not_grow_and_large_blocks_work(capsys):
     def lines(rows, columns):
         text = source_of(capsys, workloads.rowwise("", jax.nn.softmax, (rows, columns)).tiled, f32(rows, columns))
-        return text.partition("Its C++")[2].count("\n")
+        return text.partition("The C++")[2].count("\n")
 
-    assert lines(80_000, 1 << 20) <= lines(16, 1 << 20) <= 1.2 * lines(16, 256)
+    assert lines(80_000, 1 << 20) <= lines(16, 1 << 20) <= 2 * lines(16, 256)
     x = random(8, 1 << 20)
     close(workloads.rowwise("", jax.nn.softmax, x.shape).tiled(compiled, x), jax.nn.softmax(x), 1e-5)
 

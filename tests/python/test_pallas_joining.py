@@ -1,10 +1,7 @@
-"""Small steps of a grid run several at a time, in a batch or in lanes. Pallas's interpreter is the oracle."""
+"""Small steps of a grid run several at a time, in lanes or as one tile. Pallas's interpreter is the oracle."""
 
 import contextlib
 import functools
-import io
-import math
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,33 +10,29 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import as_kernel, check_under_sanitizers, check_with_clang, masked_load
+from pallas_support import as_kernel, check_under_sanitizers, check_with_clang, masked_load, preferring
 from support import close, fails, random
 from test_pallas_random import COUNT, Program
 
 import jaxsplice as js
-from jaxsplice._pallas import joining
 
 interpreted = functools.partial(pl.pallas_call, interpret=True)
-compiled = functools.partial(js.pallas.pallas_call, debug=True)
+compiled = js.pallas.pallas_call
 each = pl.BlockSpec((1,), lambda i: (i,))
 
 
 @contextlib.contextmanager
 def in_lanes():
     """Whatever they cost."""
-    with mock.patch.object(joining, "MARGIN", math.inf), contextlib.redirect_stdout(io.StringIO()) as output:
+    with preferring(lambda choice: choice.lanes) as taken:
         yield
-    assert uses_lanes(output.getvalue())
+    assert any(choice.lanes for choice in taken)
 
 
-@pytest.fixture(params=["batch", "lanes"])
-def either(request, monkeypatch):
-    monkeypatch.setattr(joining, "MARGIN", math.inf if request.param == "lanes" else 0)
-
-
-def uses_lanes(output):
-    return "lanes" in output.partition("tile IR")[2].partition("Its C++")[0]
+@pytest.fixture(params=["lanes", "no lanes"])
+def either(request):
+    with preferring(lambda choice: bool(choice.lanes) == (request.param == "lanes")):
+        yield
 
 
 def per_element(call, kernel, x, *whole):
@@ -86,13 +79,13 @@ def test_lanes_under_sanitizers():
 
 
 def branching_kernel(call, seed):
-    """Nested branches and loops that write to refs. It has no index to check, so that it may also be batched."""
+    """Nested branches and loops that write to refs."""
     rng = np.random.default_rng([11, seed])
     pick = lambda items: items[rng.integers(len(items))]
     shape, steps, follows_data = pick([(1, 1), (1, 3), (2, 8)]), pick([35, 128]), pick([0, 0.2, 1])
     dtype = pick([jnp.int32, jnp.int32, jnp.int8, jnp.float32, jnp.bfloat16])
     x = jnp.asarray(rng.integers(-4, 5, (steps * shape[0], 3 * shape[1])), dtype)
-    kinds = [0, 2, *pick([[4], [6], [7], [6, 7], range(4, 9), range(4, 9)])]  # JAX can batch few of the mixtures
+    kinds = [0, 2, *pick([[4], [6], [7], [6, 7], range(4, 9), range(4, 9)])]
 
     def block(seed, depth, refs, turn, a):
         rng = np.random.default_rng(seed)
@@ -197,7 +190,8 @@ def test_a_masked_access_in_a_branch_is_not_made_by_the_other_steps():
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 8])
-def test_causal_attention_in_small_blocks(block, capsys):
+@in_lanes()
+def test_causal_attention_in_small_blocks(block):
     def kernel(q_ref, k_ref, v_ref, o_ref):
         i = pl.program_id(0)
 
@@ -213,11 +207,10 @@ def test_causal_attention_in_small_blocks(block, capsys):
     weights = np.tril(np.exp(np.float64(q) @ np.float64(k).T))
     actual = compiled(kernel, q, grid=(133,), in_specs=[rows, whole, whole], out_specs=rows)(q, k, v)
     close(actual, weights @ v / weights.sum(1, keepdims=True), 1e-5)
-    assert uses_lanes(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("block", [2, 8, 16])
-def test_a_product_that_clears_its_sum_first_is_batched(block, capsys):
+def test_a_product_that_clears_its_sum_first_is_joined(block):
     def kernel(a_ref, b_ref, o_ref):
         pl.when(pl.program_id(2) == 0)(lambda: o_ref.set(jnp.zeros_like(o_ref)))
         o_ref[...] += a_ref[...] @ b_ref[...]
@@ -226,8 +219,10 @@ def test_a_product_that_clears_its_sum_first_is_batched(block, capsys):
     left, right, out = (
         pl.BlockSpec((block, block), lambda *at, x=x: (at[x[0]], at[x[1]])) for x in [(0, 2), (2, 1), (0, 1)]
     )
-    close(compiled(kernel, a, grid=(160 // block,) * 3, in_specs=[left, right], out_specs=out)(a, b), a @ b, 1e-4)
-    assert "break unless" in capsys.readouterr().out
+    with preferring() as taken:
+        actual = compiled(kernel, a, grid=(160 // block,) * 3, in_specs=[left, right], out_specs=out)(a, b)
+    close(actual, a @ b, 1e-4)
+    assert taken[0].extents == (160, 160)
 
 
 @pytest.mark.parametrize("depth", [1, 3, 8])

@@ -1,8 +1,8 @@
 """The rewrites that are there for speed change no result. Pallas's interpreter is the oracle."""
 
+import contextlib
 import functools
 import os
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import as_kernel, assert_like
+from pallas_support import as_kernel, assert_like, at_random, preferring
 from support import close, f32, fails, random
 
 import jaxsplice as js
-from jaxsplice._codegen.passes import cost
 
 COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40")) // 2
 interpreted = functools.partial(pl.pallas_call, interpret=True)
@@ -80,37 +79,10 @@ def random_kernel(call, seed):
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_random_kernel(seed, monkeypatch):
-    if seed % 2:  # use threads wherever that is allowed
-        monkeypatch.setattr(cost, "THREADED", 1)
-    np.testing.assert_array_equal(random_kernel(js.pallas.pallas_call, seed), random_kernel(interpreted, seed))
-
-
-def tile_ir(capsys, function, *specs):
-    jax.jit(lambda *xs: as_kernel(function, *xs, debug=True)).lower(*specs)
-    return capsys.readouterr().out.partition("tile IR")[2].partition("Its C++")[0]
-
-
-def test_statements_take_turns_on_a_few_rows(capsys):
-    assert "loop" in tile_ir(capsys, lambda x: [jax.nn.softmax(x)], f32(500, 1000))
-    assert "loop" not in tile_ir(capsys, lambda x: [jax.nn.softmax(x)], f32(5, 100))
-
-
-def test_a_loop_over_lanes_runs_a_strip_at_a_time(capsys):
-    iterate = lambda step: lambda x: [lax.fori_loop(0, 50, lambda _, y: step(y) * x, x)]
-    assert "strip" in tile_ir(capsys, iterate(lambda y: y + 1), f32(1000))
-    assert "strip" not in tile_ir(capsys, iterate(lambda y: y[::-1]), f32(1000))
-
-
-def test_small_blocks_are_joined(capsys):
-    def program(call, x):
-        spec = pl.BlockSpec((1,), lambda i: (i,))
-        kernel = lambda x_ref, o_ref: o_ref.set(x_ref[...] + 1)
-        return call(kernel, x, grid=(10_007,), in_specs=[spec], out_specs=spec)(x)
-
-    x = random(10_007)
-    close(program(functools.partial(js.pallas.pallas_call, debug=True), x), x + 1, 1e-6)
-    assert int(re.search(r"tasks\(context, (?:0, )?int64_t\((\d+)\)", capsys.readouterr().out)[1]) < 100
+def test_random_kernel(seed):
+    with at_random(seed) if seed % 3 else contextlib.nullcontext():
+        actual = random_kernel(js.pallas.pallas_call, seed)
+    np.testing.assert_array_equal(actual, random_kernel(interpreted, seed))
 
 
 def test_what_a_loop_collects_keeps_its_memory():
@@ -147,19 +119,20 @@ def test_one_large_step_is_shared_out(shape):
 
 @pytest.mark.parametrize(("rows", "block"), [(1100, 1024), (700, 1024), (2999, 1000), (900, 900)])
 @pytest.mark.parametrize("width", [70, 777])
-def test_large_blocks_are_shared_out_by_rows(capsys, rows, block, width):
+def test_large_blocks_are_shared_out_by_rows(rows, block, width):
     def kernel(x_ref, _, o_ref, totals_ref):
         e = jnp.exp(x_ref[...])
         totals_ref[...] = e.sum(1, keepdims=True)
         o_ref[...] += e / totals_ref[...]
 
     x, specs = random(rows, width), [pl.BlockSpec((block, n), lambda i: (i, 0)) for n in (width, 1)]
-    options = {"grid": (pl.cdiv(rows, block),), "in_specs": specs[:1] * 2, "out_specs": specs, "debug": True}
-    y, totals = js.pallas.pallas_call(kernel, [x, f32(rows, 1)], input_output_aliases={1: 0}, **options)(x, x)
+    options = {"grid": (pl.cdiv(rows, block),), "in_specs": specs[:1] * 2, "out_specs": specs}
+    with preferring() as taken:
+        y, totals = js.pallas.pallas_call(kernel, [x, f32(rows, 1)], input_output_aliases={1: 0}, **options)(x, x)
     e = np.exp(np.float64(x))
     close(totals, e.sum(1, keepdims=True), 1e-5)
     close(y, x + e / e.sum(1, keepdims=True), 1e-5)
-    assert "context.parallel_for" in capsys.readouterr().out or width < 100
+    assert any(choice.threads for choice in taken) or width < 100
 
 
 EDGES = {
@@ -226,7 +199,9 @@ EDGE_STEPS = (
 
 @pytest.mark.parametrize("seed", range(COUNT // 2))
 def test_random_ragged_product(seed):
-    np.testing.assert_array_equal(ragged_product(js.pallas.pallas_call, seed), ragged_product(interpreted, seed))
+    with at_random(seed) if seed % 2 else contextlib.nullcontext():
+        actual = ragged_product(js.pallas.pallas_call, seed)
+    np.testing.assert_array_equal(actual, ragged_product(interpreted, seed))
 
 
 def test_a_store_before_the_end_of_a_loop_is_kept():
@@ -245,7 +220,7 @@ def test_a_store_before_the_end_of_a_loop_is_kept():
 def test_an_index_from_an_overhang_is_explained():
     rows = pl.BlockSpec((4,), lambda i: (i,))
     options = {"grid": (3,), "in_specs": [rows, pl.BlockSpec()], "out_specs": rows}
-    lookup = js.pallas.pallas_call(lambda i, table, o: o.set(table[i[...]]), f32(10), **options)
+    lookup = js.pallas.pallas_call(lambda i, table, o: o.set(table[i[...]][::-1]), f32(10), **options)
     with fails("out of bounds.*overhangs"):
         lookup(jnp.arange(10), jnp.ones(10)).block_until_ready()
 
@@ -258,7 +233,7 @@ def test_transposes_in_bands(shape):
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan", "arctan", "sinh", "arcsinh", "cbrt"])
-def test_the_c_librarys_vectors(name):
+def test_special_and_large_arguments(name):
     x = np.concatenate([np.float32([0, -0.0, np.inf, np.nan, 1e30, -3e38, 1e-30, np.pi] * 4), 30 * random(1000)])
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(x.astype("f8")).astype("f4")

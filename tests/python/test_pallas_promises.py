@@ -8,11 +8,10 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from pallas_support import independent_steps, preferring
 from support import random
 
 import jaxsplice as js
-from jaxsplice._codegen.passes import cost
-from jaxsplice._pallas import compiling
 
 ORDER = np.int32([3, 0, 5, 1, 4, 2])
 
@@ -48,11 +47,41 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_which_promises_are_taken(name, monkeypatch):
-    (tasks, options), kernels, translate = CASES[name], [], compiling.translate
-    monkeypatch.setattr(cost, "THREADED", 1)
-    monkeypatch.setattr("jaxsplice._pallas.joining.join", lambda *_: None)
-    monkeypatch.setattr(compiling, "translate", lambda *a, **k: kernels.append(translate(*a, **k)) or kernels[-1])
-    actual = run(js.pallas.pallas_call, **options)
+def test_which_promises_are_taken(name):
+    steps, options = CASES[name]
+    with preferring(lambda choice: choice.threads):
+        actual = run(js.pallas.pallas_call, **options)
     np.testing.assert_array_equal(actual, run(functools.partial(pl.pallas_call, interpret=True), **options))
-    assert kernels[0][0].tasks.count.value == tasks
+    assert independent_steps(lambda: run(js.pallas.pallas_call, **options)) == steps
+
+
+def with_halo(i, x_ref, o_ref, scratch_ref):
+    pl.when(i == 0)(lambda: scratch_ref.at[0].set(jnp.zeros(999)))
+    scratch_ref[1] = x_ref[...]
+    o_ref[...] = scratch_ref[...].sum(0)
+    scratch_ref[0] = x_ref[...]
+
+
+def with_two_buffers(i, x_ref, o_ref, scratch_ref):
+    pl.when(i == 0)(lambda: scratch_ref.at[1].set(jnp.zeros(999)))
+    scratch_ref[i % 2] = x_ref[...]
+    o_ref[...] = x_ref[...] + scratch_ref[1 - i % 2]
+
+
+def in_two_halves(i, x_ref, o_ref, scratch_ref):
+    scratch_ref[0], scratch_ref[1] = x_ref[...], 2 * x_ref[...]
+    o_ref[...] = scratch_ref[...].sum(0)
+
+
+@pytest.mark.parametrize(("step", "steps"), [(with_halo, 1), (with_two_buffers, 1), (in_two_halves, 40)])
+def test_scratch_that_is_written_in_parts(step, steps):
+    def program(call):
+        row, x = pl.BlockSpec((None, 999), lambda i: (i, 0)), random(40, 999)
+        options = {"grid": (40,), "in_specs": [row], "out_specs": row, "scratch_shapes": [pltpu.VMEM((2, 999), "f4")]}
+        promise = pltpu.CompilerParams(dimension_semantics=("parallel",))
+        return call(lambda *refs: step(pl.program_id(0), *refs), x, compiler_params=promise, **options)(x)
+
+    with preferring(lambda choice: choice.threads):
+        actual = program(js.pallas.pallas_call)
+    np.testing.assert_array_equal(actual, program(functools.partial(pl.pallas_call, interpret=True)))
+    assert independent_steps(lambda: program(js.pallas.pallas_call)) == steps

@@ -1,8 +1,9 @@
-"""Seeded random kernels, against XLA through Pallas's interpreter.
+"""Seeded random kernels, most under a random legal schedule, against XLA through Pallas's interpreter.
 
 JAXSPLICE_RANDOM_KERNELS sets how many. CONTRIBUTING.md says how to run them under sanitizers.
 """
 
+import contextlib
 import functools
 import os
 
@@ -13,7 +14,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from pallas_support import check_under_sanitizers, check_with_clang
+from pallas_support import at_random, check_under_sanitizers, check_with_clang
 
 import jaxsplice as js
 
@@ -105,7 +106,8 @@ def run_random_kernel(call, seed):
 
 def check(seed):
     expected = run_random_kernel(functools.partial(pl.pallas_call, interpret=True), seed)
-    np.testing.assert_array_equal(run_random_kernel(js.pallas.pallas_call, seed), expected)
+    with at_random(seed) if seed % 5 else contextlib.nullcontext():
+        np.testing.assert_array_equal(run_random_kernel(js.pallas.pallas_call, seed), expected)
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

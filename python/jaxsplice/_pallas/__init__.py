@@ -1,1 +1,3 @@
-"""Pallas on the CPU: grids, blocks and threads around the compiler in _codegen."""
+"""Turns the grid and the blocks of a pallas_call into loops, for the compiler."""
+
+from . import rule  # noqa: F401 (importing it registers it)

@@ -22,6 +22,8 @@ from .._callbacks.adapter import name_of
 from .._errors import Error
 from .._toolchain import cache
 
+# Of a candidate that traces. Any other exception would be a bug in the compiler.
+_REFUSALS = (Error, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)
 _SECONDS_EACH, _MIN_RUNS, _MAX_RUNS = 0.1, 3, 100
 
 
@@ -97,6 +99,8 @@ class Tuned:
                 runnable[k] = run, [_seconds(run) for _ in range(2)][1:]
                 outcome = f"{runnable[k][1][0] * 1e3:.3g} ms"
             except Exception as error:
+                if error is not trace and not isinstance(error, _REFUSALS):
+                    raise
                 failure, outcome = error, f"failed: {str(error).strip().partition(chr(10))[0]}"
             self._say(f"{k + 1}/{len(traces)} {self._label(k)}: {outcome}")
         if not runnable:

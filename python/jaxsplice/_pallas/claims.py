@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import compiling, lowering
+from . import lowering
+from .promises import MARK
 
 _lock = threading.Lock()
 _switches: set[object] = set()  # one for each `enable` that has not ended
@@ -43,4 +44,4 @@ def _update() -> None:
 
 
 def _is_ours(params: dict[str, Any]) -> bool:
-    return not params["interpret"] and (bool(_switches) or compiling.MARK in (params["metadata"] or {}))
+    return not params["interpret"] and (bool(_switches) or MARK in (params["metadata"] or {}))

@@ -1,49 +1,63 @@
-"""Versions of a kernel for the ragged edges of its grid, which work in place and leave out the overhang."""
+"""Ties the stand-ins of blocks that may overhang to their arrays."""
 
-import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from .._codegen import expr, ir
-from .._codegen.expr import INT64, Expr, Index, apply
-from .._codegen.lower import lower_jaxpr
-from .._codegen.passes.trim import Dimension, trim
-from .._codegen.rules.indexing import all_of
-from .groups import Parts, last_step
+from .._compiler import ir
+from .._compiler.axes.shortening import shorten
+from .._compiler.ir import expr
+from .._compiler.ir.algebra import all_of, negated
+from .._compiler.ir.expr import Buffer
+from .._compiler.ir.rewrite import Rewriter, fresh_copy
+from .._compiler.lowering.builder import Builder
+from .._compiler.lowering.rules.refs import REMEDY
+from .blocks import Block
 
-_MAX_AXES = 2  # each one doubles the number of versions
+_OVERHANG = " (a block of this step overhangs its array, and reads there as the least integer)"
 
 
-def trimmed_edges(parts: Parts, independent: Collection[Expr]) -> list[ir.Statement] | None:
-    """For the steps at which a block overhangs. None if the overhang might affect the rest."""
-    edges = _edges(parts)
-    axes = [axis for axis in parts.axes if edges and any(axis is other for other, _ in edges.values())]
-    if not edges or len(axes) > _MAX_AXES:
+def in_place(step: ir.Body, blocks: Sequence[Block]) -> ir.Body:
+    owners = {block.stand_in: block for block in blocks if block.ragged and not block.private}
+    move = lambda access: owners[access.buffer].in_array(access.point) if access.buffer in owners else access
+    return Rewriter({}, move).body(step) if owners else step
+
+
+def without_overhang(step: ir.Body, blocks: Sequence[Block], whole: Collection[Buffer]) -> ir.Body | None:
+    """The step in place, over only what exists. None if the overhang might affect the rest, or the `whole` buffers."""
+    ragged = [(block.stand_in, block) for block in blocks if block.ragged and block.stand_in]
+    if any(block.is_padded or block.private for _, block in ragged):
         return None
-    # Scratch must stay whole if it might pass from a short step to a long one.
-    whole = [*parts.outputs, *(ref.buffer for ref in parts.scratch if not set(axes) <= set(independent))]
-    b, versions = parts.b, list[ir.Statement]()
-    for choice in itertools.product([False, True], repeat=len(axes)):
-        at_end = dict(zip(axes, choice, strict=True))
-        if lengths := {dimension: length for dimension, (axis, length) in edges.items() if not axis or at_end[axis]}:
-            tests = [apply("eq" if at_end[axis] else "ne", axis, expr.const(last_step(axis), INT64)) for axis in axes]
-            versions.append(version := ir.If(all_of(tests)))
-            b.visits = []
-            with b.apart(version.body):
-                lower_jaxpr(b, parts.jaxpr, [*parts.scalars, *(x.in_place for x in parts.blocks), *parts.scratch])
-            visits, b.visits = b.visits, None
-            if not trim(version.body, visits, lengths, whole, [ref.buffer for ref in parts.scratch]):
-                return None
-    return versions
+    lengths = {(buffer, k): block.length(k) for buffer, block in ragged for k in block.ragged}
+    shortened = shorten(step, lengths, [*whole, *(buffer for buffer, _ in ragged)])
+    return shortened and in_place(shortened, blocks)
 
 
-def _edges(parts: Parts) -> dict[Dimension, tuple[Expr | None, int]] | None:
-    """For each ragged dimension: the axis at whose last step it is short, or None for always, and its length then."""
-    edges: dict[Dimension, tuple[Expr | None, int]] = {}
-    for block in parts.blocks:
-        for k in block.ragged:
-            start, size, extent = block.starts[k], block.sizes[k], block.extents[k]
-            axis = next((axis for axis in parts.axes if start == Index(0, {axis: size})), None)
-            if not isinstance(extent, int) or (axis is None and start != Index()) or start.bounds[1] >= extent:
-                return None
-            edges[block, k] = axis, extent - start.bounds[1]
-    return edges
+def on_copies(b: Builder, step: ir.Body, blocks: Sequence[Block], lasting: Collection[Buffer]) -> ir.Body:
+    """The step in place where its blocks are whole, and on copies elsewhere. `lasting` buffers outlive a step."""
+    written = {buffer for s in step for buffer in s.writes}
+
+    def with_copies(body: ir.Body, copied: Sequence[Block]) -> ir.Body:
+        with b.apart() as result:
+            for block in copied:
+                block.copy_in(b)
+            result += body
+            for block in copied:
+                if block.stand_in in written:
+                    block.copy_out(b)
+        return result
+
+    whole = with_copies(in_place(step, blocks), [block for block in blocks if block.private])
+    is_whole = all_of(block.is_whole for block in blocks)
+    if is_whole is expr.TRUE:
+        return whole
+    edge = with_copies(_explained(step), list({block.stand_in: block for block in blocks if block.stand_in}.values()))
+    edge = fresh_copy(edge, {buffer for s in edge for buffer in s.writes}.difference(lasting))
+    return edge if is_whole is expr.FALSE else [ir.If(is_whole, whole), ir.If(negated(is_whole), edge)]
+
+
+def _explained(body: ir.Body) -> ir.Body:
+    def explain(s: ir.Statement) -> ir.Statement:
+        if isinstance(s, ir.Check):
+            return s.replace(message=s.message.replace(REMEDY, REMEDY + _OVERHANG))
+        return s.replace(body=_explained(s.body)) if isinstance(s, ir.Region) else s
+
+    return list(map(explain, body))

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._codegen import ir
-from .._codegen.expr import Buffer, Expr, Index
+from .._compiler import ir
+from .._compiler.ir.expr import Buffer, Expr, Index
 from .blocks import Array
 
 
@@ -23,7 +23,7 @@ def _separates(axis: Expr, indices: Sequence[Index]) -> bool:
     return max(high for _, high in bounds) - min(low for low, _ in bounds) < abs(stride)
 
 
-def axes_without_carry(scratch: Buffer, step: list[ir.Statement], axes: Sequence[Expr]) -> int:
+def axes_without_carry(scratch: Buffer, step: ir.Body, axes: Sequence[Expr]) -> int:
     """How many of the leading axes `scratch` carries nothing along.
 
     All, if each step overwrites it first. If a step does so whenever one axis is at zero, those before that.
@@ -33,10 +33,10 @@ def axes_without_carry(scratch: Buffer, step: list[ir.Statement], axes: Sequence
         if ir.overwrites(scratch, statement):
             return len(axes)
         if isinstance(statement, ir.If) and ir.overwrites(scratch, ir.first_use(scratch, statement.body)):
-            if scratch in ir.reads(statement):
+            if any(scratch in x.reads for x in statement.roots):
                 return free
             free = max([free, *(k for k, axis in enumerate(axes) if _is_zero_test(statement.condition, axis))])
-        elif any(scratch in ir.reads(part) for part in ir.nested([statement])):
+        elif scratch in statement.reads:
             return free
     return len(axes)
 

@@ -6,22 +6,53 @@ from typing import Any
 import numpy as np
 from jax.interpreters import mlir
 
-from .. import _call, _compat, _module
+from .. import _call, _compat, _compiler, _module, _toolchain
 from .._callbacks.debug import debug_callback
-from .._codegen import emit
-from .._codegen.expr import OPEN_SIZE, Buffer
-from . import compiling, printing
-from .grid import Kernel
+from .._compiler.cpp.types import stored_dtype
+from .._compiler.ir.expr import Buffer
+from .._compiler.lowering.builder import Builder
+from .._errors import UnsupportedError
+from . import printing
+from .arrays import Arrays
+from .grid import lower_grid, written_refs
+
+
+class _Kernel:
+    """A pallas_call as a program of the compiler's."""
+
+    def __init__(self, avals: Sequence[Any], params: dict[str, Any]) -> None:
+        b = Builder(params["jaxpr"].debug_info.func_src_info.rpartition(" at ")[2])
+        self.log = printing.Log(b)
+        b.on_debug = self.log.append
+        self.log.clear()
+        arrays = Arrays(b, avals, params, written_refs(params))
+        lower_grid(b, arrays, params, self.log.buffer)
+        self.symbols = arrays.symbols
+        self.operands = [array.buffer for array in (*arrays.bounds, *arrays.inputs)]
+        self.results = [array.buffer for array in arrays.outputs]
+        self.read = [buffer for buffer in (*self.operands, *self.symbols.values()) if buffer.fixed]
+        changed = [buffer for buffer in self.operands if not buffer.fixed and buffer not in self.results]
+        self.written = [*self.results, *changed, *([self.log.buffer] if self.log else [])]
+        name = _compat.kernel_name(params)
+        has_constants = any(buffer.value is not None for s in b.body for buffer in s.reads)
+        if len(self.read) + len(self.written) + has_constants > _compiler.MAX_PARAMETERS:
+            raise UnsupportedError(f"the kernel {name} has over 64 arrays. Stack some of them into one")
+        self.program = _compiler.Program(name, b.body, self.read, self.written)
 
 
 def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    kernel, source = compiling.translate(ctx.avals_in, params, give_scratch=False)
+    kernel = _Kernel(ctx.avals_in, params)
     if ctx.tokens_in.effects() and not kernel.log:
         ctx.set_tokens_out(ctx.tokens_in)
     written = kernel.written
     if not written:
         return []
-    image, (name,) = compiling.compile_sources([source])
+    if params["debug"]:
+        print(f"The kernel {kernel.program.name}:\n{params['jaxpr']}\n\nIts grid mapping:\n{params['grid_mapping']}\n")
+    source = _compiler.compile_program(
+        kernel.program, _compiler.target_for(_toolchain.host_target()), debug=params["debug"]
+    )
+    image, (name,) = _compiler.build_image([source])
 
     # An input that the kernel writes is an extra aliased result, so that XLA gives it a copy to write.
     log_aval = _compat.Aval((2 * printing.WORDS,), np.dtype(np.int32))
@@ -32,7 +63,7 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     ]
     values = [*operands, *_compat.symbolic_values(ctx, list(kernel.symbols))]
     avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
-    module = _module_of(kernel, image, name, avals_in, avals)
+    module = _module_of(kernel, source, image, name, avals_in, avals)
     flat_in, flat_out = (list(map(_flattened, side)) for side in (avals_in, avals))
     values = [
         x if flat is aval else _compat.reshape(ctx, x, flat)
@@ -57,7 +88,12 @@ def _flattened(aval: Any) -> Any:
 
 
 def _module_of(
-    kernel: Kernel, image: _module.Image, name: str, avals_in: list[Any], avals_out: list[Any]
+    kernel: _Kernel,
+    source: _compiler.Source,
+    image: _module.Image,
+    name: str,
+    avals_in: list[Any],
+    avals_out: list[Any],
 ) -> _module.Module:
     operands, variables = [*kernel.operands, *kernel.symbols.values()], dict[Any, _module.Variable]()
 
@@ -73,12 +109,12 @@ def _module_of(
         home(aval, operands.index(b) if b in operands else None)
         for b, aval in zip(kernel.written, avals_out, strict=True)
     ]
-    homes = {buffer: _module.constant(value) for buffer, value in kernel.constants.items()}
-    homes |= dict(zip([*operands, *kernel.written], [*inputs, *outputs], strict=True))
+    homes = dict(zip([*operands, *kernel.written], [*inputs, *outputs], strict=True))
 
     def flat(buffer: Buffer) -> _module.Slice:
-        part = None if buffer.size == OPEN_SIZE else (emit.stored_dtype(buffer.dtype), (buffer.size,), 0)
+        part = None if buffer.is_open else (stored_dtype(buffer.dtype), (buffer.size,), 0)
         return _module.Slice(homes[buffer], not buffer.fixed, part)
 
-    launch = _module.Launch(image, name, 0, tuple(map(flat, [*kernel.read, *kernel.written])))
+    constants = [_module.Slice(_module.constant(np.frombuffer(source.constants, np.uint8)))] if source.constants else []
+    launch = _module.Launch(image, name, 0, (*map(flat, kernel.read), *constants, *map(flat, kernel.written)))
     return _module.Module(tuple(inputs), tuple(outputs), launch)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._codegen import expr, ir
-from .._codegen.builder import Builder
-from .._codegen.expr import INT64, Buffer, Index, apply
-from .._codegen.tile import Ref, Tile, elementwise, uniform
+from .._compiler.ir import expr
+from .._compiler.ir.algebra import apply
+from .._compiler.ir.expr import INT64, Buffer, Index
+from .._compiler.lowering.builder import Builder
+from .._compiler.lowering.tile import Ref, Tile, elementwise, uniform
 
 WORDS = 1 << 20
 
@@ -20,13 +21,13 @@ class Log:
     def __init__(self, b: Builder) -> None:
         self._b = b
         self._prints: list[tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]] = []
-        self.buffer = Buffer("log", INT64, WORDS)
+        self.buffer = Buffer("log", INT64, (WORDS,))
 
     def __bool__(self) -> bool:
         return bool(self._prints)
 
     def _words(self, start: Index, shape: Sequence[int] = ()) -> Ref:
-        return Ref(tuple(shape), self.buffer, lambda point: start + expr.flatten(point, shape))
+        return Ref(tuple(shape), self.buffer, lambda point: (start + expr.flatten(point, shape),))
 
     def clear(self) -> None:
         for k in (0, 1):
@@ -37,7 +38,7 @@ class Log:
         place = b.index(wanted.tile())
         end = (place + 1 + sum(tile.size for tile in tiles)).expr()
         b.store([(wanted, uniform(end))])
-        with b.inside(ir.If(apply("le", end, expr.const(WORDS, INT64)))):
+        with b.when(apply("le", end, expr.const(WORDS, INT64))):
             b.store([(self._words(Index(1)), uniform(end))])
             for tile in [uniform(expr.const(len(self._prints), INT64)), *tiles]:
                 bits = expr.BOOL if tile.dtype == expr.BOOL else np.dtype(f"i{tile.dtype.itemsize}")

@@ -5,14 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from .memory import View
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
 
 NO_COMPUTING = (
     "computing with a buffer's contents is unsupported in the body of a program, which can only copy them, as in "
@@ -22,8 +19,19 @@ NO_COMPUTING = (
 _serials = itertools.count()
 
 
+class _Owner(Protocol):
+    """The recorder of the program that a buffer belongs to."""
+
+    @property
+    def scope(self) -> object: ...
+
+    def get(self, buffer: Buffer, key: Any) -> Value: ...
+
+    def assign(self, buffer: Buffer, key: Any, value: Any) -> None: ...
+
+
 class _Shaped:
-    def __init__(self, recorder: Recorder, view: View, scope: object = None) -> None:
+    def __init__(self, recorder: _Owner, view: View, scope: object = None) -> None:
         self._recorder, self._view, self._serial = recorder, view, next(_serials)
         self._scope = scope or recorder.scope  # the branch or loop body that it exists in
 
@@ -91,23 +99,10 @@ class Buffer(_Shaped):
         return Buffer(self._recorder, view, self._scope)
 
     def __getitem__(self, key: Any) -> Value:
-        return self._current("reading a buffer that is not an argument").read(self._view.select(key))
+        return self._recorder.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        recorder, target = self._current("writing a buffer that is not an argument"), self._view.select(key)
-        if isinstance(value, bool | int | float | complex):
-            raise ValueError("a buffer cannot be assigned a number. Use thunks.memset, or assign inside call_jax")
-        source = recorder.view("the value", value)
-        if (source.shape, source.dtype) != (target.shape, target.dtype):
-            raise ValueError(f"cannot assign {source} to a buffer of {target}. Convert it inside call_jax")
-        recorder.copy(source, target)
-
-    def _current(self, what: str) -> Recorder:
-        from .recorder import current
-
-        recorder = current(what)
-        recorder.view("the buffer", self)
-        return recorder
+        self._recorder.assign(self, key, value)
 
 
 class _Indexer:

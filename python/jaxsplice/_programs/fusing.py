@@ -1,61 +1,52 @@
 """Compiles a run of ordinary equations into one kernel."""
 
-import math
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .. import _compat
-from .._codegen import expr, passes, rules, source  # noqa: F401 (importing the rules registers them)
-from .._codegen.builder import Builder
-from .._codegen.emit import stored_dtype
-from .._codegen.lower import check_dtype, lower_jaxpr
-from .._codegen.tile import Ref
+import numpy as np
+
+from .. import _compat, _compiler
+from .._compiler.cpp.types import stored_dtype
 from . import memory, steps
 from .memory import View
 from .steps import Step, Use
 
-
-def generated_step(code: source.Source, buffers: Sequence[expr.Buffer], homes: Mapping[expr.Buffer, View]) -> Step:
-    flat = lambda buffer: homes[buffer]._replace(shape=(buffer.size,), dtype=stored_dtype(buffer.dtype))
-    uses = [Use(flat(buffer), not buffer.fixed) for buffer in buffers]
-    if code.given_bytes:
-        uses.append(Use(memory.Var((code.given_bytes,), stored_dtype(expr.BOOL)).whole, True))
-    return Step(steps.Generated(code), uses)
+_PACKED_BYTES = 4096  # a constant of up to this size joins the kernel's own, and so takes none of its parameters
 
 
 def fuse(
-    name: str, eqns: Sequence[Any], inputs: Mapping[Any, View], outputs: Sequence[Any], place: Callable[[Any], View]
+    name: str,
+    eqns: Sequence[Any],
+    inputs: Mapping[Any, View],
+    outputs: Sequence[Any],
+    place: Callable[[Any], View],
+    target: _compiler.Target,
 ) -> list[Step] | None:
-    """`place` gives an output its memory. Returns None if there are too many arrays for one kernel."""
-    jaxpr = types.SimpleNamespace(constvars=[], invars=list(inputs), outvars=list(outputs), eqns=eqns)
-    b = Builder()
-    b.location = _compat.user_line(eqns[0]) or name
-    homes: dict[expr.Buffer, View] = {}
-
-    def ref(label: str, view: View, fixed: bool) -> Ref:
-        check_dtype(b, _compat.buffer_aval(view.shape, view.dtype, False))
-        buffer = expr.Buffer(label, view.dtype, math.prod(view.shape), fixed)
-        homes[buffer] = view
-        return Ref.dense(buffer, view.shape)
-
-    operands: list[Any] = []
-    for v, view in inputs.items():
-        is_ref = _compat.is_ref_aval(v.aval)
-        operand = ref("in", view, not (is_ref and _compat.uses_of(jaxpr, v)[1]))
-        operands.append(operand if is_ref else operand.tile())
-    groups: dict[tuple[int, ...], list[Any]] = {}  # results of one shape share a pass, and so their common parts
-    for v, result in zip(outputs, lower_jaxpr(b, jaxpr, operands), strict=True):
-        tile = result.tile() if isinstance(result, Ref) else result
-        groups.setdefault(tile.shape, []).append((ref("out", place(v), False), tile))
-    for pairs in groups.values():
-        b.store(pairs)
-    homes |= {buffer: memory.constant(value) for buffer, value in b.constants.items()}
-    if len(homes) > source.MAX_ARRAYS:
+    """`place` gives an output its memory. Returns None, before any work, if one kernel cannot take the arrays."""
+    constants = {v: _contents(view) for v, view in inputs.items() if _is_packed(v, view)}
+    arrays = [v for v in inputs if v not in constants]
+    if len(arrays) + len(outputs) > _compiler.MAX_PARAMETERS - 2:
         return None
-    read, written = ([buffer for buffer in homes if buffer.fixed == side] for side in (True, False))
+    body, buffers = _compiler.lower_equations(name, eqns, arrays, constants, outputs)
+    homes = {buffer: inputs[v] if v in inputs else place(v) for v, buffer in buffers.items()}
+    read, written = [buffer for buffer in homes if buffer.fixed], [buffer for buffer in homes if not buffer.fixed]
     if not written:
         return []
-    passes.optimise(b.body, homes)
-    code = source.to_source(source.Tasks(b.body), name, read, written, give_scratch=True)
-    return [generated_step(code, [*read, *written], homes)]
+    source = _compiler.compile_program(_compiler.Program(name, body, read, written), target, give_scratch=True)
+    flat = lambda buffer: homes[buffer]._replace(shape=(buffer.size,), dtype=stored_dtype(buffer.dtype))
+    uses = [Use(flat(buffer)) for buffer in read]
+    if source.constants:
+        uses.append(Use(memory.constant(np.frombuffer(source.constants, np.uint8))))
+    uses += [Use(flat(buffer), True) for buffer in written]
+    if source.given_bytes:
+        uses.append(Use(memory.Var((source.given_bytes,), np.dtype(np.uint8)).whole, True))
+    return [Step(steps.Generated(source), uses)]
+
+
+def _is_packed(v: Any, view: View) -> bool:
+    return view.var.data is not None and view.nbytes <= _PACKED_BYTES and not _compat.is_ref_aval(v.aval)
+
+
+def _contents(view: View) -> np.ndarray:
+    assert view.var.data is not None
+    return np.frombuffer(view.var.data[view.offset : view.offset + view.nbytes], view.dtype).reshape(view.shape)

@@ -9,11 +9,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from .. import _call, _compat, _kernels, _module
+from .. import _call, _compat, _compiler, _kernels, _module, _toolchain
 from .._callbacks import references
 from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
-from .._pallas import compiling
 from . import assembly, cutting, gpu, handlers, splicing, steps
 from .memory import Var
 from .steps import Block
@@ -28,7 +27,8 @@ class Program:
 
     def spliced(self, platform: str) -> Block:
         if platform not in self._spliced:
-            block = splicing.splice(self.steps, on_cpu=platform == "cpu")
+            target = _compiler.target_for(_toolchain.host_target()) if platform == "cpu" else None
+            block = splicing.splice(self.steps, target)
             self._spliced[platform] = block if platform == "cpu" else gpu.adapt(block)
         return self._spliced[platform]
 
@@ -95,7 +95,7 @@ class _Linker:
     def __init__(self, ctx: LoweringContext, block: Block) -> None:
         self._ctx, self._on_gpu = ctx, _compat.platform_of(ctx) == "cuda"
         if sources := generated_sources(block):
-            self._image, names = compiling.compile_sources(sources)
+            self._image, names = _compiler.build_image(sources)
             self._names = dict(zip(sources, names, strict=True))
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:

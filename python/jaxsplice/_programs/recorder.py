@@ -114,6 +114,20 @@ class Recorder:
             return memory.constant(np.asarray(x, dtype))
         return self.captured.setdefault(id(x), (Var(shape, dtype, "an array", writable=False), x))[0].whole
 
+    def get(self, buffer: Buffer, key: Any) -> Value:
+        recorder = current("reading a buffer that is not an argument")
+        return recorder.read(recorder.view("the buffer", buffer).select(key))
+
+    def assign(self, buffer: Buffer, key: Any, value: Any) -> None:
+        recorder = current("writing a buffer that is not an argument")
+        target = recorder.view("the buffer", buffer).select(key)
+        if isinstance(value, bool | int | float | complex):
+            raise ValueError("a buffer cannot be assigned a number. Use thunks.memset, or assign inside call_jax")
+        source = recorder.view("the value", value)
+        if (source.shape, source.dtype) != (target.shape, target.dtype):
+            raise ValueError(f"cannot assign {source} to a buffer of {target}. Convert it inside call_jax")
+        recorder.copy(source, target)
+
     def read(self, view: View) -> Value:
         """The value is copied only if its buffer changes while it is still in use."""
         self._check_races([Use(view)])

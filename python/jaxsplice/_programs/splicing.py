@@ -12,13 +12,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from .. import _compat, _kernels
-from .._codegen.lower import UncompilableError
+from .. import _compat, _compiler, _kernels
 from .._errors import UnsupportedError
-from .._pallas import compiling
 from . import memory, steps
 from .calls import launch_step
-from .fusing import fuse, generated_step
+from .fusing import fuse
 from .memory import View
 from .steps import Block, Step, Use, copy_step
 
@@ -29,25 +27,25 @@ class _ObstacleError(Exception):
     """Its text names something that only XLA can run."""
 
 
-def splice(block: Block, on_cpu: bool = True, loops: int = 0) -> list[Step]:
-    """What cannot be compiled becomes an Xla step."""
+def splice(block: Block, target: _compiler.Target | None, loops: int = 0) -> list[Step]:
+    """What cannot be compiled becomes an Xla step. A GPU has no `target`."""
     result = []
     for action, uses, blocks in block:
         if not isinstance(action, steps.Jax):
             inner = loops + isinstance(action, steps.While)
-            result.append(Step(action, uses, [splice(body, on_cpu, inner) for body in blocks]))
+            result.append(Step(action, uses, [splice(body, target, inner) for body in blocks]))
             continue
         evaluate = functools.partial(_evaluate, action.jaxpr, uses)
-        if not on_cpu:
+        if target is None:
             result.append(Step(steps.Xla(f"XLA compiles {action.name} for a GPU", evaluate), uses))
             continue
         views, count = [use.view for use in uses], len(action.jaxpr.invars)
-        splicer = _Splicer(action.name.rpartition(".")[2].strip("<>"), loops)
+        splicer = _Splicer(action.name.rpartition(".")[2].strip("<>"), loops, target)
         try:
             splicer.into(action.jaxpr, views[:count], views[count:])
             result += splicer.steps
         except (_ObstacleError, UnsupportedError) as error:
-            obstacle = error.obstacle if isinstance(error, UncompilableError) else error
+            obstacle = error.obstacle if isinstance(error, _compiler.UncompilableError) else error
             reason = f"{action.name} holds what jaxsplice does not compile: {obstacle}"
             result.append(Step(steps.Xla(reason, evaluate), uses))
     return result
@@ -59,9 +57,10 @@ def _evaluate(jaxpr: Any, uses: Sequence[Use], *values: Any) -> list[Any]:
 
 
 def _is_ordinary(eqn: Any) -> bool:
-    name = eqn.primitive.name
-    if name == "pallas_call" or name.startswith("jaxsplice"):
+    if eqn.primitive.name.startswith("jaxsplice"):
         return False
+    if eqn.primitive.name == "pallas_call":
+        return True
     return all(_is_ordinary(inner) for jaxpr in _compat.jaxprs_in(eqn) for inner in jaxpr.eqns)
 
 
@@ -100,8 +99,8 @@ class _Frame:
 
 
 class _Splicer:
-    def __init__(self, name: str, loops: int) -> None:
-        self._name, self._loops = name, loops
+    def __init__(self, name: str, loops: int, target: _compiler.Target) -> None:
+        self._name, self._loops, self._target = name, loops, target
         self.steps: list[Step] = []
 
     def into(self, closed: Any, operands: Sequence[View], targets: Sequence[View]) -> None:
@@ -142,7 +141,7 @@ class _Splicer:
         made = {v: None for eqn in eqns for v in eqn.outvars}
         inputs = {v: frame.views[v] for eqn in eqns for v in _variables(eqn.invars) if v not in made}
         outputs = [v for v in made if frame.last_use.get(v, -1) > last]
-        if (fused := fuse(self._name, eqns, inputs, outputs, frame.place)) is not None:
+        if (fused := fuse(self._name, eqns, inputs, outputs, frame.place, self._target)) is not None:
             self.steps += fused
         elif len(eqns) > 1:
             half = len(eqns) // 2
@@ -151,7 +150,7 @@ class _Splicer:
         elif eqns[0].primitive.name in (*_CALLS, "cond", "while", "scan"):
             self._special(eqns[0], list(map(frame.read, eqns[0].invars)), list(map(frame.place, eqns[0].outvars)))
         else:
-            raise _ObstacleError(f"the primitive {eqns[0].primitive.name} with over 63 arrays")
+            raise _ObstacleError(f"the primitive {eqns[0].primitive.name} with over 62 arrays")
 
     def _move(self, frame: _Frame, eqn: Any) -> None:
         (result,), source = eqn.outvars, frame.read(eqn.invars[0])
@@ -181,8 +180,6 @@ class _Splicer:
             self._through(
                 functools.partial(eqn.primitive.impl, **params), [v.aval for v in eqn.invars], operands, results
             )
-        elif name == "pallas_call":
-            self._pallas(eqn, operands, results, where)
         elif isinstance(op, _kernels.KernelOp):
             for i, result in zip(op.in_place, results, strict=False):
                 spread = lambda x, shape=result.shape: [jnp.broadcast_to(x, shape)]
@@ -219,21 +216,6 @@ class _Splicer:
         test = self._block(lambda: self.into(params["cond_jaxpr"], [*operands[:first], *carries], [flag]), True)
         self.steps.append(Step(steps.While(), [Use(flag)], [test, self._block(step, True)]))
 
-    def _pallas(self, eqn: Any, operands: list[View], results: list[View], where: str) -> None:
-        if eqn.params["interpret"] or any(_compat.is_ref_aval(v.aval) for v in eqn.invars):
-            raise _ObstacleError(
-                f"a pallas_call {'with interpret=True' if eqn.params['interpret'] else 'on refs'}{where}"
-            )
-        kernel, code = compiling.translate([v.aval for v in eqn.invars], eqn.params, give_scratch=True)
-        if kernel.log:
-            raise _ObstacleError(f"a debug print or callback in a Pallas kernel{where}")
-        homes = {buffer: memory.constant(value) for buffer, value in kernel.constants.items()}
-        homes |= dict(zip(kernel.results, results, strict=True))
-        for buffer, view in zip(kernel.operands, operands, strict=True):
-            homes[buffer] = view if buffer.fixed else self._copy(view, homes.get(buffer) or memory.temporary(view))
-        if kernel.written:
-            self.steps.append(generated_step(code, [*kernel.read, *kernel.written], homes))
-
     def _program(self, program: Any, operands: list[View], results: list[View]) -> None:
         homes = dict(zip(program.arguments, operands, strict=True))
         for var, result in zip(program.written, results, strict=True):
@@ -244,7 +226,7 @@ class _Splicer:
                 homes[view.var] = dataclasses.replace(view.var, loops=view.var.loops + self._loops).whole
             return view._replace(var=homes[view.var].var, offset=homes[view.var].offset + view.offset)
 
-        self.steps += splice(steps.rewrite(program.steps, place), loops=self._loops)
+        self.steps += splice(steps.rewrite(program.steps, place), self._target, self._loops)
 
 
 def _scan_as_while(eqn: Any, *operands: Any) -> list[Any]:

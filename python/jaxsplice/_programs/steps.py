@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import _module
 from .._callbacks.convention import Convention
-from .._codegen.source import Source
+from .._compiler import Source
 from .memory import Var, View
 
 

@@ -108,10 +108,7 @@ def _compile_unit(tools: Toolchain, unit: Unit, work: Path, prefix: str) -> list
             "differ from the function. Load it again"
         )
     recipe = _for_target(tools, unit.recipe)
-    sources, objects = list(recipe.sources), []
-    if recipe.inline is not None:
-        sources.append(work / f"{prefix}inline.cpp")
-        sources[-1].write_bytes(recipe.inline.encode(errors="surrogateescape"))
+    sources, objects = [*recipe.sources, *recipe.write_inline(work, prefix)], []
     for i, source in enumerate(sources):
         defines = [f"-D{define}" for define in (*recipe.defines, "JAXSPLICE_DETAIL_STANDALONE")]
         flags = [*defines, *recipe.own_flags(source.suffix == ".c"), "-fno-lto"]

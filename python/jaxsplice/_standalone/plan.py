@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _compat, _kernels, _module, _toolchain
+from .. import _compat, _compiler, _kernels, _module, _toolchain
 from .._callbacks.adapter import name_of
 from .._errors import UnsupportedError
-from .._pallas import compiling
 from .._programs import assembly, memory, splicing, steps
 from .._programs.memory import Var, View
 from .._programs.program import generated_sources
@@ -45,7 +44,7 @@ class Plan:
     heap_bytes: int  # for generated kernels
 
 
-def make_plan(fn: Callable[..., Any], specs: Sequence[Any], triple: str) -> Plan:
+def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target) -> Plan:
     input_tree: Any
     leaves, input_tree = jax.tree.flatten(tuple(specs), is_leaf=_compat.is_ref)
     inputs = [_input(i, leaf) for i, leaf in enumerate(leaves)]
@@ -63,13 +62,15 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], triple: str) -> Plan
     _refuse_collectives(jaxpr)
     outputs = [Var(*memory.array_type(f"output {i}", v.aval), loops=0) for i, v in enumerate(jaxpr.outvars)]
     views = [*map(_weight, captured), *(var.whole for var in (*inputs, *outputs))]
-    block: Block = splicing.splice([steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))])
+    block: Block = splicing.splice(
+        [steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))], _compiler.target_for(machine)
+    )
     for step in steps.walk(block):
         _check(step.action)
     block, weights, blob = _gather_weights(block)
     used = steps.variables(block)
     written = [var for var in inputs if used.get(var)]
-    linker = _Linker(block, triple)
+    linker = _Linker(block, machine.triple)
     module = assembly.assemble(block, assembly.Interface([*inputs, weights], [*written, *outputs]), linker)
     heap = max((source.heap_bytes for source in generated_sources(block)), default=0)
     return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, list(linker.units.values()), heap)
@@ -140,7 +141,7 @@ class _Linker:
         self._triple, self._images = triple, dict[bytes | None, _module.Image]()
         self.units: dict[bytes | None, Unit] = {}
         if sources := generated_sources(block):
-            recipe, names = compiling.recipe_for(sources)
+            recipe, names = _compiler.recipe_for(sources)
             self._names = dict(zip(sources, names, strict=True))
             self._add(Unit(recipe, None, []))
 

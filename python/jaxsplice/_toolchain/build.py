@@ -7,8 +7,11 @@ import re
 import tempfile
 import time
 import warnings
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
+from .. import _progress
 from .._errors import CompileError
 from . import cache, inputs, nvcc, processes
 from .compiler import Compiler, find_compiler, no_compiler
@@ -69,7 +72,7 @@ def _recipe_key(recipe: Recipe) -> str:
     return _digest(
         [
             [(source, hashlib.sha256(_read(source)).digest()) for source in recipe.sources],
-            recipe.inline,
+            [recipe.inline, *recipe.more_inline] if recipe.more_inline else recipe.inline,
             [recipe.target, recipe.compile_flags(False), recipe.compile_flags(True), recipe.link_flags()],
             [os.environ.get(name) for name in ENVIRONMENT],
             # Flags may hold relative paths, and may ask for more of this CPU than the target names.
@@ -96,13 +99,11 @@ def source_arguments(source: Path, copy: Path) -> list[Argument]:
 
 
 def _compile(recipe: Recipe, compiler: Compiler, cuda: Compiler, work: Path) -> tuple[bytes, inputs.Inputs]:
-    sources = list(recipe.sources)
-    if recipe.inline is not None:
-        sources.append(work / ("inline.cu" if recipe.inline_is_cuda else "inline.cpp"))
-        sources[-1].write_bytes(recipe.inline.encode(errors="surrogateescape"))
+    sources = [*recipe.sources, *recipe.write_inline(work)]
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
-    with processes.pool() as pool:
-        compiles, scans = [], []
+    compiles, scans = list[Future[Any]](), list[Future[Any]]()
+    progress = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
+    with _progress.shown(progress), processes.pool() as pool:
         for i, source in enumerate(sources):
             arguments: list[Argument] = [
                 *recipe.compile_flags(is_c=source.suffix == ".c"),

@@ -49,6 +49,14 @@ class Recipe:
     flags: tuple[str, ...] = ()
     libraries: tuple[str | Path, ...] = ()
     inline_is_cuda: bool = field(default=False, repr=False)
+    more_inline: tuple[str, ...] = field(default=(), repr=False)  # further files of C++, which build in parallel
+
+    def write_inline(self, folder: Path, prefix: str = "") -> list[Path]:
+        paths = []
+        for k, code in enumerate([] if self.inline is None else [self.inline, *self.more_inline]):
+            paths.append(folder / f"{prefix}inline{k or ''}{'.cu' if self.inline_is_cuda else '.cpp'}")
+            paths[-1].write_bytes(code.encode(errors="surrogateescape"))
+        return paths
 
     @property
     def has_cuda(self) -> bool:

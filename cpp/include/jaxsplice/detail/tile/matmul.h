@@ -1,223 +1,153 @@
-// A matrix product on the compiler's vector extensions. It needs no C library.
+// The micro-kernels of a matrix product. They need no C library.
 #ifndef JAXSPLICE_DETAIL_TILE_MATMUL_H_
 #define JAXSPLICE_DETAIL_TILE_MATMUL_H_
 
-#include "../../context.h"
-
-// Generated code is built with contraction off, and compilers have no common way to write a fused
-// multiply-add of vectors. So the functions that multiply turn it on for themselves.
-#if defined(__clang__)
-#define JAXSPLICE_FUSING
-#define JAXSPLICE_FUSE_HERE _Pragma("clang fp contract(fast)")
-#else
-#define JAXSPLICE_FUSING __attribute__((optimize("fp-contract=fast")))
-#define JAXSPLICE_FUSE_HERE
-#endif
+#include "memory.h"
 
 namespace jaxsplice::tile {
-
-// A block of kRows x kVectors accumulators, and one row of the right side, fill the registers.
-#if defined(__AVX512F__)
-inline constexpr int kVectorBytes = 64, kVectors = 4;
-#elif defined(__AVX__)
-inline constexpr int kVectorBytes = 32, kVectors = 2;
-#elif defined(__aarch64__)
-inline constexpr int kVectorBytes = 16, kVectors = 4;
-#else
-inline constexpr int kVectorBytes = 16, kVectors = 2;
-#endif
-inline constexpr int kRows = 6;
-// The right side is copied a panel at a time into this much memory, which stays in the L1 cache.
-inline constexpr int kPanelBytes = 16384;
 
 template <class T>
 struct Matrix {
   const T* data;
   int64_t row_stride, column_stride;
+  JAXSPLICE_OP Matrix from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
 };
 
-// The sum of a vector's lanes, by halves.
-template <class T, int Bytes>
-inline __attribute__((always_inline)) T sum_lanes(const void* lanes) {
-  if constexpr (Bytes == sizeof(T)) {
-    T sum;
-    __builtin_memcpy(&sum, lanes, Bytes);
-    return sum;
-  } else {
-    typedef T Half __attribute__((vector_size(Bytes / 2)));
-    Half low, high;
-    __builtin_memcpy(&low, lanes, Bytes / 2);
-    __builtin_memcpy(&high, static_cast<const char*>(lanes) + Bytes / 2, Bytes / 2);
-    low += high;
-    return sum_lanes<T, Bytes / 2>(&low);
+// A vector has Width lanes. Six rows of MostVectors sums, and one row of the right side, fill the
+// registers.
+template <class T, int Width, int MostVectors>
+class Matmul {
+ public:
+  // c = a b, or c += a b, for an m x k and a k x n matrix, with k > 0. It is inlined, so that sizes
+  // that are constants leave only the micro-kernels that they need.
+  JAXSPLICE_OP static void run(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c,
+                               int64_t stride, bool adds) {
+    const int64_t whole = n / kColumns * kColumns, rest = n - whole;
+    for (int64_t p = 0; p < k; p += kDepth, adds = true) {
+      const int64_t depth = k - p < kDepth ? k - p : kDepth;
+      for (int64_t j = 0; j < whole; j += kColumns) {
+        panel<MostVectors>(m, kColumns, depth, a.from(0, p), b.from(p, j), c + j, stride, adds);
+      }
+      if (rest == 0) continue;
+      const Matrix<T> left = a.from(0, p), right = b.from(p, whole);
+      if (rest <= Width) {
+        panel<1>(m, rest, depth, left, right, c + whole, stride, adds);
+      } else if (rest <= 2 * Width) {
+        panel<2>(m, rest, depth, left, right, c + whole, stride, adds);
+      } else {
+        panel<MostVectors>(m, rest, depth, left, right, c + whole, stride, adds);
+      }
+    }
   }
-}
 
-template <class T>
-struct Matmul {
-  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
-  static constexpr int kLanes = kVectorBytes / sizeof(T), kColumns = kVectors * kLanes;
-  static constexpr int kDepth = kPanelBytes / (kVectors * kVectorBytes);
+ private:
+  using V = Vector<T, Width>;
+  static constexpr int kColumns = MostVectors * Width, kRows = 6, kFewRows = 12;
+  // A panel of the right side stays in the L1 cache while all rows pass over it. Each starts its
+  // sums from zero, which keeps the runs of additions short, and so their error small.
+  static constexpr int kDepth = 128;
 
-  // The rows of the left side that stay in the L2 cache while every panel passes over them.
-  static constexpr int64_t kBand = 192, kPiece = 4 * kColumns, kFewRows = 16;
+  template <int Vectors>
+  JAXSPLICE_OP static void panel(int64_t m, int64_t width, int64_t depth, Matrix<T> a, Matrix<T> b,
+                                 T* c, int64_t stride, bool adds) {
+    constexpr int columns = Vectors * Width;
+    alignas(64) T copy[kDepth * columns];
+    // Rows that are far apart would compete for the same few places in the cache.
+    const bool is_close = b.row_stride <= 2 * columns || m <= kFewRows || depth <= 8;
+    if (b.column_stride != 1 || width < columns || !is_close) {
+      pack<Vectors>(b, depth, width, copy);
+      b = {copy, columns, 1};
+    }
+    int64_t i = 0;
+    // Eight rows go as four and four, which keep the multipliers busier than six and two.
+    for (const int64_t end = m - (m % kRows == 2 && m > 2 ? 8 : m % kRows); i < end; i += kRows) {
+      block<kRows, Vectors>(a.from(i, 0), b, width, depth, c + i * stride, stride, adds);
+    }
+    if (m % kRows == 0) return;
+    for (; m - i >= 4; i += 4)
+      block<4, Vectors>(a.from(i, 0), b, width, depth, c + i * stride, stride, adds);
+    if (m % 2 == 0 && m > 2) return;
+    for (; i < m; ++i)
+      block<1, Vectors>(a.from(i, 0), b, width, depth, c + i * stride, stride, adds);
+  }
 
   // Columns past `width` are zero.
-  static void pack(Matrix<T> b, int64_t depth, int64_t width, T* __restrict panel) {
-    if (b.column_stride == 1 && width == kColumns) {
-      for (int64_t p = 0; p < depth; ++p) {
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          reinterpret_cast<Vector*>(panel + p * kColumns)[v] =
-              reinterpret_cast<const Vector*>(b.data + p * b.row_stride)[v];
-        }
-      }
-      return;
-    }
-    for (int64_t j = 0; j < width; ++j) {
-      const T* column = b.data + j * b.column_stride;
-#pragma GCC unroll 4
-      for (int64_t p = 0; p < depth; ++p) panel[p * kColumns + j] = column[p * b.row_stride];
-    }
-    for (int64_t j = width; j < kColumns; ++j) {
-      for (int64_t p = 0; p < depth; ++p) panel[p * kColumns + j] = 0;
-    }
-  }
-
-  template <int Rows>
-  JAXSPLICE_FUSING __attribute__((noinline)) static void block(Matrix<T> a, const T* panel,
-                                                               int64_t panel_stride, int64_t depth,
-                                                               T* c, int64_t stride, bool adds) {
-    JAXSPLICE_FUSE_HERE
-    // Starting each panel from zero keeps the runs of additions short, and so their error small.
-    Vector sums[Rows][kVectors];
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[i][v] = Vector{};
-    }
+  template <int Vectors>
+  __attribute__((noinline)) static void pack(Matrix<T> b, int64_t depth, int64_t width,
+                                             T* __restrict copy) {
     for (int64_t p = 0; p < depth; ++p) {
-      // With `auto`, the type would lose its leave to be unaligned.
-      const Vector* row = reinterpret_cast<const Vector*>(panel + p * panel_stride);
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) {
-        const T x = a.data[i * a.row_stride + p * a.column_stride];
+      const T* row = b.data + p * b.row_stride;
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += x * row[v];
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        Vector* out = reinterpret_cast<Vector*>(c + i * stride) + v;
-        *out = adds ? *out + sums[i][v] : sums[i][v];
+      for (int v = 0; v < Vectors; ++v) {
+        store(copy + (p * Vectors + v) * Width,
+              part(row + v * Width * b.column_stride, b.column_stride, width - v * Width));
       }
     }
   }
 
-  // Rows x Columns dot products, of operands that both lie along the sum.
-  template <int Rows, int Columns>
-  JAXSPLICE_FUSING static void dots(Matrix<T> a, Matrix<T> b, int64_t k, T* c, int64_t stride) {
-    JAXSPLICE_FUSE_HERE
-    Vector sums[Rows][Columns] = {};
-    const int64_t whole = k / kLanes * kLanes;
-    for (int64_t p = 0; p < whole; p += kLanes) {
-#pragma GCC unroll 4
-      for (int i = 0; i < Rows; ++i) {
-        const Vector x = *reinterpret_cast<const Vector*>(a.data + i * a.row_stride + p);
-#pragma GCC unroll 4
-        for (int j = 0; j < Columns; ++j) {
-          sums[i][j] += x * *reinterpret_cast<const Vector*>(b.data + j * b.column_stride + p);
-        }
-      }
-    }
-#pragma GCC unroll 4
-    for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-      for (int j = 0; j < Columns; ++j) {
-        const Vector lanes = sums[i][j];
-        c[i * stride + j] = sum_lanes<T, kVectorBytes>(&lanes);
-      }
-    }
-    for (int64_t p = whole; p < k; ++p) {
-      for (int i = 0; i < Rows; ++i) {
-        for (int j = 0; j < Columns; ++j) {
-          c[i * stride + j] += a.data[i * a.row_stride + p] * b.data[j * b.column_stride + p];
-        }
-      }
+  // Up to `count` elements, and zeros after them.
+  JAXSPLICE_OP static V part(const T* first, int64_t stride, int64_t count) {
+    if constexpr (Width == 1) {
+      return count > 0 ? *first : T(0);
+    } else if (stride == 1) {
+      return count >= Width ? load<V>(first) : load<V>(first, leading(count));
+    } else {
+      return count >= Width ? load<V>(strided(first, stride))
+                            : load_some<V>(strided(first, stride), leading(count));
     }
   }
 
-  static void by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c,
-                      int64_t stride) {
-    for (int64_t j = 0; j < n; j += 2) {
-      const bool pair = n - j > 1;
-      const Matrix<T> columns = {b.data + j * b.column_stride, 1, b.column_stride};
-      for (int64_t i = 0; i < m; i += m - i >= 4 ? 4 : 1) {
-        const Matrix<T> rows = {a.data + i * a.row_stride, a.row_stride, 1};
+  JAXSPLICE_OP static auto leading(int64_t count) {
+    return iota<Signed<V>>(0) < splat<Signed<V>>(count);
+  }
+
+  template <int Rows, int Vectors>
+  __attribute__((noinline)) static void block(Matrix<T> a, Matrix<T> b, int64_t width,
+                                              int64_t depth, T* c, int64_t stride, bool adds) {
+    V sums[Rows * Vectors];
+#pragma GCC unroll 24
+    for (int s = 0; s < Rows * Vectors; ++s) sums[s] = V{};
+    for (int64_t p = 0; p < depth; ++p) {
+      V row[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) row[v] = load<V>(b.data + p * b.row_stride + v * Width);
+#pragma GCC unroll 6
+      for (int i = 0; i < Rows; ++i) {
+        const V x = splat<V>(a.data[i * a.row_stride + p * a.column_stride]);
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v)
+          sums[i * Vectors + v] = mul_add(x, row[v], sums[i * Vectors + v]);
+      }
+    }
+    if (width < Vectors * Width) {
+      alignas(64) T results[Rows * Vectors * Width];
+#pragma GCC unroll 24
+      for (int s = 0; s < Rows * Vectors; ++s) store(results + s * Width, sums[s]);
+      return store_edge(results, Rows, Vectors * Width, width, c, stride, adds);
+    }
+    if (adds) {
+#pragma GCC unroll 24
+      for (int s = 0; s < Rows * Vectors; ++s)
+        sums[s] += load<V>(c + s / Vectors * stride + s % Vectors * Width);
+    }
+#pragma GCC unroll 24
+    for (int s = 0; s < Rows * Vectors; ++s)
+      store(c + s / Vectors * stride + s % Vectors * Width, sums[s]);
+  }
+
+  __attribute__((noinline)) static void store_edge(const T* results, int rows, int columns,
+                                                   int64_t width, T* c, int64_t stride, bool adds) {
+    for (int i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < width; j += Width) {
         T* const out = c + i * stride + j;
-        if (m - i >= 4) {
-          pair ? dots<4, 2>(rows, columns, k, out, stride)
-               : dots<4, 1>(rows, columns, k, out, stride);
+        const V sum = load<V>(results + i * columns + j),
+                total = adds ? sum + part(out, 1, width - j) : sum;
+        if constexpr (Width == 1) {
+          *out = total;
         } else {
-          pair ? dots<1, 2>(rows, columns, k, out, stride)
-               : dots<1, 1>(rows, columns, k, out, stride);
-        }
-      }
-    }
-  }
-
-  // c = a b, for an m x k and a k x n matrix, with k > 0. Whole panels are written, so `stride`,
-  // the distance between the rows of c, is at least n rounded up to a multiple of kColumns.
-  __attribute__((always_inline)) static void run(int64_t m, int64_t n, int64_t k, Matrix<T> a,
-                                                 Matrix<T> b, T* c, int64_t stride,
-                                                 Context* threads = nullptr) {
-    // Copying the right side pays only if enough rows use it, and enough columns fill it.
-    const bool copies = a.column_stride != 1 || b.row_stride != 1 || k < 2 * kLanes ||
-                        (m > kFewRows && 2 * n > kColumns);
-    if (threads == nullptr && m <= kBand)
-      return (copies ? band : by_dots)(m, n, k, a, b, c, stride);
-    const int64_t bands = (m + kBand - 1) / kBand, rows = (m / bands / kRows + 1) * kRows;
-    // A few rows are shared out by their columns instead.
-    const int64_t pieces = threads && bands < 8 ? (n + kPiece - 1) / kPiece : 1;
-    const auto work = copies ? band : by_dots;
-    const auto part = [&](int64_t index) {
-      const int64_t i = index / pieces * rows, j = index % pieces * kPiece;
-      if (i >= m) return;
-      work(m - i < rows ? m - i : rows, pieces == 1 || n - j < kPiece ? n - j : kPiece, k,
-           {a.data + i * a.row_stride, a.row_stride, a.column_stride},
-           {b.data + j * b.column_stride, b.row_stride, b.column_stride}, c + i * stride + j,
-           stride);
-    };
-    if (threads != nullptr) return threads->parallel_for(bands * pieces, part);
-    for (int64_t index = 0; index < bands; ++index) part(index);
-  }
-
-  __attribute__((noinline)) static void band(int64_t m, int64_t n, int64_t k, Matrix<T> a,
-                                             Matrix<T> b, T* c, int64_t stride) {
-    alignas(64) T panel[kDepth * kColumns];
-    for (int64_t p = 0; p < k; p += kDepth) {
-      const int64_t depth = k - p < kDepth ? k - p : kDepth;
-      for (int64_t j = 0; j < n; j += kColumns) {
-        const T* corner = b.data + p * b.row_stride + j * b.column_stride;
-        const bool in_place =
-            b.column_stride == 1 && n - j >= kColumns && m <= kFewRows && k <= kFewRows;
-        if (!in_place) {
-          pack({corner, b.row_stride, b.column_stride}, depth, n - j < kColumns ? n - j : kColumns,
-               panel);
-        }
-        for (int64_t i = 0; i < m;) {
-          const Matrix<T> rows = {a.data + i * a.row_stride + p * a.column_stride, a.row_stride,
-                                  a.column_stride};
-          // Eight rows go as four and four, which keep the multipliers busier than six and two.
-          const int count = m - i >= kRows && m - i != 8 ? kRows : m - i >= 4 ? 4 : 1;
-          (count == kRows ? block<kRows>
-           : count == 4   ? block<4>
-                          : block<1>)(rows, in_place ? corner : panel,
-                                    in_place ? b.row_stride : kColumns, depth, c + i * stride + j,
-                                    stride, p > 0);
-          i += count;
+          store(out, total, leading(width - j));
         }
       }
     }

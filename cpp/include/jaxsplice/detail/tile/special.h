@@ -1,63 +1,15 @@
-// The functions that generated code takes from the C library, or computes one element at a time.
+// The functions that generated code computes one element at a time, most of them in double.
 #ifndef JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 #define JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 
-#include "math.h"
+#include "trigonometry.h"
 
 extern "C" double lgamma_r(double, int*) noexcept;
 
-#if defined(__x86_64__) && !defined(__clang__) && __has_include(<features.h>)
-#include <features.h>
-#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 35
-// GCC then calls glibc's vector versions, which are within 4 ULP.
-#define JAXSPLICE_HAS_VECTORS __attribute__((simd("notinbranch")))
-#endif
-#endif
-#ifndef JAXSPLICE_HAS_VECTORS
-#define JAXSPLICE_HAS_VECTORS
-#endif
-
 namespace jaxsplice::tile {
-
-#define JAXSPLICE_ONE(T) T
-#define JAXSPLICE_TWO(T) T, T
-#define JAXSPLICE_FROM_LIBM(name, PARAMETERS)                           \
-  namespace libm {                                                      \
-  extern "C" JAXSPLICE_HAS_VECTORS                                      \
-      __attribute__((const)) float name##f(PARAMETERS(float)) noexcept; \
-  extern "C" JAXSPLICE_HAS_VECTORS                                      \
-      __attribute__((const)) double name(PARAMETERS(double)) noexcept;  \
-  }                                                                     \
-  template <class T, class... Rest>                                     \
-  JAXSPLICE_OP T name(T x, Rest... rest) {                              \
-    if constexpr (kSingle<T>) {                                         \
-      return libm::name##f(x, rest...);                                 \
-    } else {                                                            \
-      return libm::name(x, rest...);                                    \
-    }                                                                   \
-  }
-JAXSPLICE_FROM_LIBM(sin, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(cos, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(tan, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(asin, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(acos, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(atan, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(sinh, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(cosh, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(asinh, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(acosh, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(atanh, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(erf, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(erfc, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(cbrt, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(log2, JAXSPLICE_ONE)
-JAXSPLICE_FROM_LIBM(atan2, JAXSPLICE_TWO)
-JAXSPLICE_FROM_LIBM(pow, JAXSPLICE_TWO)
 
 JAXSPLICE_OP float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 JAXSPLICE_OP double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
-
-inline constexpr double kPi = 3.14159265358979323846, kNan = __builtin_nan("");
 
 template <class T>
 inline T lgamma(T x) {
@@ -84,8 +36,8 @@ inline T zeta(T s, T start) {
   if (start <= 0 && start == floor(start)) return rem(s, T(2)) == 0 ? kInfinity<T> : T(kNan);
   if (!(start > -1e7)) return T(kNan);
   double q = start, sum = 0;
-  for (int i = 0; i < 12 || q < 12; ++i, ++q) sum += pow<double>(q, -double(s));
-  const double power = pow<double>(q, -double(s));
+  for (int i = 0; i < 12 || q < 12; ++i, ++q) sum += not_inlined<pow<double>>(q, -double(s));
+  const double power = not_inlined<pow<double>>(q, -double(s));
   if (power == 0) return T(sum);
   const double bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
                               5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};

@@ -1,0 +1,135 @@
+// Loads and stores of vectors. A place is a pointer, strided() or scattered(). Under a mask, the
+// lanes that are off touch no memory, and load zero.
+#ifndef JAXSPLICE_DETAIL_TILE_MEMORY_H_
+#define JAXSPLICE_DETAIL_TILE_MEMORY_H_
+
+#include "vector.h"
+
+namespace jaxsplice::tile {
+
+template <class T>
+struct Strided {
+  T* first;
+  int64_t stride;
+  JAXSPLICE_OP T& operator[](int lane) const { return first[lane * stride]; }
+};
+
+template <class T, class Offsets>
+struct Scattered {
+  T* origin;
+  Offsets offsets;
+  JAXSPLICE_OP T& operator[](int lane) const { return origin[offsets[lane]]; }
+};
+
+template <class T>
+JAXSPLICE_OP Strided<T> strided(T* first, int64_t stride) {
+  return {first, stride};
+}
+
+template <class T, class Offsets>
+JAXSPLICE_OP Scattered<T, Offsets> scattered(T* origin, Offsets offsets) {
+  return {origin, offsets};
+}
+
+template <class X, class T>
+JAXSPLICE_OP X load(T* place) {
+  X x;
+  __builtin_memcpy(&x, place, sizeof x);
+  return x;
+}
+
+template <class X, class T>
+JAXSPLICE_OP void store(T* place, X x) {
+  __builtin_memcpy(place, &x, sizeof x);
+}
+
+template <class X, class Place, int... I>
+JAXSPLICE_OP X gather(const Place& place, Indices<I...>) {
+  return X{place[I]...};
+}
+
+// These are calls, because inlining them all would take the compiler far longer than it saves.
+template <class X, class Place>
+__attribute__((noinline)) X load(Place place) {
+  return gather<X>(place, Upto<kLanes<X>>{});
+}
+
+template <class X, class Place>
+__attribute__((noinline)) void store(Place place, X x) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<X>; ++i) place[i] = x[i];
+}
+
+template <class X, class Place, class Mask>
+__attribute__((noinline)) X load_some(Place place, Mask mask) {
+  X x = {};
+  for (int i = 0; i < kLanes<X>; ++i) {
+    if (mask[i]) x[i] = place[i];
+  }
+  return x;
+}
+
+template <class X, class Place, class Mask>
+__attribute__((noinline)) void store_some(Place place, X x, Mask mask) {
+  for (int i = 0; i < kLanes<X>; ++i) {
+    if (mask[i]) place[i] = x[i];
+  }
+}
+
+// clang-format off
+template <class Place> inline constexpr bool kContiguous = false;
+template <class T> inline constexpr bool kContiguous<T*> = true;
+// clang-format on
+
+template <class X, class Place, class Mask>
+JAXSPLICE_OP X load(Place place, Mask mask) {
+#ifdef __AVX__
+  if constexpr (kContiguous<Place> && kMaskable<X>) {
+    using Floats = Vector<float, sizeof(X) / 4>;
+    const auto words = (Signed<Floats>)to_mask<Signed<X>>(mask);
+#ifdef __AVX512F__
+    if constexpr (sizeof(X) == 64)
+      return (X)__builtin_ia32_loadups512_mask((const float*)place, Floats{}, mask_bits(words));
+#endif
+    if constexpr (sizeof(X) == 32)
+      return (X)__builtin_ia32_maskloadps256((const Floats*)place, words);
+    if constexpr (sizeof(X) == 16) return (X)__builtin_ia32_maskloadps((const Floats*)place, words);
+  }
+#endif
+  return all(mask) ? load<X>(place) : load_some<X>(place, mask);
+}
+
+template <class X, class Place, class Mask>
+JAXSPLICE_OP void store(Place place, X x, Mask mask) {
+#ifdef __AVX__
+  if constexpr (kContiguous<Place> && kMaskable<X>) {
+    using Floats = Vector<float, sizeof(X) / 4>;
+    const auto words = (Signed<Floats>)to_mask<Signed<X>>(mask);
+#ifdef __AVX512F__
+    if constexpr (sizeof(X) == 64)
+      return __builtin_ia32_storeups512_mask((float*)place, (Floats)x, mask_bits(words));
+#endif
+    if (all(mask)) return store(place, x);  // AVX's masked store is slow on AMD's cores
+    if constexpr (sizeof(X) == 32)
+      return __builtin_ia32_maskstoreps256((Floats*)place, words, (Floats)x);
+    if constexpr (sizeof(X) == 16)
+      return __builtin_ia32_maskstoreps((Floats*)place, words, (Floats)x);
+  }
+#endif
+  all(mask) ? store(place, x) : store_some(place, x, mask);
+}
+
+// Replaces *address by update(*address) in one step, and returns the old value.
+template <class T, class Update>
+inline T atomic_update(T* address, Update update) {
+  auto* word = reinterpret_cast<Bits<T>*>(address);
+  Bits<T> old = __atomic_load_n(word, __ATOMIC_ACQUIRE);
+  while (!__atomic_compare_exchange_n(word, &old, bits(T(update(bit_cast<T>(old)))), true,
+                                      __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
+  }
+  return bit_cast<T>(old);
+}
+
+}  // namespace jaxsplice::tile
+
+#endif  // JAXSPLICE_DETAIL_TILE_MEMORY_H_

@@ -1,1 +1,0 @@
-"""The compiler: jaxpr → tile IR → passes → C++. It knows nothing of grids or BlockSpecs."""

@@ -1,0 +1,30 @@
+"""From generated C++ to an image."""
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from .. import _kernels, _module, _toolchain
+from .cpp.source import Source, to_files
+
+_FLAGS = (
+    "-O2",
+    "-w",  # a warning about generated code is nothing that the user can act on
+    "-Wno-psabi",
+    "-ffp-contract=off",  # simplifying/products.py chooses what is fused
+    "-fno-builtin",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+)
+
+
+def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]:
+    """How to build the kernels into one image, and their names in it."""
+    (first, *others), names = to_files(sources)
+    flags = (*_FLAGS, *shlex.split(os.environ.get("JAXSPLICE_PALLAS_FLAGS", "")))
+    return _toolchain.Recipe(_toolchain.host_target(), inline=first, more_inline=tuple(others), flags=flags), names
+
+
+def build_image(sources: Sequence[Source]) -> tuple[_module.Image, list[str]]:
+    recipe, names = recipe_for(sources)
+    return _kernels.build_image(recipe, f"the generated kernel {names[0]}")[0], names

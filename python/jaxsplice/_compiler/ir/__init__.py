@@ -1,0 +1,26 @@
+"""The one IR of all stages: statements over arrays, whose elements are scalar expressions."""
+
+from .statements import (
+    Axis,
+    Body,
+    Break,
+    Check,
+    If,
+    Let,
+    Loop,
+    Map,
+    Matmul,
+    Matrix,
+    Reduce,
+    Region,
+    Statement,
+    Store,
+    assign,
+    first_use,
+    in_loops,
+    leaves,
+    nested,
+    new_axes,
+    overwrites,
+    with_locals,
+)

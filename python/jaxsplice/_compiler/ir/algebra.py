@@ -1,0 +1,206 @@
+"""Builds operations on expressions, and simplifies them as it does. No rule changes a NaN or an infinity.
+
+So a product with a constant one goes, and a sum with zero, but a float times zero stays.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from . import expr
+from .expr import BOOL, COMPARISONS, FALSE, FLOAT32, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
+
+# A product that goes whole into a fused multiply-add. It may only be one side of a sum or a difference.
+UNROUNDED = "unrounded_mul"
+_MAX_TERMS = 6  # of a sum of integers that is kept as an Index
+_FOLDED: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.abs,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "bit_not": np.invert,
+}
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    """16-bit floats are computed in float32, and rounded after each operation."""
+    dtype = args[-1].dtype
+    if op == "select" and (args[0].op == "const" or args[1] is args[2]):
+        return args[2] if args[0] is FALSE else args[1]
+    if expr.is_half(dtype) and op not in ("nextafter", "select"):
+        result = apply(op, *(convert(x, FLOAT32) if x.dtype == dtype else x for x in args))
+        return result if result.dtype == BOOL else convert(result, dtype)
+    if all(x.op == "const" for x in args) and (folded := _fold(op, args)):
+        return folded
+    if dtype == BOOL:
+        return _of_bools(op, args)
+    return _of_integers(op, args) if dtype.kind in "iu" else _of_floats(op, args)
+
+
+def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
+    function, dtype = _FOLDED.get("mul" if op == UNROUNDED else op), args[0].dtype
+    if function is None or expr.is_half(dtype):
+        return None
+    with np.errstate(all="ignore"):
+        result = function(*(x.value for x in args))
+    if dtype.kind == "f":
+        values = [float(value) for value in (*(x.value for x in args), result)]
+        if not all(value == 0 or np.finfo(dtype).tiny <= abs(value) < np.inf for value in values):
+            return None  # subnormals are flushed when the code runs
+        if op == UNROUNDED and Fraction(values[0]) * Fraction(values[1]) != Fraction(values[2]):
+            return None
+    return const(result, result.dtype)
+
+
+def _is(x: Expr, number: int) -> bool:
+    return x.op == "const" and x.value == number
+
+
+def _of_floats(op: str, args: tuple[Expr, ...]) -> Expr:
+    for number, other in (args, args[::-1]) if op in ("add", "mul", UNROUNDED) else ():
+        if op == "add" and _is(number, 0):
+            return _rounded(other)
+        if op != "add" and _is(number, 1):
+            return other
+    if op == "sub" and _is(args[1], 0):
+        return _rounded(args[0])
+    if op in ("add", "sub") and args[0].op == args[1].op == UNROUNDED:
+        args = (_rounded(args[0]), args[1])
+    return expr.node(op, BOOL if op in COMPARISONS else args[-1].dtype, args)
+
+
+def _rounded(x: Expr) -> Expr:
+    return apply("mul", *x.args) if x.op == UNROUNDED else x
+
+
+def _of_bools(op: str, args: tuple[Expr, ...]) -> Expr:
+    op = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and", "ne": "bit_xor"}.get(op, op)
+    if op in ("eq", "lt", "le"):
+        return apply({"eq": "bit_xor", "lt": "bit_and", "le": "bit_or"}[op], negated(args[0]), args[1])
+    if op == "bit_not" and args[0].op == "bit_not":
+        return args[0].args[0]
+    for one, other in (args, args[::-1]) if op in ("bit_and", "bit_or") else ():
+        neutral, decisive = (TRUE, FALSE) if op == "bit_and" else (FALSE, TRUE)
+        if one is neutral or one is other:
+            return other
+        if one is decisive or (one.op == "bit_not" and one.args[0] is other):
+            return decisive
+    return expr.node(op, BOOL, args)
+
+
+def _of_integers(op: str, args: tuple[Expr, ...]) -> Expr:
+    dtype, bounds = args[-1].dtype, _exact_bounds(op, args)
+    if op in COMPARISONS and (answer := _decide(op, *args)) is not None:
+        return const(answer, BOOL)
+    if expr.within(bounds, dtype) and (simpler := _without_overflow(op, args)):
+        return convert(simpler, dtype)
+    fits = (op in COMPARISONS or expr.within(bounds, INT32)) and all(expr.within(x.bounds, INT32) for x in args[-2:])
+    if dtype == INT64 and fits:  # a vector holds twice as many of these
+        result = apply(op, *args[:-2], *(convert(x, INT32) for x in args[-2:]))
+        return result if op in COMPARISONS else convert(result, INT64)
+    if op in ("eq", "ne") and args[0].op == "convert" and args[0].args[0].dtype == BOOL and args[1].op == "const":
+        return args[0].args[0] if _is(args[1], 1) == (op == "eq") else negated(args[0].args[0])
+    if bounds is not None and bounds[0] == bounds[1] and expr.within(bounds, dtype):
+        return const(bounds[0], dtype)
+    return expr.node(op, BOOL if op in COMPARISONS else dtype, args, None, bounds)
+
+
+def _without_overflow(op: str, args: Sequence[Expr]) -> Expr | None:
+    """A simpler form of integer arithmetic that cannot wrap. Sums of multiples become an Index, whose terms cancel."""
+    if op in ("min", "max"):
+        for low, high in (args, args[::-1]):
+            if _decide("le", low, high):
+                return low if op == "min" else high
+    if op not in ("add", "sub", "mul", "div", "rem") or args[0].dtype not in (INT32, INT64):
+        return None
+    if not all(map(expr.is_modest, args)):
+        return None
+    a, b = map(Index.of, args)
+    if op in ("add", "sub"):
+        index = a + b if op == "add" else a - b
+    elif op == "mul" and not (a.terms and b.terms):
+        index = a * b.constant if a.terms else b * a.constant
+    elif op == "div" and not b.terms and b.constant > 0 and a.bounds[0] >= 0:
+        index = a.divmod(b.constant)[0]
+    elif op == "rem" and not b.terms and a.is_inside(b.constant):
+        index = a
+    else:
+        return None
+    result = index.expr()
+    is_plain = len(index.terms) <= _MAX_TERMS and expr.is_modest(result) and expr.within(index.bounds, args[0].dtype)
+    return result if is_plain else None
+
+
+def _exact_bounds(op: str, args: Sequence[Expr]) -> Bounds | None:
+    """Of the result in unlimited integers."""
+    if len(args) < 2 or args[-1].bounds is None or args[-2].bounds is None:
+        return None
+    (a, b), (c, d) = args[-2].bounds, args[-1].bounds
+    match op:
+        case "add":
+            return a + c, b + d
+        case "sub":
+            return a - d, b - c
+        case "mul":
+            return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
+        case "min":
+            return min(a, c), min(b, d)
+        case "max":
+            return max(a, c), max(b, d)
+        case "select":
+            return min(a, c), max(b, d)
+        case "div" if c > 0:
+            return a // d if a >= 0 else -(-a // c), max(b, 0) // c
+        case "rem" if c > 0:
+            return 0 if a >= 0 else 1 - d, min(max(b, 0), d - 1)
+    return None
+
+
+def _decide(op: str, a: Expr, b: Expr) -> bool | None:
+    assert a.bounds is not None and b.bounds is not None
+    less, more = a.bounds[1] < b.bounds[0], a.bounds[0] > b.bounds[1]
+    at_most, at_least = a is b or a.bounds[1] <= b.bounds[0], a is b or a.bounds[0] >= b.bounds[1]
+    equal, unequal = at_most and at_least, less or more
+    yes, no = {"lt": (less, at_least), "le": (at_most, more), "eq": (equal, unequal), "ne": (unequal, equal)}[op]
+    return True if yes else False if no else None
+
+
+def negated(condition: Expr) -> Expr:
+    return apply("bit_not", condition)
+
+
+def all_of(conditions: Iterable[Expr | None]) -> Expr:
+    return functools.reduce(functools.partial(apply, "bit_and"), filter(None, conditions), TRUE)
+
+
+def compare(op: str, a: Index | int, b: Index | int) -> Expr:
+    return apply(op, (Index() + a).expr(), (Index() + b).expr())
+
+
+def is_below(index: Index, limit: Index | int) -> Expr:
+    """And not negative."""
+    return all_of([compare("le", 0, index), compare("lt", index, limit)])
+
+
+def term_of_sum(a: Expr, b: Expr) -> Expr:
+    """A product inside a matrix product, which nothing else can see."""
+    return apply(UNROUNDED if a.dtype.kind == "f" else "mul", a, b)
+
+
+def neutral(op: str, dtype: np.dtype) -> Expr:
+    """What a reduction starts from."""
+    if op not in ("max", "min"):
+        return const({"mul": 1, "bit_and": -1}.get(op, 0), dtype)
+    low, high = (0, 1) if dtype == BOOL else expr.limits(dtype) or (-np.inf, np.inf)
+    return const(low if op == "max" else high, dtype)

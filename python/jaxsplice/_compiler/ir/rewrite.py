@@ -1,0 +1,110 @@
+"""Copies of expressions and statements, with variables or buffers replaced. The copies are simplified again."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from . import expr
+from . import statements as ir
+from .algebra import apply
+from .expr import FALSE, TRUE, Access, Buffer, Expr, Index
+
+
+class Rewriter:
+    """`values` replaces variables, or any other expressions, and may only narrow their ranges.
+
+    `move` gets each access after they have been put in, and `replace` each expression beside its copy.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Expr, Index | Expr],
+        move: Callable[[Access], Access] | None = None,
+        replace: Callable[[Expr, Expr], Expr] | None = None,
+    ) -> None:
+        self._values, self._move, self._replace = values, move, replace
+        self._done: dict[Expr, Expr] = {}
+
+    def index(self, index: Index) -> Index:
+        result = Index(index.constant)
+        for term, factor in index.terms.items():
+            value = self._values.get(term)
+            result += (value if isinstance(value, Index) else Index.of(self.expr(term))) * factor
+        return result
+
+    def access(self, access: Access) -> Access:
+        rewritten = Access(access.buffer, tuple(map(self.index, access.point)))
+        return self._move(rewritten) if self._move else rewritten
+
+    def expr(self, root: Expr) -> Expr:
+        if root not in self._done:
+            for x in expr.walk([root], self._done):
+                new = self._rebuilt(x)
+                self._done[x] = self._replace(x, new) if self._replace else new
+        return self._done[root]
+
+    def _rebuilt(self, x: Expr) -> Expr:
+        if (value := self._values.get(x)) is not None:
+            return expr.convert(value.expr(), x.dtype) if isinstance(value, Index) else value
+        if x.op == "load":
+            mask = expr.mask_of(x)
+            return expr.load(*self.access(x.data), mask and self._done[mask], None if mask else x.bounds)
+        args = tuple(self._done[arg] for arg in x.args)
+        if args == x.args:
+            return x
+        if x.op == "index":
+            index = self.index(x.data)
+            if x.dtype == expr.INT32 and not expr.within(index.bounds, x.dtype):  # in lanes that do not run
+                return expr.node("index", x.dtype, tuple(index.terms), index)
+            return expr.convert(index.expr(), x.dtype)
+        if x.op in ("round_to_odd", "across"):
+            return expr.node(x.op, x.dtype, args, x.data)
+        if x.op in ("convert", "bit_cast"):
+            return (expr.convert if x.op == "convert" else expr.bit_cast)(args[0], x.dtype)
+        return apply(x.op, *args)
+
+    def store(self, store: ir.Store) -> ir.Store:
+        mask, (target, *old_to) = store.mask and self.expr(store.mask), map(self.access, store.targets)
+        atomic = store.atomic and self.expr(store.atomic)
+        return ir.Store(*target, self.expr(store.value), None if mask is TRUE else mask, atomic, *old_to)
+
+    def axes(self, axes: Iterable[ir.Axis]) -> list[ir.Axis]:
+        """An axis goes if its variable has been given an Index, and is renamed if that has been given a variable."""
+        kept = (axis for axis in axes if not isinstance(self._values.get(axis[0]), Index))
+        return [(self.expr(variable), self.index(extent)) for variable, extent in kept]
+
+    def body(self, body: Iterable[ir.Statement]) -> ir.Body:
+        return [new for statement in body for new in self.statement(statement)]
+
+    def statement(self, s: ir.Statement) -> ir.Body:
+        match s:
+            case ir.Map():
+                stores = [store for store in map(self.store, s.stores) if store.mask is not FALSE]
+                return [ir.Map(self.axes(s.axes), stores, s.ordered)] if stores else []
+            case ir.Reduce():
+                return [ir.Reduce(self.axes(s.axes), self.axes(s.inner), s.op, self.store(s.store))]
+            case ir.Let():
+                return [ir.Let(self.expr(s.variable), self.expr(s.value))]
+            case ir.Check() | ir.Break():
+                condition = self.expr(s.condition)
+                return [] if condition is TRUE else [s.replace(condition=condition, axes=self.axes(s.axes))]
+            case ir.If():
+                condition = self.expr(s.condition)
+                if condition.op == "const":
+                    return self.body(s.body) if condition is TRUE else []
+                return [ir.If(condition, self.body(s.body))]
+            case ir.Loop():
+                count = s.count and self.index(s.count)
+                return [s.replace(variable=self.expr(s.variable), count=count, body=self.body(s.body))]
+        assert isinstance(s, ir.Matmul)
+        a, b, c = (matrix._replace(corner=self.access(matrix.corner)) for matrix in (s.a, s.b, s.c))
+        return [s.replace(sizes=tuple(map(self.index, s.sizes)), a=a, b=b, c=c)]
+
+
+def renaming(buffers: Mapping[Buffer, Buffer]) -> Callable[[Access], Access]:
+    return lambda access: Access(buffers.get(access.buffer, access.buffer), access.point)
+
+
+def fresh_copy(body: ir.Body, local: Iterable[Buffer]) -> ir.Body:
+    """With variables and local buffers of its own."""
+    variables = {v: expr.var(v.dtype, v.bounds) for statement in body for v in statement.defines}
+    buffers = {buffer: buffer.reshaped(buffer.shape) for buffer in expr.in_order(local)}
+    return Rewriter(variables, renaming(buffers)).body(body)

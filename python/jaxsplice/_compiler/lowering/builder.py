@@ -1,0 +1,187 @@
+"""Appends statements, and sees to it that no tile is evaluated after the memory that it reads has changed."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import _compat
+from ..._errors import UnsupportedError
+from .. import ir
+from ..ir import expr
+from ..ir.expr import Buffer, Expr, Index, Point
+from .tile import Ref, Tile, uniform
+
+# An update of a smaller array copies it, which is free once both are in registers.
+_IN_PLACE_SIZE = 32
+_INDEX_DEPTH, _INDEX_NODES = 12, 8  # of an array of indices, before and after it is simplified
+
+
+class UncompilableError(UnsupportedError):
+    """`obstacle` names the thing and its place, for a caller that has another remedy."""
+
+    obstacle: str
+
+
+def _is_index(tile: Tile) -> bool:
+    """Arithmetic on positions stays visible, so that bounds can be proven and loads can be contiguous."""
+    if tile.reads or tile.dtype.kind not in "iub":
+        return False
+    if tile.size == 1:
+        return True
+    return tile.depth <= _INDEX_DEPTH and len(list(expr.walk([tile.at(ir.new_axes(tile.shape)[1])]))) <= _INDEX_NODES
+
+
+class Builder:
+    def __init__(self, place: str) -> None:
+        self.body: ir.Body = []
+        self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
+        self.equations: list[Any] = []  # that are being lowered, from the outermost in
+        self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
+        self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
+        self.place = place  # for messages, if no equation has a line of the user's
+        self._constants: dict[tuple[Any, ...], Buffer] = {}
+        self._own: set[Buffer] = set()  # that nothing reads but the tiles in `frames`
+        self._of_values: set[Buffer] = set()
+
+    @property
+    def location(self) -> str:
+        return next(filter(None, map(_compat.user_line, reversed(self.equations))), self.place)
+
+    def unsupported(self, what: str) -> UncompilableError:
+        error = UncompilableError(
+            f"jaxsplice cannot compile {what} for the CPU, at {self.location}. Write it with other operations, or "
+            "pass interpret=True"
+        )
+        error.obstacle = f"{what.removesuffix(',')}, at {self.location}"
+        return error
+
+    def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
+        self._own.add(buffer := Buffer("tmp", dtype, tuple(map(int, shape)), fixed))
+        self._of_values.add(buffer)
+        return Ref.dense(buffer)
+
+    def constant(self, value: np.ndarray) -> Tile:
+        data = value.tobytes()
+        if value.size <= 1 or data == value.flat[0].tobytes() * value.size:
+            return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
+        fresh = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
+        return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), fresh)).tile()
+
+    def let(self, value: Expr) -> Expr:
+        """The value as it is now, whatever happens to memory later."""
+        if value.op in ("const", "var"):
+            return value
+        variable = expr.var(value.dtype, value.bounds)
+        self.body.append(ir.Let(variable, value))
+        return variable
+
+    def index(self, tile: Tile) -> Index:
+        """A scalar as an index. Arithmetic on loop variables stays visible, for the sake of proofs."""
+        return Index.of(self.let(tile.scalar()) if tile.reads else tile.scalar())
+
+    def materialize(self, tile: Tile) -> Tile:
+        if tile.size == 1:
+            return uniform(self.let(tile.scalar()), tile.shape)
+        return self.copy(tile, fixed=True).tile()
+
+    def cheap(self, tile: Tile, limit: int = 0) -> Tile:
+        """For a tile whose elements are each needed many times."""
+        return self.materialize(tile) if tile.cost > limit and not _is_index(tile) else tile
+
+    def copy(self, tile: Tile, fixed: bool = False) -> Ref:
+        ref = self.temporary(tile.shape, tile.dtype, fixed)
+        self.store([(ref, tile)])
+        return ref
+
+    def can_take(self, tile: Any) -> bool:
+        """Whether it is all of a large temporary that no other value stands for."""
+        if not isinstance(tile, Tile) or tile.whole not in self._own or tile.size < _IN_PLACE_SIZE:
+            return False
+        return not any(value is tile for frame in self.frames for value in frame.values())
+
+    def take(self, tile: Tile, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
+        """Memory that holds the tile, to be changed: its own if it dies here. Also the `others`, safe from that."""
+        if not self.can_take(tile) or tile.whole is None:
+            return self.copy(tile), list(others)
+        self.frames.append(dict(enumerate(others)))
+        self.settle(lambda buffer: buffer is tile.whole)
+        return Ref.dense(tile.whole), list(self.frames.pop().values())
+
+    def lend(self, ref: Ref) -> Ref:
+        """Marks memory as that of a ref, which no value may take for its own."""
+        self._own.discard(ref.buffer)
+        self._of_values.discard(ref.buffer)
+        return ref
+
+    def is_computed(self, tile: Tile) -> bool:
+        """Whether it reads a value that was stored on the way."""
+        return not tile.reads.isdisjoint(self._of_values)
+
+    def is_ref(self, buffer: Buffer) -> bool:
+        """Whether an equation with an effect might write it."""
+        return not buffer.fixed and buffer not in self._of_values
+
+    def settle(self, changes: Callable[[Buffer], bool]) -> None:
+        """Stores each tile that is still needed, if it reads memory that is about to change."""
+        done: dict[Tile, Tile] = {}
+        for frame in self.frames:
+            for name, value in frame.items():
+                if isinstance(value, Tile) and any(map(changes, value.reads)):
+                    frame[name] = done[value] = done.get(value) or self.materialize(value)
+
+    def store(self, pairs: Sequence[tuple[Ref, Tile]], mask: Tile | None = None, ordered: bool = False) -> None:
+        """Writes tiles of one shape in one pass. All are read before any is written."""
+        if 0 in pairs[0][0].shape:
+            return
+        axes, point = ir.new_axes(pairs[0][0].shape)
+        places = {ref.buffer: ref.locate(point) for ref, _ in pairs}
+
+        def safe(tile: Tile) -> Expr:
+            value = tile.at(point)
+            if axes and not value.reads.isdisjoint(places):
+                loads = (x.data for x in expr.walk([value]) if x.op == "load")
+                if any(buffer in places and (ordered or place != places[buffer]) for buffer, place in loads):
+                    return self.materialize(tile).at(point)
+            return value
+
+        condition = safe(mask) if mask else None
+        stores = [ir.Store(ref.buffer, places[ref.buffer], safe(tile), condition) for ref, tile in pairs]
+        self.body.append(ir.Map(axes, stores, ordered))
+
+    def each(
+        self, shape: Sequence[int | Index], stores: Callable[[Point], list[ir.Store]], ordered: bool = False
+    ) -> None:
+        """For stores whose hazards the caller has thought about."""
+        if 0 not in shape:
+            axes, point = ir.new_axes(shape)
+            self.body.append(ir.Map(axes, stores(point), ordered))
+
+    def check(self, condition: Expr, problem: str, axes: Sequence[ir.Axis] = ()) -> None:
+        if condition is not expr.TRUE:
+            used = [axis for axis in axes if axis[0] in condition.variables]
+            self.body.append(ir.Check(condition, used, f"{problem}, at {self.location}"))
+
+    @contextlib.contextmanager
+    def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
+        """Appends to a new body meanwhile, which may update `own` in place. First settle what lives across it."""
+        outer = self.body, self.frames, self._own
+        self.body, self.frames, self._own = [], [], set(own)
+        try:
+            yield self.body
+        finally:
+            self.body, self.frames, self._own = outer
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:
+        with self.apart(own) as body:
+            yield
+        self.body.append(ir.If(condition, body))
+
+    @contextlib.contextmanager
+    def loop(self, count: int, own: Iterable[Buffer] = (), independent: bool = False) -> Iterator[Index]:
+        variable = expr.counter(count)
+        with self.apart(own) as body:
+            yield Index.of(variable)
+        self.body += body if count == 1 else [ir.Loop(variable, Index(count), body, independent)]

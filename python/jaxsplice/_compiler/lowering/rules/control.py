@@ -1,0 +1,217 @@
+"""Calls, branches and loops."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+from .... import _compat
+from ... import ir
+from ...ir import expr
+from ...ir.algebra import apply, compare, negated
+from ...ir.expr import Index
+from ..builder import Builder
+from ..jaxprs import check_dtype, lower_jaxpr, name_of, rule
+from ..tile import Ref, Tile, elementwise, uniform
+from .refs import allocate
+
+_GROUP = "Control flow"
+_CHEAP = 3
+
+
+@rule(
+    "jit closed_call core_call remat2 custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr", _GROUP, fuses=True
+)
+def _call(b: Builder, eqn: Any, *operands: Any) -> list[Any]:
+    return lower_jaxpr(
+        b, next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params), operands
+    )
+
+
+@rule("run_scoped", _GROUP)
+def _run_scoped(b: Builder, eqn: Any, *captured: Any) -> list[Any]:
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    fresh = [*jaxpr.constvars, *jaxpr.invars][len(captured) :]
+    for v in fresh:
+        check_dtype(b, v.aval)
+    return lower_jaxpr(b, jaxpr, [*captured, *(allocate(b, v.aval) for v in fresh)])
+
+
+@rule("run_state", _GROUP)
+def _run_state(b: Builder, eqn: Any, *initial: Tile) -> list[Tile]:
+    given = iter(initial)
+    pairs = zip(eqn.params["is_initialized"], eqn.outvars, strict=True)
+    refs = [b.lend(b.copy(next(given))) if initialized else allocate(b, v.aval) for initialized, v in pairs]
+    lower_jaxpr(b, eqn.params["jaxpr"], refs)
+    return [ref.tile() for ref in refs]
+
+
+@rule("program_id num_programs axis_index", "The grid", fuses=True)
+def _grid(b: Builder, eqn: Any) -> Tile:
+    axis = eqn.params.get("axis", eqn.params.get("axis_name"))
+    if axis not in b.grid:
+        raise b.unsupported(f"{eqn.primitive.name} of {axis!r}, which is not an axis of the grid,")
+    return uniform(expr.convert(b.grid[axis][eqn.primitive.name == "num_programs"], eqn.outvars[0].aval.dtype))
+
+
+@rule("debug_barrier delay free_ref", "Without effect on a CPU")
+def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+    return []
+
+
+@rule("platform_index", _GROUP)
+def _platform(b: Builder, eqn: Any) -> Tile:
+    index = next(k for k, names in enumerate(eqn.params["platforms"]) if names is None or "cpu" in names)
+    return uniform(expr.const(index, eqn.outvars[0].aval.dtype))
+
+
+@rule("debug_print debug_callback jaxsplice_debug_call jaxsplice_pinned_debug_call", "Debugging")
+def _debug(b: Builder, eqn: Any, *values: Any) -> list[Tile]:
+    if b.on_debug is None:
+        raise b.unsupported(name_of(eqn))
+    b.on_debug(eqn, [value.tile() if isinstance(value, Ref) else value for value in values])
+    return []
+
+
+@rule("check", "Debugging")
+def _debug_check(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
+    if not eqn.params["debug"]:
+        raise b.unsupported("checkify.check")
+    for failed in _compat.failed_debug_checks(eqn, operands):
+        b.check(negated(failed.scalar()), "a pl.debug_check failed")
+    return []
+
+
+def _capture(b: Builder, eqn: Any, operands: Sequence[Any], repeated: bool) -> list[Any]:
+    """Readies values for a body. If that has effects, no tile may still read memory that it could change."""
+    changes = lambda buffer: bool(eqn.effects) and b.is_ref(buffer)
+    if eqn.effects:
+        b.settle(changes)
+
+    def ready(value: Any) -> Any:
+        if not isinstance(value, Tile):
+            return value
+        if any(map(changes, value.reads)):
+            return b.materialize(value)
+        return b.cheap(value, 0 if value.reads else _CHEAP) if repeated else value
+
+    return list(map(ready, operands))
+
+
+def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[Tile]) -> None:
+    """All at once. Those of one shape share a pass, and so their common parts."""
+    changed = [(ref, tile) for ref, tile in zip(refs, tiles, strict=True) if tile.whole is not ref.buffer]
+    pairs = sorted(changed, key=lambda pair: (-pair[1].size, pair[1].shape))
+    groups = [list(group) for _, group in itertools.groupby(pairs, lambda pair: pair[1].shape)]
+    written: set[expr.Buffer] = set()
+    for group in groups:
+        group[:] = [(ref, b.materialize(tile) if tile.reads & written else tile) for ref, tile in group]
+        written |= {ref.buffer for ref, _ in group}
+    for group in groups:
+        b.store(group)
+
+
+@rule("cond", _GROUP)
+def _cond(b: Builder, eqn: Any, index: Tile, *operands: Any) -> list[Any]:
+    branches = eqn.params["branches"]
+    choice = b.index(index).clamp(0, len(branches) - 1)
+    if not choice.terms:
+        return lower_jaxpr(b, branches[choice.constant], operands)
+    values, results = _capture(b, eqn, operands, repeated=False), list[Ref]()
+    taken: dict[int, Ref] = {}  # an operand that dies here lends its memory to a result
+    for v in eqn.outvars:
+        is_like = lambda x, aval=v.aval: b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype)
+        if (k := next((k for k, x in enumerate(values) if is_like(x)), None)) is None:
+            results.append(b.temporary(v.aval.shape, v.aval.dtype, fixed=True))
+        else:
+            taken[k], values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
+            results.append(taken[k])
+    values = [taken[k].tile() if k in taken else value for k, value in enumerate(values)]
+    for k, branch in enumerate(branches):
+        with b.when(compare("eq", choice, k), own=[ref.buffer for ref in taken.values()]):
+            _assign(b, results, lower_jaxpr(b, branch, values))
+    return [ref.tile() for ref in results]
+
+
+def _carry(b: Builder, operands: Sequence[Any], carried: Sequence[int]) -> tuple[list[Ref], list[Any]]:
+    """Memory for the operands at some places, and the other operands, made safe from its changes."""
+    refs, values = [], list(operands)
+    for k in carried:
+        ref, values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
+        refs.append(ref)
+    return refs, values
+
+
+def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
+    """If a carry is an integer that only has a constant added to it, that constant."""
+    eqn = next((eqn for eqn in jaxpr.eqns if any(v is after for v in eqn.outvars)), None)
+    if eqn is None or eqn.primitive.name != "add" or before.aval.shape or before.aval.dtype.kind != "i":
+        return None
+    return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
+
+
+@rule("scan", _GROUP)
+def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+    (num_consts, num_carries), length = _compat.scan_counts(eqn), eqn.params["length"]
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    initial = operands[num_consts : num_consts + num_carries]
+    steps = [_counter_step(jaxpr, jaxpr.invars[num_consts + k], jaxpr.outvars[k]) for k in range(num_carries)]
+    # A counter is computed from the trip's number, so that its range is known.
+    origins = {
+        k: b.let(initial[k].scalar()) if initial[k].reads else initial[k].scalar()
+        for k, step in enumerate(steps)
+        if step is not None
+    }
+    stored = [k for k in range(num_carries) if k not in origins]
+    refs, values = _carry(b, operands, [num_consts + k for k in stored])
+    carries = dict(zip(stored, refs, strict=True))
+    consts = _capture(b, eqn, values[:num_consts], repeated=True)
+    xs = _capture(b, eqn, values[num_consts + num_carries :], repeated=False)
+    ys = [b.temporary(v.aval.shape, v.aval.dtype, fixed=True) for v in eqn.outvars[num_carries:]]
+
+    def carried(trip: Index) -> list[Tile]:
+        def counter(k: int) -> Tile:
+            dtype = origins[k].dtype
+            return uniform(
+                apply("add", origins[k], apply("mul", expr.convert(trip.expr(), dtype), expr.const(steps[k], dtype)))
+            )
+
+        return [carries[k].tile() if k in carries else counter(k) for k in range(num_carries)]
+
+    if length > 0:
+        with b.loop(length, own=[ref.buffer for ref in refs]) as trip:
+            row = trip * -1 + (length - 1) if eqn.params["reverse"] else trip
+            of_row = lambda point: (row, *point)
+            rows = [(x.view if isinstance(x, Ref) else x.remap)(x.shape[1:], of_row) for x in xs]
+            results = lower_jaxpr(b, eqn.params["jaxpr"], [*consts, *carried(trip), *rows])
+            targets = [*carries.values(), *(y.view(y.shape[1:], of_row) for y in ys)]
+            _assign(b, targets, [*(results[k] for k in carries), *results[num_carries:]])
+    return [*carried(Index(length)), *(y.tile() for y in ys)]
+
+
+@rule("while", _GROUP)
+def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+    first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+    carries, values = _carry(b, operands, range(second, len(operands)))
+    consts, tiles = _capture(b, eqn, values[:second], repeated=True), [ref.tile() for ref in carries]
+    with b.apart() as test:
+        (going,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:first], *tiles])
+        going = b.materialize(going)
+        axes, point = ir.new_axes(going.shape)
+        b.body.append(ir.Break(going.at(point), axes))
+    # Under vmap there is a condition for each row, and a row that has finished keeps its values.
+    is_batched = going.size > 1
+    with b.apart(own=[] if is_batched else [ref.buffer for ref in carries]) as step:
+        results = lower_jaxpr(b, eqn.params["body_jaxpr"], [*consts[first:], *tiles])
+        if is_batched:
+            pick = lambda *xs: apply("select", *xs)
+            results = [
+                elementwise(pick, [going.broadcast(old.shape, range(len(going.shape))), new, old], old.dtype)
+                for new, old in zip(results, tiles, strict=True)
+            ]
+        _assign(b, carries, results)
+    b.body.append(loop := ir.Loop(expr.counter(expr.FAR), None, [*test, *step]))
+    if is_batched and any(operand.buffer in loop.writes for operand in operands if isinstance(operand, Ref)):
+        raise b.unsupported("a vmap of a loop that writes to a ref, and whose length differs within the batch,")
+    return tiles

@@ -1,0 +1,98 @@
+"""dot_general, as a sum of products. The schedule decides whether that becomes a call of the micro-kernels."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import ir
+from ...ir import expr
+from ...ir.algebra import apply, term_of_sum
+from ..builder import Builder
+from ..jaxprs import rule
+from ..tile import Tile, elementwise
+from .reductions import reduce
+
+# A sum of up to this many products is one expression, which fuses with whatever uses it. The second figure holds if a
+# side is computed, because the product then cannot join those of other blocks in one long sum.
+_SHALLOW, _SHALLOW_IF_COMPUTED = 4, 8
+_MAX_PARTS = 16
+
+
+def _working_dtype(*dtypes: np.dtype) -> np.dtype:
+    """What products are added up in."""
+    wide = any(dtype.itemsize == 8 for dtype in dtypes)
+    if all(dtype.kind in "iub" for dtype in dtypes):
+        return np.dtype(np.int64 if wide else np.int32)
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def _exact_depth(left: np.dtype, right: np.dtype) -> int:
+    """How many products of bytes a float32 can add up without rounding."""
+    largest = {np.dtype(np.int8): 128, np.dtype(np.uint8): 255}
+    return 2**24 // (largest[left] * largest[right]) if left in largest and right in largest else 0
+
+
+def _arranged(x: Tile, batch: Sequence[int], summed: Sequence[int]) -> Tile:
+    """With the batch axes first, and one last axis to sum over."""
+    kept = [*batch, *(k for k in range(len(x.shape)) if k not in (*batch, *summed))]
+    return x.transpose([*kept, *summed]).reshape([*(x.shape[k] for k in kept), math.prod(x.shape[k] for k in summed)])
+
+
+@rule("dot_general", "Products")
+def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
+    result, (summed, batch) = eqn.outvars[0].aval, eqn.params["dimension_numbers"]
+    dtype, exact = _working_dtype(left.dtype, right.dtype, result.dtype), _exact_depth(left.dtype, right.dtype)
+    depth = math.prod(left.shape[k] for k in summed[0])
+
+    def product(working: np.dtype, start: int, length: int) -> Tile:
+        sides = []
+        for x, own_batch, own_summed in zip((left, right), batch, summed, strict=True):
+            x = x.astype(working)
+            if length < depth:
+                x = x.part(own_summed[0], start, [length])
+            is_reused = x.size < result.size * length
+            x = _stored(b, x) if is_reused else x
+            sides.append(_arranged(x, own_batch, own_summed))
+        return _sum_of_products(b, sides[0], sides[1], shared=len(batch[0]))
+
+    if dtype.kind == "i" and len(summed[0]) == 1 and _SHALLOW < depth <= _MAX_PARTS * exact:
+        # In floats, which a CPU multiplies twice as fast as integers.
+        parts = [product(expr.FLOAT32, k, min(exact, depth - k)).astype(dtype) for k in range(0, depth, exact)]
+        return functools.reduce(lambda x, y: elementwise(_add, [x, y], dtype), parts).astype(result.dtype)
+    return product(dtype, 0, depth).astype(result.dtype)
+
+
+def _stored(b: Builder, x: Tile) -> Tile:
+    """As it is, if that is a matter of strides in memory."""
+    element = x.at(ir.new_axes(x.shape)[1])
+    is_strided = (
+        element.op == "load" and not expr.mask_of(element) and not element.data.offset.where(_is_computed).terms
+    )
+    return x if is_strided or element.op in ("const", "var") else b.materialize(x)
+
+
+def _is_computed(term: expr.Expr) -> bool:
+    return term.op != "var" and (term.op in ("div", "rem") or bool(term.reads))
+
+
+def _add(x: expr.Expr, y: expr.Expr) -> expr.Expr:
+    return apply("add", x, y)
+
+
+def _sum_of_products(b: Builder, left: Tile, right: Tile, shared: int) -> Tile:
+    """Over their last axes. The first `shared` axes are common to both."""
+    shape, depth = (*left.shape[:-1], *right.shape[shared:]), left.shape[-1]
+    last, columns = len(shape) - 1, len(left.shape) - 1
+    left = left.broadcast(shape, [*range(columns), last])
+    right = right.broadcast(shape, [*range(shared), *range(columns, last + 1)])
+    if not 0 < depth <= (_SHALLOW_IF_COMPUTED if b.is_computed(left) or b.is_computed(right) else _SHALLOW):
+        return reduce(b, "add", elementwise(term_of_sum, [left, right], left.dtype), [last])
+
+    def total(*xs: expr.Expr) -> expr.Expr:
+        return functools.reduce(_add, map(term_of_sum, xs[::2], xs[1::2]), expr.const(0, left.dtype))
+
+    factors = [side.part(last, k, []) for k in range(depth) for side in (left, right)]
+    return elementwise(total, factors, left.dtype, len(factors))

@@ -1,0 +1,194 @@
+"""Operations on single elements."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .... import _compat
+from ...ir import expr
+from ...ir.algebra import apply
+from ...ir.expr import Expr, Point, const
+from ..builder import Builder
+from ..jaxprs import lower_jaxpr, rule
+from ..tile import Tile, derive, elementwise
+
+_ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
+_COSTS = {_ARITHMETIC: 1, _VECTOR: 12, _SCALAR: 40}
+
+
+def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: str) -> None:
+    @rule(name, group, fuses=True)
+    def lower(b: Builder, eqn: Any, *tiles: Tile) -> Tile:
+        result = eqn.outvars[0].aval
+        options = {key: eqn.params[key] for key in parameters}
+        if eqn.params.get("out_dtype") is not None:
+            tiles = tuple(tile.astype(result.dtype) for tile in tiles)
+        operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
+        cost = 4 if name in ("div", "rem") else _COSTS[group]
+        cost += _COSTS[_VECTOR] * any(tile.dtype == np.float16 for tile in tiles)  # to decode it
+        return elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
+
+
+def _number(value: float, like: Expr) -> Expr:
+    return const(value, like.dtype)
+
+
+def _integer_pow(x: Expr, y: int) -> Expr:
+    if y < 0:
+        return apply("div", _number(1, x), _integer_pow(x, -y))
+    if y <= 1:
+        return x if y else _number(1, x)
+    square = _integer_pow(apply("mul", x, x), y // 2)
+    return apply("mul", square, x) if y % 2 else square
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    return apply("pow", x, expr.convert(y, x.dtype))
+
+
+def _select(which: Expr, *cases: Expr) -> Expr:
+    if which.dtype == expr.BOOL:
+        return apply("select", which, cases[-1], cases[0])
+    result = cases[-1]
+    for k in reversed(range(len(cases) - 1)):
+        result = apply("select", apply("le", which, _number(k, which)), cases[k], result)
+    return result
+
+
+def _total_order(x: Expr) -> Expr:
+    if x.dtype.kind in "iub":
+        return x
+    bits = expr.bit_cast(x, np.dtype(f"i{x.dtype.itemsize}"))
+    flipped = apply("bit_xor", bits, _number(np.iinfo(bits.dtype).max, bits))
+    return apply("select", apply("lt", bits, _number(0, bits)), flipped, bits)
+
+
+def _reduce_precision(x: Expr, exponent_bits: int, mantissa_bits: int) -> Expr:
+    info = jnp.finfo(x.dtype)
+    bits = expr.bit_cast(x, np.dtype(f"u{x.dtype.itemsize}"))
+    word = lambda value: const(np.uint64(value % 2**info.bits), bits.dtype)
+    if (dropped := info.nmant - mantissa_bits) > 0:
+        odd = apply("bit_and", apply("shift_right_logical", bits, word(dropped)), word(1))
+        bits = apply(
+            "bit_and", apply("add", apply("add", bits, word(2 ** (dropped - 1) - 1)), odd), word(-(2**dropped))
+        )
+    if exponent_bits < info.nexp:
+        field, sign = (2**info.nexp - 1) << info.nmant, apply("bit_and", bits, word(2 ** (info.bits - 1)))
+        bias, reach, exponent = (
+            2 ** (info.nexp - 1) - 1,
+            2 ** (exponent_bits - 1) - 1,
+            apply("bit_and", bits, word(field)),
+        )
+        bits = apply(
+            "select", apply("lt", word(bias + reach << info.nmant), exponent), apply("bit_or", sign, word(field)), bits
+        )
+        bits = apply("select", apply("le", exponent, word(bias - reach << info.nmant)), sign, bits)
+    return apply("select", apply("ne", x, x), x, expr.bit_cast(bits, x.dtype))
+
+
+def _widened(formula: Callable[..., Expr]) -> Callable[..., Expr]:
+    """For a formula of several steps, so that a 16-bit float is rounded only once."""
+
+    def in_float32(*xs: Expr) -> Expr:
+        wide = (expr.convert(x, expr.FLOAT32) if expr.is_half(x.dtype) else x for x in xs)
+        return expr.convert(formula(*wide), xs[0].dtype)
+
+    return in_float32
+
+
+def _over(divisor: float, name: str) -> Callable[..., Expr]:
+    return _widened(lambda *xs: apply("div", apply(name, *xs), _number(divisor, xs[0])))
+
+
+_SAME_NAME = {
+    _ARITHMETIC: "add sub mul div rem neg abs sign max min eq ne lt le floor ceil shift_left shift_right_logical "
+    "shift_right_arithmetic population_count clz mulhi nextafter",
+    _VECTOR: "exp exp2 expm1 log log1p log2 tanh logistic erf erfc sqrt cbrt sin cos tan asin acos atan atan2 "
+    "sinh cosh asinh acosh atanh",
+    _SCALAR: "erf_inv fma lgamma digamma bessel_i1e polygamma zeta sinpi cospi",
+}
+_FORMULAS: dict[str, dict[str, Any]] = {
+    _ARITHMETIC: {
+        "and": functools.partial(apply, "bit_and"),
+        "or": functools.partial(apply, "bit_or"),
+        "xor": functools.partial(apply, "bit_xor"),
+        "not": functools.partial(apply, "bit_not"),
+        "add_any": functools.partial(apply, "add"),
+        "gt": lambda x, y: apply("lt", y, x),
+        "ge": lambda x, y: apply("le", y, x),
+        "eq_to": lambda *xs: apply("eq", *map(_total_order, xs)),
+        "lt_to": lambda *xs: apply("lt", *map(_total_order, xs)),
+        "le_to": lambda *xs: apply("le", *map(_total_order, xs)),
+        "square": lambda x: apply("mul", x, x),
+        "one_minus_square": _widened(
+            lambda x: apply("mul", apply("sub", _number(1, x), x), apply("add", _number(1, x), x))
+        ),
+        "fmuladd": _widened(lambda x, y, z: apply("add", apply("mul", x, y), z)),
+        "reciprocal": lambda x: apply("div", _number(1, x), x),
+        "clamp": lambda low, x, high: apply("min", apply("max", x, low), high),
+        "is_finite": lambda x: apply("lt", apply("abs", x), _number(np.inf, x)),
+        "select_n": _select,
+    },
+    _VECTOR: {
+        "rsqrt": _widened(lambda x: apply("div", _number(1, x), apply("sqrt", x))),
+        "log2p1": _over(math.log(2), "log1p"),
+        "exp2m1": _widened(
+            lambda x: apply(
+                "select",
+                apply("lt", apply("abs", x), _number(1, x)),
+                apply("expm1", apply("mul", x, _number(math.log(2), x))),
+                apply("sub", apply("exp2", x), _number(1, x)),
+            )
+        ),
+        "pow": _pow,
+        "asinpi": _over(math.pi, "asin"),
+        "acospi": _over(math.pi, "acos"),
+        "atanpi": _over(math.pi, "atan"),
+        "atan2pi": _over(math.pi, "atan2"),
+    },
+    _SCALAR: {"tanpi": _widened(lambda x: apply("div", apply("sinpi", x), apply("cospi", x)))},
+}
+for _group, _formulas in _FORMULAS.items():
+    for _name in [*_SAME_NAME[_group].split(), *_formulas]:
+        _define(_name, _group, _formulas.get(_name, functools.partial(apply, _name)))
+_define("integer_pow", _ARITHMETIC, _integer_pow, "y")
+_define("convert_element_type", _ARITHMETIC, lambda x, new_dtype: expr.convert(x, new_dtype), "new_dtype")
+_define("reduce_precision", _ARITHMETIC, _reduce_precision, "exponent_bits", "mantissa_bits")
+_define(
+    "round",
+    _ARITHMETIC,
+    lambda x, rounding_method: apply("round_to_even" if rounding_method else "round_away", x),
+    "rounding_method",
+)
+
+
+@rule("bitcast_convert_type", _ARITHMETIC, fuses=True)
+def _bitcast(b: Builder, eqn: Any, x: Tile) -> Tile:
+    result = eqn.outvars[0].aval
+    old, new = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, result.dtype))
+
+    def at(point: Point) -> Expr:
+        if new.itemsize < old.itemsize:
+            shift = expr.convert((point[-1] * (8 * new.itemsize)).expr(), old)
+            bits = expr.convert(apply("shift_right_logical", expr.bit_cast(x.at(point[:-1]), old), shift), new)
+        elif new.itemsize > old.itemsize:
+            parts = [expr.convert(expr.bit_cast(x.at((*point, expr.Index(k))), old), new) for k in range(x.shape[-1])]
+            shifted = (apply("shift_left", part, const(8 * old.itemsize * k, new)) for k, part in enumerate(parts))
+            bits = functools.reduce(functools.partial(apply, "bit_or"), shifted)
+        else:
+            bits = x.at(point)
+        return expr.bit_cast(bits, result.dtype)
+
+    return derive(result.shape, result.dtype, at, [x])
+
+
+@rule(_compat.DECOMPOSED, "Math that JAX defines in simpler operations")
+def _decomposed(b: Builder, eqn: Any, *tiles: Tile) -> list[Any]:
+    function = _compat.decomposition(eqn)
+    specs = [jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles]
+    return lower_jaxpr(b, jax.make_jaxpr(function)(*specs), tiles)

@@ -1,0 +1,88 @@
+"""Indexing values with other values. As in XLA, an index out of range is clamped, filled or dropped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ... import ir
+from ...ir import expr
+from ...ir.algebra import all_of, apply, is_below
+from ...ir.expr import Expr, Index, Point
+from ..builder import Builder
+from ..jaxprs import rule
+from ..tile import Tile, derive
+
+_GROUP = "Indexing values"
+
+
+def _window(b: Builder, starts: Sequence[Tile], whole: Sequence[int], part: Sequence[int]) -> Any:
+    origin = [b.index(start).clamp(0, a - c) for start, a, c in zip(starts, whole, part, strict=True)]
+    return lambda point: [start + i for start, i in zip(origin, point, strict=True)]
+
+
+@rule("dynamic_slice", _GROUP, fuses=True)
+def _dynamic_slice(b: Builder, eqn: Any, x: Tile, *starts: Tile) -> Tile:
+    return x.remap(eqn.params["slice_sizes"], _window(b, starts, x.shape, eqn.params["slice_sizes"]))
+
+
+@rule("dynamic_update_slice", _GROUP)
+def _dynamic_update(b: Builder, eqn: Any, x: Tile, update: Tile, *starts: Tile) -> Tile:
+    window = _window(b, starts, x.shape, update.shape)
+    result, (update,) = b.take(x, [update])
+    b.store([(result.view(update.shape, window), update)])
+    return result.tile()
+
+
+def _locate(
+    point: Point, shape: Sequence[int], sizes: Sequence[int], indices: Tile, numbers: Sequence[Any]
+) -> tuple[list[Index], Expr]:
+    """For a point of a gather's result or a scatter's updates: the operand's point, and if it needed no clamping."""
+    window_axes, dropped, mapped, operand_batch, indices_batch = numbers
+    outer = tuple(i for k, i in enumerate(point) if k not in window_axes)
+    starts = {axis: Index.of(indices.at((*outer, Index(k)))) for k, axis in enumerate(mapped)}
+    inside = all_of([is_below(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
+    place = [starts[k].clamp(0, shape[k] - sizes[k]) if k in starts else Index() for k in range(len(shape))]
+    kept = [k for k in range(len(shape)) if k not in (*dropped, *operand_batch)]
+    for axis, i in [
+        *zip(kept, (point[k] for k in window_axes), strict=True),
+        *((a, outer[k]) for a, k in zip(operand_batch, indices_batch, strict=True)),
+    ]:
+        place[axis] += i
+    return place, inside
+
+
+@rule("gather", _GROUP, fuses=True)
+def _gather(b: Builder, eqn: Any, x: Tile, indices: Tile) -> Tile:
+    x, fills = b.cheap(x), eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+
+    def at(point: Point) -> Expr:
+        place, inside = _locate(point, x.shape, eqn.params["slice_sizes"], indices, eqn.params["dimension_numbers"])
+        value = x.at(tuple(place))
+        return (
+            apply("select", inside, value, expr.const(np.asarray(eqn.params["fill_value"]), x.dtype))
+            if fills
+            else value
+        )
+
+    return derive(eqn.outvars[0].aval.shape, x.dtype, at, [x, indices], 4)
+
+
+@rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _GROUP)
+def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Tile:
+    op, numbers = eqn.primitive.name[len("scatter-") :], eqn.params["dimension_numbers"]
+    result, (indices, updates) = b.take(x, [indices, updates])
+    if not op and eqn.params["update_jaxpr"] is not None:
+        raise b.unsupported("a scatter that applies a function")
+    lengths = iter(updates.shape[k] for k in numbers[0])
+    sizes = [1 if k in (*numbers[1], *numbers[3]) else next(lengths) for k in range(len(x.shape))]
+
+    def stores(point: Point) -> list[ir.Store]:
+        place, inside = _locate(point, x.shape, sizes, indices, numbers)
+        value = apply(op, result.tile().at(tuple(place)), updates.at(point)) if op else updates.at(point)
+        mask = None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside
+        return [ir.Store(result.buffer, result.locate(tuple(place)), value, None if mask is expr.TRUE else mask)]
+
+    b.each(updates.shape, stores, ordered=True)
+    return result.tile()

@@ -1,0 +1,227 @@
+"""Reading and writing refs. An element that is out of range, and not masked off, fails the call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import ir
+from ...ir import expr
+from ...ir.algebra import all_of, apply, compare, is_below, negated
+from ...ir.expr import Access, Expr, Index, Point
+from ..builder import Builder
+from ..jaxprs import rule
+from ..tile import Ref, Tile, derive, elementwise, reshaping, uniform
+
+_GROUP = "Refs"
+REMEDY = "Keep it in range, or mask it off"
+Limit = tuple[Index, int]  # an index, and the size that it must be below
+Step = Callable[[Point, list[Limit]], Point]
+
+
+@dataclass
+class _Access:
+    """The elements of a ref that a chain of views selects."""
+
+    base: Ref
+    shape: tuple[int, ...]
+    steps: list[Step] = field(default_factory=list)
+    sources: list[Tile] = field(default_factory=list)  # index arrays; with any, elements may repeat
+
+    def resolve(self, point: Point) -> tuple[Point, list[Limit]]:
+        limits: list[Limit] = []
+        for step in reversed(self.steps):
+            point = step(point, limits)
+        return point, [(index, size) for index, size in limits if not index.is_inside(size)]
+
+    @property
+    def ref(self) -> Ref:
+        return self.base.view(self.shape, lambda point: self.resolve(point)[0])
+
+    @property
+    def may_repeat(self) -> bool:
+        """Unless each axis moves along a dimension that no other axis moves along."""
+        axes, point = ir.new_axes(self.shape)
+        variables = {variable for variable, _ in axes}
+        moving = [[x for x in index.terms if not x.variables.isdisjoint(variables)] for index in self.resolve(point)[0]]
+        return bool(self.sources) and not variables <= {terms[0] for terms in moving if len(terms) == 1}
+
+    def read(self, mask: Tile | None = None) -> Tile:
+        at = lambda point: expr.load(self.base.buffer, self.ref.locate(point), mask.at(point) if mask else None)
+        sources = [self.base.tile(), *self.sources, *filter(None, [mask])]
+        return derive(self.shape, self.base.dtype, at, sources, 4 * bool(self.sources or mask))
+
+
+def _index_step(b: Builder, access: _Access, indexer: Any) -> tuple[tuple[int, ...], Step]:
+    sizes, group = access.shape, tuple(indexer.int_indexer_shape)
+    integers = [k for k, item in enumerate(indexer.indices) if not hasattr(item, "stride")]
+    parts: list[Any] = []
+    for item, size in zip(indexer.indices, sizes, strict=True):
+        if hasattr(item, "stride"):
+            if isinstance(item.size, Tile):
+                raise b.unsupported("a slice whose size is known only at run time")
+            parts.append((b.index(item.start) if isinstance(item.start, Tile) else Index(item.start), item.stride))
+            continue
+        tile = item if isinstance(item, Tile) else uniform(expr.const(item, expr.INT64))
+        parts.append(_wrapped(b.index(tile), size) if tile.size == 1 else b.cheap(tile, 0 if tile.reads else 8))
+        if isinstance(parts[-1], Tile):
+            if access.base.buffer in parts[-1].reads:
+                parts[-1] = b.materialize(parts[-1])
+            access.sources.append(parts[-1])
+    # As in NumPy, the integer indices' axes take their place if they are neighbours, and else go first.
+    first = integers[0] if integers and integers[-1] - integers[0] < len(integers) else 0
+    sliced = [int(item.size) for item in indexer.indices if hasattr(item, "stride")]
+
+    def step(point: Point, limits: list[Limit]) -> Point:
+        rest, source = iter((*point[:first], *point[first + len(group) :])), []
+        for part, size in zip(parts, sizes, strict=True):
+            if isinstance(part, Tile):
+                part = _wrapped(Index.of(part.broadcast(group).at(point[first : first + len(group)])), size)
+            source.append(part[0] + next(rest) * part[1] if isinstance(part, tuple) else part)
+            limits.append((source[-1], size))
+        return tuple(source)
+
+    return (*sliced[:first], *group, *sliced[first:]), step
+
+
+def _wrapped(index: Index, size: int) -> Index:
+    if index.bounds[0] >= 0:
+        return index
+    return Index.of(apply("select", compare("lt", index, 0), (index + size).expr(), index.expr()))
+
+
+def _view_step(b: Builder, access: _Access, transform: Any) -> tuple[tuple[int, ...], Step]:
+    kind, old = type(transform).__name__, access.shape
+    if kind == "NDIndexer":
+        return _index_step(b, access, transform)
+    if kind == "ReshapeTransform":
+        return tuple(transform.shape), lambda point, _: reshaping(transform.shape, old)(point)
+    if kind == "TransposeTransform":
+        order = list(transform.permutation)
+        return tuple(old[k] for k in order), lambda point, _: tuple(point[order.index(k)] for k in range(len(old)))
+    if kind == "MemorySpaceCastTransform":
+        return old, lambda point, _: point
+    raise b.unsupported(f"a view of a ref through {kind}")
+
+
+def _access(b: Builder, ref: Ref, transforms: Sequence[Any], mask: Tile | None = None) -> tuple[_Access, Tile | None]:
+    access = _Access(ref, ref.shape)
+    for transform in transforms:
+        access.shape, step = _view_step(b, access, transform)
+        access.steps.append(step)
+    mask = b.cheap(mask, 8).broadcast(access.shape) if mask else None
+    if 0 not in access.shape:
+        _check_range(b, access, mask)
+    return access, mask
+
+
+def _check_range(b: Builder, access: _Access, mask: Tile | None) -> None:
+    axes, point = ir.new_axes(access.shape)
+    limits, variables = access.resolve(point)[1], {variable for variable, _ in axes}
+    where = f"a ref of shape {access.base.shape}" + " or a view of it" * (len(access.steps) > 1)
+    problem = f"an index is out of bounds for {where}. {REMEDY}"
+    linear = all(term in variables or term.variables.isdisjoint(variables) for i, _ in limits for term in i.terms)
+    if linear and mask is None:  # the two ends are enough
+        ends = []
+        for index, size in limits:
+            moving = index.where(variables.__contains__)
+            ends += [is_below(index - moving + end, size) for end in moving.bounds]
+        return b.check(all_of(ends), problem)
+    inside = all_of(is_below(index, size) for index, size in limits)
+    b.check(apply("bit_or", inside, negated(mask.at(point))) if mask else inside, problem, axes)
+
+
+def _write(b: Builder, access: _Access, value: Tile, mask: Tile | None) -> Tile:
+    old = access.read(mask)
+    if mask:
+        old = elementwise(lambda *xs: apply("select", *xs), [mask, old, value], old.dtype)
+    old = b.materialize(old)  # dead code, if nothing uses it
+    b.settle(lambda buffer: buffer is access.base.buffer)
+    b.store([(access.ref, value.broadcast(access.shape))], mask, ordered=access.may_repeat)
+    return old
+
+
+@rule("get", _GROUP)
+def _get(b: Builder, eqn: Any, ref: Ref, *indices: Tile) -> Tile:
+    return _access(b, ref, eqn.params["tree"].unflatten(indices))[0].read()
+
+
+@rule("swap", _GROUP)
+def _swap(b: Builder, eqn: Any, ref: Ref, value: Tile, *indices: Tile) -> Tile:
+    return _write(b, _access(b, ref, eqn.params["tree"].unflatten(indices))[0], value, None)
+
+
+@rule("masked_load", _GROUP)
+def _masked_load(b: Builder, eqn: Any, *operands: Any) -> Tile:
+    ref, transforms, mask, other = eqn.params["args_tree"].unflatten(operands)
+    access, mask = _access(b, ref, transforms, mask)
+    if mask is None or other is None:
+        return access.read(mask)
+    return elementwise(lambda *xs: apply("select", *xs), [mask, access.read(mask), other.astype(ref.dtype)], ref.dtype)
+
+
+@rule("masked_swap", _GROUP)
+def _masked_swap(b: Builder, eqn: Any, *operands: Any) -> Tile:
+    ref, transforms, value, mask = eqn.params["args_tree"].unflatten(operands)
+    access, mask = _access(b, ref, transforms, mask)
+    return _write(b, access, value, mask)
+
+
+def _apart(b: Builder, ref: Ref, *tiles: Tile | None) -> list[Any]:
+    """Prepares for a write that reads the ref as it goes."""
+    b.settle(lambda buffer: buffer is ref.buffer)
+    return [b.materialize(tile) if tile and ref.buffer in tile.reads else tile for tile in tiles]
+
+
+@rule("addupdate", _GROUP)
+def _add_update(b: Builder, eqn: Any, ref: Ref, value: Tile, *indices: Tile) -> list[Tile]:
+    access, _ = _access(b, ref, eqn.params["tree"].unflatten(indices))
+    value = _apart(b, ref, value)[0].broadcast(access.shape)
+    stores = lambda p: [ir.Store(ref.buffer, access.ref.locate(p), apply("add", access.read().at(p), value.at(p)))]
+    b.each(access.shape, stores, ordered=bool(access.sources))
+    return []
+
+
+def _atomic(b: Builder, access: _Access, mask: Tile | None, update: Callable[[Expr, Point], Expr]) -> Tile:
+    dtype = access.base.dtype
+    old, before = expr.var(dtype), b.copy(uniform(expr.const(0, dtype), access.shape))
+
+    def stores(point: Point) -> list[ir.Store]:
+        guard, old_to = mask.at(point) if mask else None, Access(before.buffer, before.locate(point))
+        return [ir.Store(access.base.buffer, access.ref.locate(point), update(old, point), guard, old, old_to)]
+
+    b.each(access.shape, stores, ordered=True)
+    return before.tile()
+
+
+@rule("atomic_rmw", _GROUP)
+def _atomic_rmw(b: Builder, eqn: Any, *operands: Any) -> Tile:
+    ref, transforms, value, mask = eqn.params["args_tree"].unflatten(operands)
+    value, mask = _apart(b, ref, value, mask)
+    access, mask = _access(b, ref, transforms, mask)
+    value, op = value.astype(ref.dtype).broadcast(access.shape), eqn.params["atomic_type"].value
+    op = f"bit_{op}" if op in ("and", "or", "xor") else op
+    return _atomic(
+        b, access, mask, lambda old, point: value.at(point) if op == "xchg" else apply(op, old, value.at(point))
+    )
+
+
+@rule("atomic_cas", _GROUP)
+def _atomic_cas(b: Builder, eqn: Any, ref: Ref, expected: Tile, value: Tile) -> Tile:
+    expected, value = (tile.broadcast(ref.shape) for tile in _apart(b, ref, expected, value))
+    update = lambda old, point: apply("select", apply("eq", old, expected.at(point)), value.at(point), old)
+    return _atomic(b, _Access(ref, ref.shape), None, update)
+
+
+@rule("new_ref empty_ref", _GROUP)
+def _new_ref(b: Builder, eqn: Any, *initial: Tile) -> Ref:
+    return b.lend(b.copy(initial[0])) if initial else allocate(b, eqn.outvars[0].aval)
+
+
+@rule("freeze", _GROUP)
+def _freeze(b: Builder, eqn: Any, ref: Ref) -> Tile:
+    return ref.tile()
+
+
+def allocate(b: Builder, aval: Any) -> Ref:
+    """Zeroed, so that results cannot depend on what used the memory before."""
+    return b.lend(b.copy(uniform(expr.const(0, aval.dtype), aval.shape)))

@@ -1,0 +1,133 @@
+"""Operations that move elements. Most only change how an index is read."""
+
+import dataclasses
+from typing import Any
+
+from ...ir import expr
+from ...ir.algebra import apply
+from ...ir.expr import Index
+from ..builder import Builder
+from ..jaxprs import MAX_DEPTH, rule
+from ..tile import Tile, derive, uniform
+
+_GROUP = "Shapes"
+
+
+def _shape(eqn: Any) -> tuple[int, ...]:
+    return tuple(eqn.outvars[0].aval.shape)
+
+
+@rule(
+    "copy stop_gradient name stage multiple_of max_contiguous optimization_barrier pvary reshard sharding_constraint "
+    "with_memory_space_constraint pallas_tangent",
+    "Without effect on a CPU",
+    fuses=True,
+)
+def _identity(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
+    return list(tiles)
+
+
+@rule("empty empty2", _GROUP, fuses=True)
+def _empty(b: Builder, eqn: Any) -> Tile:
+    return uniform(expr.const(0, eqn.outvars[0].aval.dtype), _shape(eqn))
+
+
+@rule("iota", _GROUP, fuses=True)
+def _iota(b: Builder, eqn: Any) -> Tile:
+    dtype, axis = eqn.outvars[0].aval.dtype, eqn.params["dimension"]
+    return derive(_shape(eqn), dtype, lambda point: expr.convert(point[axis].expr(), dtype), [], 0)
+
+
+@rule("broadcast_in_dim broadcast_to", _GROUP, fuses=True)
+def _broadcast(b: Builder, eqn: Any, x: Tile) -> Tile:
+    x = b.cheap(x, 0 if x.reads else 3) if eqn.outvars[0].aval.size > x.size else x
+    return x.broadcast(_shape(eqn), eqn.params.get("broadcast_dimensions"))
+
+
+@rule("reshape squeeze", _GROUP, fuses=True)
+def _reshape(b: Builder, eqn: Any, x: Tile) -> Tile:
+    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    result = (x if order is None else x.transpose(order)).reshape(_shape(eqn))
+    if [size for size in x.shape if size != 1] == [size for size in result.shape if size != 1]:
+        return result
+    # Each such reshape multiplies the terms of an index, so only a few may follow each other unstored.
+    return dataclasses.replace(result, depth=result.depth + MAX_DEPTH // 3)
+
+
+@rule("transpose", _GROUP, fuses=True)
+def _transpose(b: Builder, eqn: Any, x: Tile) -> Tile:
+    return x.transpose(eqn.params["permutation"])
+
+
+@rule("rev", _GROUP, fuses=True)
+def _reverse(b: Builder, eqn: Any, x: Tile) -> Tile:
+    axes = eqn.params["dimensions"]
+    return x.remap(x.shape, lambda point: [i * -1 + (x.shape[k] - 1) if k in axes else i for k, i in enumerate(point)])
+
+
+@rule("slice", _GROUP, fuses=True)
+def _slice(b: Builder, eqn: Any, x: Tile) -> Tile:
+    starts, strides = eqn.params["start_indices"], eqn.params["strides"] or [1] * len(x.shape)
+    return x.remap(_shape(eqn), lambda point: [i * int(strides[k]) + int(starts[k]) for k, i in enumerate(point)])
+
+
+@rule("tile", _GROUP, fuses=True)
+def _tile(b: Builder, eqn: Any, x: Tile) -> Tile:
+    return b.cheap(x).remap(
+        _shape(eqn), lambda point: [i.divmod(size)[1] for i, size in zip(point, x.shape, strict=True)]
+    )
+
+
+@rule("roll", _GROUP, fuses=True)
+def _roll(b: Builder, eqn: Any, x: Tile, shift: Tile) -> Tile:
+    axis, stride, across = (eqn.params[key] for key in ("axis", "stride", "stride_axis"))
+    size = x.shape[axis]
+    by = Index.of(apply("rem", b.index(shift).expr(), expr.const(size, expr.INT64)))
+
+    def source(point: Any) -> list[Index]:
+        moved = point[axis] - by + size + (point[across] * (-stride % size) if stride else 0)
+        return [
+            *point[:axis],
+            Index.of(apply("rem", moved.expr(), expr.const(size, expr.INT64))),
+            *point[axis + 1 :],
+        ]
+
+    return x.remap(x.shape, source)
+
+
+@rule("split unstack", _GROUP, fuses=True)
+def _split(b: Builder, eqn: Any, x: Tile) -> list[Tile]:
+    axis, start, parts = int(eqn.params["axis"]), 0, []
+    for v, size in zip(eqn.outvars, eqn.params.get("sizes", [1] * x.shape[axis]), strict=True):
+        parts.append(x.part(axis, start, [int(size)]).reshape(v.aval.shape))
+        start += int(size)
+    return parts
+
+
+@rule("concatenate stack", _GROUP)
+def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
+    axis, start = eqn.params.get("dimension", eqn.params.get("axis")), 0
+    result = b.temporary(_shape(eqn), parts[0].dtype, fixed=True)
+    for part in parts:
+        if eqn.primitive.name == "stack":
+            part = part.reshape((*part.shape[:axis], 1, *part.shape[axis:]))
+        b.store([(result.part(axis, start, [part.shape[axis]]), part)])
+        start += part.shape[axis]
+    return result.tile()
+
+
+@rule("pad", _GROUP)
+def _pad(b: Builder, eqn: Any, x: Tile, value: Tile) -> Tile:
+    result = b.temporary(_shape(eqn), x.dtype, fixed=True)
+    b.store([(result, value.broadcast(result.shape))])
+    lows = [int(low) for low, _, _ in eqn.params["padding_config"]]
+    steps = [int(interior) + 1 for _, _, interior in eqn.params["padding_config"]]
+    # Negative padding cuts elements off either end.
+    firsts = [max(0, -(low // step)) for low, step in zip(lows, steps, strict=True)]
+    ends = [min(x.shape[k], -((lows[k] - size) // steps[k])) for k, size in enumerate(result.shape)]
+    kept = [max(0, end - first) for first, end in zip(firsts, ends, strict=True)]
+    source = x.remap(kept, lambda point: [i + firsts[k] for k, i in enumerate(point)])
+    b.store(
+        [(result.view(kept, lambda point: [(i + firsts[k]) * steps[k] + lows[k] for k, i in enumerate(point)]), source)]
+    )
+    return result.tile()

@@ -1,0 +1,82 @@
+"""The stages of the compiler, from top to bottom.
+
+A front end first lowers its jaxpr, once, with `lowering`. That gives a Program, which knows nothing of any processor.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .. import _progress
+from . import ir
+from .cpp.source import Source, to_source
+from .ir.expr import Buffer
+from .ir.text import to_text
+from .ir.verifier import verify
+from .scheduling.scheduler import schedule
+from .simplifying.copies import remove_copies
+from .simplifying.dead_code import remove_dead_code
+from .simplifying.invariants import hoist_invariants
+from .simplifying.products import fuse_products
+from .simplifying.scalars import to_scalars
+from .target import Target
+from .vectors.vectorise import vectorise
+
+
+@dataclass(frozen=True)
+class Program:
+    """Any other buffer that the body uses is a temporary or a constant."""
+
+    name: str
+    body: ir.Body
+    read: Sequence[Buffer]
+    written: Sequence[Buffer]
+
+    def temporaries(self, body: ir.Body) -> set[Buffer]:
+        return {buffer for statement in body for buffer in statement.writes}.difference(self.written)
+
+
+def compile_program(program: Program, target: Target, give_scratch: bool = False, debug: bool = False) -> Source:
+    """With `give_scratch`, the kernel takes the memory for its temporaries as an array. `debug` prints each stage."""
+    done = ["lowering"]
+
+    def after(stage: str, body: ir.Body, is_final: bool = False) -> ir.Body:
+        done.append(stage)
+        if debug:
+            print(f"After {stage}:\n{to_text(body)}\n")
+        if os.environ.get("JAXSPLICE_VERIFY"):
+            verify(body, program.read, program.written, is_final)
+        return body
+
+    with _progress.shown(lambda: f"generating code, {done[-1]} done"):
+        source = _run_stages(program, target, give_scratch, debug, after)
+    if debug:
+        print(f"The C++:\n{source}")
+    return source
+
+
+def _run_stages(
+    program: Program, target: Target, give_scratch: bool, debug: bool, after: Callable[..., ir.Body]
+) -> Source:
+    body, results, temporaries = program.body, program.written, program.temporaries
+
+    # Simplifying, which changes no loop.
+    body = after("lowering", remove_dead_code(body, results))
+    body = after("removing copies", remove_copies(body, temporaries(body), results))
+    body = after("fusing products", fuse_products(body))
+    body = after("hoisting invariants", hoist_invariants(body, temporaries(body)))
+
+    # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
+    body, chosen = schedule(body, temporaries(body), target)
+    if debug:
+        print(f"The schedule for {target.name}:\n{chosen}\n")
+    body = after("scheduling", hoist_invariants(body, temporaries(body)))
+
+    # What is small within one lane or one trip leaves memory.
+    body = after("making scalars", remove_dead_code(to_scalars(body, temporaries(body)), results))
+
+    # Loops over lanes become operations on vectors, under masks, and all other axes become plain loops.
+    body = after("making vectors", vectorise(body, temporaries(body), target), is_final=True)
+
+    # Values are numbered and placed, temporaries get memory, and the code is cut into functions.
+    return to_source(program.name, body, program.read, program.written, target, give_scratch)

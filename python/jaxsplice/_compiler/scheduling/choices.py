@@ -1,0 +1,73 @@
+"""A schedule as a value, and ways for a test to decide it."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Split(NamedTuple):
+    """The loop at this place in a nest takes `size` trips at a time, and those become the innermost."""
+
+    loop: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one nest of independent loops, which have these `extents` at most.
+
+    `lanes` gives each trip of a split a lane of the vectors. `tiles` makes the splits axes of each statement instead,
+    so that products grow. `peels` adds a copy without masks for the groups of lanes that are full.
+    """
+
+    extents: tuple[int, ...]
+    lanes: Split | None = None
+    tiles: tuple[Split, ...] = ()
+    peels: bool = False
+    threads: bool = False
+
+    def __str__(self) -> str:
+        steps = [f"tiles of {size} along loop {loop}" for loop, size in self.tiles]
+        if self.lanes:
+            steps.append(f"{self.lanes.size} lanes along loop {self.lanes.loop}{', peeled' if self.peels else ''}")
+        if self.threads:
+            steps.append("threads")
+        return f"{' x '.join(map(str, self.extents))}: {', '.join(steps) or 'in order'}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A choice for each nest of a kernel, outer ones before those inside them."""
+
+    choices: tuple[Choice, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.choices)) or "no independent loops"
+
+
+# Picks one of the legal choices for a nest, which come with the fastest first.
+Chooser = Callable[[Sequence[Choice]], Choice]
+chooser: contextvars.ContextVar[Chooser] = contextvars.ContextVar("chooser", default=lambda legal: legal[0])
+
+
+@contextlib.contextmanager
+def chosen_by(choose: Chooser) -> Iterator[None]:
+    token = chooser.set(choose)
+    try:
+        yield
+    finally:
+        chooser.reset(token)
+
+
+def forced(schedule: Schedule) -> contextlib.AbstractContextManager[None]:
+    """For the next kernel that this thread compiles."""
+    remaining = iter(schedule.choices)
+
+    def choose(legal: Sequence[Choice]) -> Choice:
+        if (choice := next(remaining, None)) not in legal:
+            raise ValueError(f"{choice} is not one of the legal choices: {'; '.join(map(str, legal))}")
+        return legal[legal.index(choice)]
+
+    return chosen_by(choose)

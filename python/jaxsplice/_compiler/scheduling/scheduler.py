@@ -1,0 +1,119 @@
+"""Walks a body from the outside in. At each level it finds the independent loops, and takes a choice for each nest."""
+
+import dataclasses
+import math
+from collections.abc import Set
+from dataclasses import dataclass
+
+from .. import ir
+from ..axes.loops import as_loops, trips
+from ..ir import expr
+from ..ir.algebra import apply
+from ..ir.expr import Buffer, Index
+from ..simplifying.scalars import is_short
+from ..target import Target
+from . import cost
+from .choices import Choice, Schedule, chooser
+from .divergence import Divergence
+from .matmuls import with_matmuls
+from .options import Nest, Option, without_tests_over_axes
+
+_ENOUGH_TASKS = 64  # outer loops are joined for the threads until they have this many trips
+
+
+@dataclass(frozen=True)
+class _Context:
+    is_outermost: bool = True
+    may_thread: bool = True
+    may_tile: bool = True
+    keeps_loops: bool = False  # outside the loops over a tile's axes, so that each trip passes over the whole tile
+
+
+def schedule(body: ir.Body, local: Set[Buffer], target: Target) -> tuple[ir.Body, Schedule]:
+    scheduler = _Scheduler(target)
+    body = scheduler.block(body, local, _Context())
+    return without_tests_over_axes(body), Schedule(tuple(scheduler.choices))
+
+
+class _Scheduler:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.choices: list[Choice] = []
+
+    def block(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
+        if not context.may_thread:  # otherwise a product's own rows and columns may yet become tasks
+            body = with_matmuls(body, local)
+        shared = {buffer for s in body for buffer in s.writes if buffer not in local}
+        body = as_loops(body, local, context.is_outermost, context.keeps_loops)
+        result: ir.Body = []
+        for s, own in ir.with_locals(body, _written(body) - shared):
+            if isinstance(s, ir.Loop) and s.independent:
+                result += self._nest(s, own, context)
+            elif isinstance(s, ir.Region):
+                result.append(s.replace(body=self.block(s.body, own, context)))
+            else:
+                result.append(s)
+        return result
+
+    def _nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
+        option = self._choose(Nest(outermost, local, self._target), context)
+        self.choices.append(choice := option.choice)
+        local = _written(option.body) - (outermost.writes - local)
+        if choice.lanes:
+            body = self._around_lanes(option.body, local)
+        else:
+            # If there are few tasks, the threads that are left over help inside them.
+            may_thread = context.may_thread and _tasks(option.loops) < 2 * self._target.cores and not choice.tiles
+            inside = _Context(False, may_thread, context.may_tile and not choice.tiles, option.streams)
+            body = self.block(option.body, local, inside)
+        loops = [(variable, count) for variable, count in option.loops if count != Index(1)]
+        return _on_threads(loops, body) if choice.threads else ir.in_loops(loops, body)
+
+    def _choose(self, nest: Nest, context: _Context) -> Option:
+        timed: list[tuple[float, Option]] = []
+        for option in nest.options(context.may_tile):
+            tasks = _tasks(option.loops)
+            timed.append((tasks * option.cycles, option))
+            if context.may_thread and tasks > 1 and self._target.cores > 1:
+                threaded = dataclasses.replace(option, choice=dataclasses.replace(option.choice, threads=True))
+                timed.append((cost.WAKING + math.ceil(tasks / self._target.cores) * option.cycles, threaded))
+        options = {option.choice: option for _, option in sorted(timed, key=lambda pair: pair[0])}
+        return options[chooser.get()(list(options))]
+
+    def _around_lanes(self, body: ir.Body, local: Set[Buffer], known: Divergence | None = None) -> ir.Body:
+        """A statement that is the same in every lane takes lanes of its own."""
+        result: ir.Body = []
+        for s, own in ir.with_locals(body, local):
+            if isinstance(s, ir.Loop) and s.variable.lane:
+                result.append(s.replace(body=self._around_lanes(s.body, own, Divergence(s.body, s.variable, own))))
+            elif isinstance(s, ir.Region):
+                result.append(s.replace(body=self._around_lanes(s.body, own, known)))
+            elif known and s.all_axes and known.is_common(s) and not is_short(s, in_lanes=True):
+                result += self.block([s], own, _Context(False, False, False))
+            else:
+                result.append(s)
+        return result
+
+
+def _written(body: ir.Body) -> set[Buffer]:
+    return {buffer for s in body for buffer in s.writes}
+
+
+def _tasks(loops: list[ir.Axis]) -> int:
+    return math.prod(trips(ir.Loop(variable, count, [])) for variable, count in loops)
+
+
+def _on_threads(loops: list[ir.Axis], body: ir.Body) -> ir.Body:
+    count = next((k for k in range(1, len(loops)) if _tasks(loops[:k]) >= _ENOUGH_TASKS), len(loops))
+    shared, body = loops[:count], ir.in_loops(loops[count:], body)
+    if len(shared) == 1:
+        return [ir.Loop(*shared[0], body, independent=True, threaded=True)]
+    total = expr.const(1, expr.INT64)
+    for _, extent in shared:
+        total = apply("mul", total, extent.expr())
+    rest = task = expr.counter(Index.of(total).most)
+    lets: ir.Body = []
+    for variable, extent in reversed(shared):
+        lets.append(ir.Let(variable, apply("rem", rest, extent.expr())))
+        rest = apply("div", rest, extent.expr())
+    return [ir.Loop(task, Index.of(total), [*lets, *body], independent=True, threaded=True)]

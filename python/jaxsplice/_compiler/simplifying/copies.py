@@ -1,0 +1,44 @@
+"""Has a temporary that is only copied to a result be computed in that result."""
+
+from collections.abc import Collection, Set
+
+from .. import ir
+from ..ir import expr
+from ..ir.expr import Buffer
+from ..ir.rewrite import Rewriter, renaming
+
+
+def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]) -> ir.Body:
+    places: dict[Buffer, list[int]] = {}
+    last_write: dict[Buffer, int] = {}
+    for k, s in enumerate(body):
+        for buffer in s.buffers:
+            places.setdefault(buffer, []).append(k)
+        last_write |= dict.fromkeys(s.writes, k)
+    homes: dict[Buffer, Buffer] = {}
+    kept: ir.Body = []
+    for k, s in enumerate(body):
+        rest = []
+        for store in s.own_stores:
+            source = store.value.data.buffer if store.value.op == "load" else None
+            if (
+                source is not None
+                and source in local
+                and source not in homes
+                and last_write[source] < k
+                and store.buffer in results
+                and places[store.buffer] == [k]
+                and source.shape == store.buffer.shape
+                and source.size > 1
+                and store.value is expr.load(source, store.point)
+                and ir.overwrites(store.buffer, s)
+            ):
+                homes[source] = store.buffer
+            else:
+                rest.append(store)
+        if len(rest) == len(s.own_stores):
+            kept.append(s)
+        elif rest:
+            kept.append(s.replace(stores=rest))
+    rewriter = Rewriter({}, renaming(homes))
+    return [new for s in kept for new in ([s] if s.buffers.isdisjoint(homes) else rewriter.statement(s))]

@@ -1,0 +1,174 @@
+"""Takes small arrays out of memory. Short axes are unrolled, and each element becomes a value or a variable."""
+
+import itertools
+from collections.abc import Sequence, Set
+
+from .. import ir
+from ..ir import expr
+from ..ir.algebra import apply, neutral
+from ..ir.expr import TRUE, Access, Buffer, Expr, Index
+from ..ir.rewrite import Rewriter
+
+SHORT_AXIS = 7  # a longer one is worth vectors of its own, unless lanes already come from elsewhere
+_SHORT_AXIS_IN_LANES = 16
+_MAX_POINTS = 512  # of a statement that is unrolled
+_MAX_GROWTH = 16_000  # operations that unrolling may add to a kernel; g++ takes about two seconds for as many
+# A value is given a name before it gets this deep or wide, which keeps the work on each node bounded.
+_MAX_DEPTH, _MAX_VARIABLES = 200, 48
+
+
+def to_scalars(body: ir.Body, local: Set[Buffer]) -> ir.Body:
+    most = _MAX_POINTS
+    while most > 1 and _growth(body, most, in_lanes=False) > _MAX_GROWTH:
+        most //= 2
+    body = _unroll(body, most, in_lanes=False)
+    indexed = {access.buffer for s in ir.nested(body) for access in s.accesses if not _is_known(s, access)}
+    return _Forwarder(local - indexed).block(body, {})
+
+
+def is_short(s: ir.Statement, in_lanes: bool, most: int = _MAX_POINTS) -> bool:
+    if not isinstance(s, ir.Map | ir.Reduce) or s.points > most or any(store.atomic for store in s.own_stores):
+        return False
+    longest = _SHORT_AXIS_IN_LANES if in_lanes else SHORT_AXIS
+    return all(not extent.terms and extent.constant <= longest for _, extent in s.all_axes)
+
+
+def _has_lanes(s: ir.Statement) -> bool:
+    return isinstance(s, ir.Loop) and s.variable.lane is not None
+
+
+def _growth(body: ir.Body, most: int, in_lanes: bool) -> int:
+    total = 0
+    for s in body:
+        if isinstance(s, ir.Region):
+            total += _growth(s.body, most, in_lanes or _has_lanes(s))
+        elif s.all_axes and is_short(s, in_lanes, most):
+            total += (s.points - 1) * (1 + sum(x.op not in ("const", "var", "index", "load") for x in s.nodes))
+    return total
+
+
+def _unroll(body: ir.Body, most: int, in_lanes: bool) -> ir.Body:
+    result: ir.Body = []
+    for s in body:
+        if isinstance(s, ir.Region):
+            result.append(s.replace(body=_unroll(s.body, most, in_lanes or _has_lanes(s))))
+        elif isinstance(s, ir.Map) and s.axes and is_short(s, in_lanes, most):
+            result += [new for point in _points(s.axes) for new in Rewriter(point).statement(s)]
+        elif isinstance(s, ir.Reduce) and (is_short(s, in_lanes, most) or not s.all_axes):
+            for point in _points(s.axes):
+                total = neutral(s.op, s.store.value.dtype)
+                for inner in _points(s.inner):
+                    total = apply(s.op, total, Rewriter(point | inner).expr(s.store.value))
+                result.append(ir.Map([], [ir.Store(*Rewriter(point).access(s.store.targets[0]), total)]))
+        else:
+            result.append(s)
+    return result
+
+
+def _points(axes: Sequence[ir.Axis]) -> list[dict[Expr, Index]]:
+    choices = [[(variable, Index(k)) for k in range(extent.constant)] for variable, extent in axes]
+    return list(map(dict, itertools.product(*choices)))
+
+
+def _is_known(s: ir.Statement, access: Access) -> bool:
+    """Whether it is plain which one element the access means."""
+    is_plain = not isinstance(s, ir.Matmul) and not any(store.atomic for store in s.own_stores)
+    return is_plain and not access.terms and access.is_inside
+
+
+class _Forwarder:
+    """Gives each element of some buffers a cell of its own, and replaces a load by the value that was stored."""
+
+    def __init__(self, buffers: Set[Buffer]) -> None:
+        self._buffers = buffers
+        self._cells: dict[Buffer, dict[expr.Point, Buffer]] = {}
+        self._loads: dict[Buffer, set[Expr]] = {}  # from other buffers, that have been given a name
+
+    def _cell(self, access: Access) -> Access:
+        buffer, point = access
+        if buffer not in self._buffers:
+            return access
+        cells = self._cells.setdefault(buffer, {})
+        if point not in cells:
+            cells[point] = buffer.reshaped(())
+        return Access(cells[point], ())
+
+    def _forget(self, region: ir.Statement, known: dict[Expr, Expr]) -> None:
+        for s in ir.leaves([region]):
+            for store in s.own_stores:
+                if store.buffer in self._buffers:
+                    known.pop(expr.load(*self._cell(store.targets[0])), None)
+        self._forget_arrays(region, known)
+
+    def _forget_arrays(self, s: ir.Statement, known: dict[Expr, Expr]) -> None:
+        for buffer in s.writes:
+            for load in self._loads.get(buffer, ()):
+                known.pop(load, None)
+
+    def block(self, body: ir.Body, known: dict[Expr, Expr]) -> ir.Body:
+        """`known` has the values of loads and of conditions. None of them reads memory."""
+        result: ir.Body = []
+        for s in body:
+            if isinstance(s, ir.Loop):
+                self._forget(s, known)
+            fills_cells = isinstance(s, ir.Map) and not s.axes and not s.writes.isdisjoint(self._buffers)
+            rewriter = self._rewriter(known, result if fills_cells else None)
+            if isinstance(s, ir.Region):
+                result += self._region(s, rewriter, known)
+                self._forget(s, known)
+            elif fills_cells:
+                self._store(list(map(rewriter.store, s.own_stores)), s, known, result)
+                self._forget_arrays(s, known)
+            else:
+                new = rewriter.statement(s)
+                self._forget(s, known)
+                if isinstance(s, ir.Break) and new and isinstance(new[0], ir.Break) and not new[0].condition.reads:
+                    known[new[0].condition] = TRUE
+                result += new
+        return result
+
+    def _rewriter(self, known: dict[Expr, Expr], lets: ir.Body | None) -> Rewriter:
+        """With `lets`, what is loaded is named there, so that values can outlive the next store."""
+
+        def replace(old: Expr, new: Expr) -> Expr:
+            if new in known:
+                return known.get(known[new], known[new])
+            if lets is None or new.op != "load":
+                return new
+            variable = _named(new, lets)
+            if old.op == "load" and old.data.buffer not in self._buffers:
+                self._loads.setdefault(new.data.buffer, set()).add(new)
+                known[new] = variable
+            elif old.op == "load" and not new.args:
+                known[new] = variable
+            return variable
+
+        return Rewriter({}, self._cell, replace)
+
+    def _region(self, s: ir.Region, rewriter: Rewriter, known: dict[Expr, Expr]) -> ir.Body:
+        if isinstance(s, ir.Loop):
+            return [s.replace(count=s.count and rewriter.index(s.count), body=self.block(s.body, dict(known)))]
+        condition = rewriter.expr(s.condition)
+        if condition is expr.FALSE:
+            return []
+        body = self.block(s.body, dict(known))
+        return body if condition is TRUE else [ir.If(condition, body)]
+
+    def _store(self, stores: list[ir.Store], old: ir.Statement, known: dict[Expr, Expr], result: ir.Body) -> None:
+        for store, original in zip(stores, old.own_stores, strict=True):
+            if original.buffer in self._buffers:
+                element, value = expr.load(store.buffer), store.value
+                if store.mask is not None:
+                    before = known.get(element) or _named(element, result)
+                    value = apply("select", store.mask, value, before)
+                if value.depth > _MAX_DEPTH or len(value.variables) > _MAX_VARIABLES:
+                    value = _named(value, result)
+                known[element] = value
+                store = ir.Store(store.buffer, (), value)
+            result.append(ir.Map([], [store]))
+
+
+def _named(value: Expr, lets: ir.Body) -> Expr:
+    variable = expr.var(value.dtype, value.bounds)
+    lets.append(ir.Let(variable, value))
+    return variable

@@ -1,0 +1,1 @@
+"""Turns loops over lanes into operations on vectors, and all other axes into plain loops."""
