@@ -16,7 +16,7 @@ from support import ROOT, close, f32, random
 
 import jaxsplice as js
 from jaxsplice import _compiler, _progress
-from jaxsplice._compiler import ir
+from jaxsplice._compiler import ir, target
 from jaxsplice._compiler.ir import expr
 from jaxsplice._compiler.ir.expr import Buffer, Index
 from jaxsplice._compiler.ir.verifier import MalformedError, verify
@@ -189,3 +189,17 @@ def test_a_long_build_shows_progress_on_a_terminal(monkeypatch, is_terminal):
     as_kernel(lambda x: [x + time.time() % 1], random(3))  # never in the cache
     assert ("jaxsplice: compiling, 0 of 1 files done" in stream.getvalue()) == is_terminal
     assert stream.getvalue().endswith("\r\x1b[K") == is_terminal
+
+
+def test_a_kernel_for_another_target_takes_the_same_arrays():
+    weights = np.asarray(random(16, 12))
+    function = lambda x: jnp.cumsum(jnp.tanh(x @ weights), 0) - (x @ weights).max()
+    x, compile_program = random(3000, 16), _compiler.compile_program
+    source = source_of(in_program(function), x)
+    assert source.constants
+    assert source.given_bytes
+    for other in (target.SSE, target.AVX512, target.HEXAGON):
+        moved = source.retarget(other)
+        assert (moved.signature, moved.constants) == (source.signature, source.constants)
+    with mock.patch.object(_compiler, "compile_program", lambda *a, **k: compile_program(*a, **k).retarget(target.SSE)):
+        close(in_program(function)(x), function(x), 1e-3)

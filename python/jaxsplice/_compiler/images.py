@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import _kernels, _module, _toolchain
 from .cpp.source import Source, to_files
+from .target import target_for
 
 _FLAGS = (
     "-O2",
@@ -22,7 +23,17 @@ def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]
     """How to build the kernels into one image, and their names in it."""
     (first, *others), names = to_files(sources)
     flags = (*_FLAGS, *shlex.split(os.environ.get("JAXSPLICE_PALLAS_FLAGS", "")))
-    return _toolchain.Recipe(_toolchain.host_target(), inline=first, more_inline=tuple(others), flags=flags), names
+
+    def rewritten(machine: _toolchain.Target) -> _toolchain.Recipe:
+        """A C++ compiler takes vectors that are wider than its target's apart, element by element."""
+        return recipe_for([source.retarget(target_for(machine)) if source.retarget else source for source in sources])[
+            0
+        ]
+
+    recipe = _toolchain.Recipe(
+        _toolchain.host_target(), inline=first, more_inline=tuple(others), flags=flags, rewritten=rewritten
+    )
+    return recipe, names
 
 
 def build_image(sources: Sequence[Source]) -> tuple[_module.Image, list[str]]:

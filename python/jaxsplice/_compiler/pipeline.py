@@ -4,8 +4,8 @@ A front end first lowers its jaxpr, once, with `lowering`. That gives a Program,
 """
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from .. import _progress
 from . import ir
@@ -38,26 +38,22 @@ class Program:
 
 def compile_program(program: Program, target: Target, give_scratch: bool = False, debug: bool = False) -> Source:
     """With `give_scratch`, the kernel takes the memory for its temporaries as an array. `debug` prints each stage."""
-    done = ["lowering"]
+    with _progress.shown(lambda: f"generating the code of {program.name}"):
+        source = _run_stages(program, target, None if give_scratch else 0, debug)
+    if debug:
+        print(f"The C++:\n{source}")
+    given = source.given_bytes
+    return replace(source, retarget=lambda other: _run_stages(program, other, given, debug=False))
 
+
+def _run_stages(program: Program, target: Target, given_bytes: int | None, debug: bool) -> Source:
     def after(stage: str, body: ir.Body, is_final: bool = False) -> ir.Body:
-        done.append(stage)
         if debug:
             print(f"After {stage}:\n{to_text(body)}\n")
         if os.environ.get("JAXSPLICE_VERIFY"):
             verify(body, program.read, program.written, is_final)
         return body
 
-    with _progress.shown(lambda: f"generating code, {done[-1]} done"):
-        source = _run_stages(program, target, give_scratch, debug, after)
-    if debug:
-        print(f"The C++:\n{source}")
-    return source
-
-
-def _run_stages(
-    program: Program, target: Target, give_scratch: bool, debug: bool, after: Callable[..., ir.Body]
-) -> Source:
     body, results, temporaries = program.body, program.written, program.temporaries
 
     # Simplifying, which changes no loop.
@@ -65,6 +61,7 @@ def _run_stages(
     body = after("removing copies", remove_copies(body, temporaries(body), results))
     body = after("fusing products", fuse_products(body))
     body = after("hoisting invariants", hoist_invariants(body, temporaries(body)))
+    used = {buffer for s in body for buffer in s.reads}
 
     # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
     body, chosen = schedule(body, temporaries(body), target)
@@ -79,4 +76,4 @@ def _run_stages(
     body = after("making vectors", vectorise(body, temporaries(body), target), is_final=True)
 
     # Values are numbered and placed, temporaries get memory, and the code is cut into functions.
-    return to_source(program.name, body, program.read, program.written, target, give_scratch)
+    return to_source(program.name, body, program.read, program.written, used, target, given_bytes)

@@ -53,8 +53,10 @@ def _variants(use: _module.Launch | _module.Ptx) -> list[_module.Image]:
             raise CompileError("it came from load_library")
         if not _toolchain.still_builds(recipe, image.digest):
             raise CompileError("its source has changed or gone since it was loaded")
+        oldest = _toolchain.Target(image.triple)
+        recipe = recipe.rewritten(oldest) if recipe.rewritten else recipe
         flags = tuple(flag for flag in recipe.flags if not flag.startswith(("-march", "-mcpu", "-mtune")))
-        data = _toolchain.build(dataclasses.replace(recipe, target=_toolchain.Target(image.triple), flags=flags))
+        data = _toolchain.build(dataclasses.replace(recipe, target=oldest, flags=flags))
     except CompileError as error:
         warnings.warn(
             f"the export will need a machine with {', '.join(image.features)}, because the kernel {use.name} cannot be "

@@ -1,7 +1,7 @@
 """What to build, and the compiler arguments that follow from it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,6 +50,8 @@ class Recipe:
     libraries: tuple[str | Path, ...] = ()
     inline_is_cuda: bool = field(default=False, repr=False)
     more_inline: tuple[str, ...] = field(default=(), repr=False)  # further files of C++, which build in parallel
+    # For generated code: the recipe whose code suits another target.
+    rewritten: Callable[[Target], "Recipe"] | None = field(default=None, repr=False, compare=False)
 
     def write_inline(self, folder: Path, prefix: str = "") -> list[Path]:
         paths = []

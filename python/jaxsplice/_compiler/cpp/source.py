@@ -1,7 +1,7 @@
 """Puts the C++ together as ordinary jaxsplice kernels, in files that build in parallel."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .. import ir
@@ -41,14 +41,16 @@ class Source:
     constants: bytes = field(repr=False)
     given_bytes: int  # of the scratch
     heap_bytes: int  # what it asks its context for, on one thread
+    # Compiles it for another target, as a kernel that takes the same arrays.
+    retarget: Callable[[Target], "Source"] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return "\n".join(to_files([self])[0])
 
 
-def _pack_constants(body: ir.Body, pool: Name) -> tuple[bytes, dict[Buffer, Text]]:
+def _pack_constants(buffers: Iterable[Buffer], pool: Name) -> tuple[bytes, dict[Buffer, Text]]:
     data, addresses = bytearray(), {}
-    for buffer in expr.in_order({buffer for s in body for buffer in s.reads}):
+    for buffer in expr.in_order(buffers):
         if buffer.value is not None:
             data += bytes(-len(data) % ALIGNMENT)
             addresses[buffer] = text(pool, f" + {len(data)}")
@@ -57,20 +59,28 @@ def _pack_constants(body: ir.Body, pool: Name) -> tuple[bytes, dict[Buffer, Text
 
 
 def to_source(
-    name: str, body: ir.Body, read: Sequence[Buffer], written: Sequence[Buffer], target: Target, give_scratch: bool
+    name: str,
+    body: ir.Body,
+    read: Sequence[Buffer],
+    written: Sequence[Buffer],
+    used: Iterable[Buffer],
+    target: Target,
+    given: int | None,
 ) -> Source:
+    """It takes the constants among `used`, and `given` bytes of scratch. None stands for as many as it needs."""
     temporaries = {buffer for s in body for buffer in s.writes}.difference(written)
     cells = find_cells(body, temporaries)
     arena = plan_memory(body, temporaries - cells.keys())
     arrays = {buffer: Name(f"{stored_type(buffer.dtype)}*", "array") for buffer in (*read, *written)}
     pool, scratch, threads = Name("const uint8_t*", "constants"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
-    constants, addresses = _pack_constants(body, pool)
+    constants, addresses = _pack_constants(used, pool)
     addresses |= {buffer: text(array) for buffer, array in arrays.items()}
     lines = to_lines(body, addresses, cells, arena, scratch, target)
     functions = Functions(lines, threads)
     invocation = functions.define(functions.cut(lines), [])
 
-    given = arena.nbytes if give_scratch and arena.nbytes > _STACK_BYTES else 0
+    if given is None:
+        given = arena.nbytes if arena.nbytes > _STACK_BYTES else 0
     views = {buffer: f"array{k}" for k, buffer in enumerate(arrays)}
     size = lambda buffer: views[buffer] if buffer.is_open else str(buffer.size)
     inputs, outputs = (
@@ -91,13 +101,13 @@ def to_source(
     entry = f"static void entry({parameters}) {{\n" + "".join(f"  {row}\n" for row in rows) + "}\n"
     signature = "->".join(",".join(f"({length})" for _, length in side) for side in (inputs, outputs))
     heap = arena.depth * (arena.task_bytes + 2 * ALIGNMENT) if arena.task_bytes else 0
-    heap += arena.nbytes if arena.nbytes > _STACK_BYTES and not given else 0
+    heap += arena.nbytes if arena.nbytes > max(_STACK_BYTES, given) else 0
     name = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return Source(name, tuple(functions.found.values()), entry, signature, constants, given, heap)
 
 
 def _scratch_rows(nbytes: int, given: int) -> list[str]:
-    if given:
+    if 0 < nbytes <= given:
         return ["char* const scratch = reinterpret_cast<char*>(given.data());"]
     if nbytes > _STACK_BYTES:
         return [f"char* const scratch = context.scratch<char>({nbytes});", "if (context.failed()) return;"]
