@@ -1,6 +1,6 @@
 """The block of an array that one step of the grid sees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,14 +111,15 @@ class Block:
     def copy_out(self, b: Builder) -> None:
         self._copy(b, lambda own, arrays: ir.Store(arrays.buffer, arrays.point, expr.load(own.buffer, own.point)))
 
-    def _copy(self, b: Builder, store: Any) -> None:
+    def _copy(self, b: Builder, store: Callable[[Access, Access], ir.Store]) -> None:
         firsts, counts = [Index()] * len(self.sizes), list(map(Index, self.sizes))
         for k in self.ragged:
             firsts[k] = (self.starts[k] * -1).clamp(0, self.sizes[k])
             counts[k] = self.length(k) - firsts[k]
 
         def stores(point: Point) -> list[ir.Store]:
+            assert self.stand_in is not None
             inside = tuple(map(Index.__add__, firsts, point))
-            return [store((self.stand_in, inside), self.in_array(inside))]
+            return [store(Access(self.stand_in, inside), self.in_array(inside))]
 
         b.each(counts, stores)

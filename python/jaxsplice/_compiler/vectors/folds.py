@@ -28,7 +28,7 @@ class _Fold:
 
     def new_cells(self) -> tuple[list[Access], ir.Statement]:
         shape, point = ((self._lane.data.count,), (Index(0, {self._lane: 1}),)) if self._lane else ((), ())
-        cells = [Access(Buffer("sum", self._dtype, shape), point) for _ in range(self._ways)]
+        cells = [Access(Buffer("partial", self._dtype, shape), point) for _ in range(self._ways)]
         return cells, ir.Map([], [ir.Store(*cell, neutral(self._op, self._dtype)) for cell in cells])
 
     def add(self, cells: Sequence[Access], terms: Sequence[Expr], mask: Expr | None = None) -> ir.Body:
