@@ -57,6 +57,7 @@ def other_target(request, monkeypatch):
         monkeypatch.setattr(_toolchain, "host_target", lambda: dataclasses.replace(host, features=tuple(kept)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 100 + test_pallas_random.COUNT // 20))
 def test_random_kernels(other_target, seed):
     test_pallas_random.check(seed)

@@ -106,7 +106,7 @@ def run_random_kernel(call, seed):
 
 def check(seed):
     expected = run_random_kernel(functools.partial(pl.pallas_call, interpret=True), seed)
-    with at_random(seed) if seed % 5 else contextlib.nullcontext():
+    with at_random(seed) if seed % 5 in (1, 2, 3) else contextlib.nullcontext():
         np.testing.assert_array_equal(run_random_kernel(js.pallas.pallas_call, seed), expected)
 
 

@@ -12,7 +12,7 @@ from ..ir.rewrite import Rewriter
 SHORT_AXIS = 7  # a longer one is worth vectors of its own, unless lanes already come from elsewhere
 _SHORT_AXIS_IN_LANES = 16
 _MAX_POINTS = 512  # of a statement that is unrolled
-_MAX_GROWTH = 16_000  # operations that unrolling may add to a kernel; g++ takes about two seconds for as many
+_MAX_GROWTH = 16_000  # operations that unrolling may add to a kernel, which bounds the time to compile it
 # A value is given a name before it gets this deep or wide, which keeps the work on each node bounded.
 _MAX_DEPTH, _MAX_VARIABLES = 200, 48
 
