@@ -46,7 +46,9 @@ class _Grid:
 
     def __init__(self, b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer | None) -> None:
         self._b, self._arrays = b, arrays
-        self._mapping, self._jaxpr = mapping, jaxpr = params["grid_mapping"], params["jaxpr"]
+        self._mapping = mapping = params["grid_mapping"]
+        jaxpr = params["jaxpr"]
+        self._uses = [_compat.uses_of(jaxpr, v) for v in jaxpr.invars]
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]
         self._changed = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
         scalars = [Ref.dense(array.buffer) for array in arrays.prefetched]
@@ -64,9 +66,8 @@ class _Grid:
         self._kernel = remove_dead_code(body, [*self._results, *self._scratch, *stand_ins])
 
     def _blocks(self, scalars: list[Ref]) -> Iterator[Block]:
-        arrays, first = self._arrays, len(scalars)
+        arrays, uses, first = self._arrays, self._uses, len(scalars)
         indices = [*(uniform(expr.convert(Index.of(axis).expr(), INT32)) for axis in self.axes), *scalars]
-        uses = [_compat.uses_of(self._jaxpr, v) for v in self._jaxpr.invars]
         pairs = zip([*arrays.inputs, *arrays.outputs][first:], self._mapping.block_mappings, strict=True)
         inputs: dict[Buffer, Block] = {}
         for k, (array, spec) in enumerate(pairs, first):
@@ -105,11 +106,7 @@ class _Grid:
         steps = Steps(self.axes)
         written = {store.buffer for s in ir.nested(step) for store in s.own_stores if not store.atomic}
         first = len(self._arrays.prefetched)
-        writers = [
-            block
-            for k, block in enumerate(self.blocks, first)
-            if _compat.uses_of(self._jaxpr, self._jaxpr.invars[k])[1]
-        ]
+        writers = [block for k, block in enumerate(self.blocks, first) if self._uses[k][1]]
         blocks = [block for block in writers if block.array.buffer in written]
         return any(steps.share_block(axis, block, self._index_maps) for block in blocks) or any(
             steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch
