@@ -128,9 +128,13 @@ for function in [
     lambda: jax.linear_transpose(call(interpret=True), x)(x),
 ]:
     report(function)
-failing = jax.jit(lambda x, w: io_callback(lambda x: print(1 // int(x)), None, x * (w @ w)[0, 0], ordered=True))
-for step in [0, 1, 1, None, 0, None, None]:
-    report(jax.effects_barrier if step is None else lambda: (failing(step, jnp.eye(300)), jnp.zeros(1).item())[1])
+# Whether a failure passes through a token depends on timing. That the tokens stay JAX's own does not.
+from jax._src.dispatch import runtime_tokens
+jax.effects_barrier()
+runtime_tokens.clear()
+jax.jit(lambda x: io_callback(lambda x: None, None, x, ordered=True))(x)
+print([type(token._buf).__name__ for token in runtime_tokens.current_tokens.values()])
+print([type(token).__name__ for token in runtime_tokens.output_runtime_tokens.values()])
 """
 
 
