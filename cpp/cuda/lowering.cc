@@ -36,6 +36,7 @@ const ThunkType* type_of(ThunkKind kind) {
 
 const Thunk* lower(const ThunkSource& source) {
   const ThunkKind kind = source.record.kind;
+  if (kind == ThunkKind::kRoutine) return source.refuse("is code for the CPU");
   if (kind != ThunkKind::kPtx && runtime::lower_thunk(source) == nullptr) return nullptr;
   for (const Operand& operand : source.operands) {
     if (operand.buffer == format::kNone && kind != ThunkKind::kKernel) {

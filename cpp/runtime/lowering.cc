@@ -20,6 +20,7 @@ constexpr ThunkType kThunkTypes[] = {
     {format::ThunkKind::kSwitch, true, lower_switch},
     {format::ThunkKind::kWhile, true, lower_while},
     {format::ThunkKind::kOverlap, true, lower_overlap},
+    {format::ThunkKind::kRoutine, true, lower_routine},
 };
 
 bool is_fixed(const format::Buffer& buffer, Table<int64_t> dims) {
@@ -29,16 +30,22 @@ bool is_fixed(const format::Buffer& buffer, Table<int64_t> dims) {
 }
 
 Operand resolve(const Module& module, const format::Slice& slice) {
+  const bool written = slice.flags & format::kSliceWritten;
+  const auto offset = static_cast<size_t>(slice.offset);
+  if (slice.flags & format::kSlicePassed) {
+    const Array type = {nullptr, module.words[slice.dims].data, slice.dims.count, slice.dtype};
+    return {type, slice.buffer, slice.repeated_axes, offset, type.bytes(), false, written};
+  }
   const format::Buffer& buffer = module.buffers[slice.buffer];
   const bool whole = slice.flags & format::kSliceWhole;
   const Table<int64_t> dims = module.words[whole ? buffer.dims : slice.dims];
   Operand operand = {{nullptr, dims.data, dims.count, slice.dtype},
                      slice.buffer,
                      slice.repeated_axes,
-                     static_cast<size_t>(slice.offset),
+                     offset,
                      0,
                      whole && !is_fixed(buffer, dims),
-                     (slice.flags & format::kSliceWritten) != 0};
+                     written};
   if (!operand.whole) operand.bytes = operand.fixed.bytes();
   if (buffer.role == format::Role::kConstant) {
     operand.fixed.data = const_cast<char*>(module.text(buffer.data).data) + operand.offset;
@@ -51,7 +58,20 @@ Operand resolve(const Module& module, const format::Slice& slice) {
 struct Node {
   const Thunk* thunk;
   uint32_t depth;
+  uint32_t memory;  // that it uses, apart from what its routines pass on
 };
+
+constexpr uint32_t kOfTheCall = 1, kPassed = 2;
+
+uint32_t memory_of(const ThunkSource& source) {
+  uint32_t memory = 0;
+  for (uint32_t k = 0; k < source.operands.count; ++k) {
+    const format::Slice& slice = source.module.slices[source.record.slices.first + k];
+    if (source.operands[k].buffer == format::kNone) continue;
+    memory |= slice.flags & format::kSlicePassed ? kPassed : kOfTheCall;
+  }
+  return memory;
+}
 
 template <class T>
 T* allocate(Linker& linker, uint32_t count) {
@@ -94,7 +114,7 @@ const Thunk* lower(const Module& module, Linker& linker, Error& error) {
                                 {children + adopted, record.children.count},
                                 linker,
                                 error};
-    uint32_t depth = 1;
+    uint32_t depth = 1, memory = memory_of(source);
     for (int64_t child : module.words[record.children]) {
       if (child < 0 || child >= i || nodes[child].thunk == nullptr) {
         return source.refuse("has a child that is missing or has another parent");
@@ -102,16 +122,25 @@ const Thunk* lower(const Module& module, Linker& linker, Error& error) {
       children[adopted++] = nodes[child].thunk;
       nodes[child].thunk = nullptr;
       if (nodes[child].depth >= depth) depth = nodes[child].depth + 1;
+      if (record.kind != format::ThunkKind::kRoutine) {
+        memory |= nodes[child].memory;
+      } else if (nodes[child].memory & kOfTheCall) {
+        return source.refuse("is a routine, but has a child whose slices are not passed");
+      }
     }
     if (depth > format::kMaxDepth) {
       error.fail("thunks are nested over ", format::kMaxDepth, " deep. Flatten the program");
       return nullptr;
     }
-    nodes[i] = {linker.lower(source), depth};
+    nodes[i] = {linker.lower(source), depth, memory};
     if (nodes[i].thunk == nullptr) return nullptr;
   }
   if (adopted != count - 1) {
     damaged(error, "some thunks have no parent");
+    return nullptr;
+  }
+  if (nodes[count - 1].memory & kPassed) {
+    damaged(error, "a slice is passed, but by no routine");
     return nullptr;
   }
   return nodes[count - 1].thunk;

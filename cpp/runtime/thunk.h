@@ -78,6 +78,10 @@ const Thunk* lower_raise(const ThunkSource& source);
 const Thunk* lower_switch(const ThunkSource& source);
 const Thunk* lower_while(const ThunkSource& source);
 const Thunk* lower_overlap(const ThunkSource& source);
+const Thunk* lower_routine(const ThunkSource& source);
+
+// The kernel that a thunk's target and payload name.
+const jaxsplice_kernel* find_kernel(const ThunkSource& source);
 
 // Finds and checks what a kernel thunk calls.
 struct KernelCall;

@@ -52,7 +52,16 @@ const char* check_buffer(const Module& module, const format::Buffer& buffer) {
   return fixed_bytes(module, buffer) == buffer.data.count ? nullptr : "has data of the wrong size";
 }
 
+const char* check_passed_slice(const Module& module, const format::Slice& slice) {
+  if (slice.buffer >= format::kMaxRoutineArrays) return "names no passed array";
+  if (slice.flags & ~(format::kSlicePassed | format::kSliceWritten)) return "has unknown flags";
+  if (const char* fault = check_type(module, slice.dtype, slice.dims)) return fault;
+  if (fixed_bytes(slice.dtype, module.words[slice.dims]) < 0) return "has no fixed size";
+  return slice.offset % dtype_size(slice.dtype) == 0 ? nullptr : "is misaligned";
+}
+
 const char* check_slice(const Module& module, const format::Slice& slice) {
+  if (slice.flags & format::kSlicePassed) return check_passed_slice(module, slice);
   if (slice.buffer >= module.buffers.count) return "names no buffer";
   if (slice.flags & ~(format::kSliceWhole | format::kSliceWritten)) return "has unknown flags";
   const format::Buffer& buffer = module.buffers[slice.buffer];

@@ -24,9 +24,11 @@ from ._errors import (
     CompileError,
     DerivativeError,
     Error,
+    FallbackWarning,
     LoadError,
     UnsupportedError,
 )
+from ._fuse import fuse
 
 __version__ = "0.1.0"
 
@@ -39,6 +41,7 @@ __all__ = [
     "DerivativeError",
     "Error",
     "ExecutionContext",
+    "FallbackWarning",
     "LoadError",
     "UnsupportedError",
     "aot",
@@ -48,6 +51,7 @@ __all__ = [
     "debug_print",
     "describe",
     "export",
+    "fuse",
     "host_device",
     "host_op",
     "io_callback",

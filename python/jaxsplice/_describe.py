@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
-from . import _call, _compat, _module
+from . import _call, _compat, _fuse, _module
 from ._programs.cutting import reasons
+from ._programs.linking import generated_sources
 from ._programs.program import ProgramOp
 
 
 def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> str:
     """Returns text that lists the buffers, thunks and images of each module that `fn` calls.
 
-    It also says where a buffer program is cut into several modules, and why.
+    It also says what a fused function or a buffer program leaves to XLA, and why, and how each loop is scheduled.
 
     `fn` is traced for `args`, which may be arrays or `jax.ShapeDtypeStruct`s, but does not run. The
     text is for people, and its layout may change.
@@ -37,5 +38,11 @@ def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if isinstance(op := eqn.params.get("op"), ProgramOp):
             yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced(platform)))
+        if eqn.primitive.name == "jaxsplice_fuse" and platform == "cpu":
+            partition = _fuse.partition_of(eqn.params, devices=1)
+            yield from (f"cut in {partition.name}: {cut}: {cut.why.value}" for cut in partition.cuts)
+            for source in generated_sources(partition.pieces.steps):
+                yield f"schedule of {source.name}:\n{textwrap.indent(source.schedule, '  ')}"
+            continue
         for inner in _compat.jaxprs_in(eqn):
             yield from _cuts(inner, platform)

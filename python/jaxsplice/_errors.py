@@ -1,4 +1,4 @@
-"""The exceptions that jaxsplice defines."""
+"""The exceptions and the warning that jaxsplice defines."""
 
 
 class Error(Exception):
@@ -27,6 +27,12 @@ class UnsupportedError(Error, NotImplementedError):
 
 class DerivativeError(Error, ValueError):
     """An operation was differentiated in a way for which it has no rule."""
+
+    __module__ = "jaxsplice"
+
+
+class FallbackWarning(UserWarning):
+    """Part of a function is left to XLA, because jaxsplice cannot compile it. The result is the same."""
 
     __module__ = "jaxsplice"
 

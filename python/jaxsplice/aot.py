@@ -53,8 +53,8 @@ def build(
     plan = make_plan(fn, specs, tools._target)
     if scratch_bytes is None:
         scratch_bytes = _DEFAULT_SCRATCH * any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units)
-    heap = max(plan.heap_bytes, scratch_bytes)
-    glue = Glue(name, plan, tools._target, heap and heap + 1024)  # each block has a header, and is aligned
+    heap = scratch_bytes and scratch_bytes + 1024  # each block has a header, and is aligned
+    glue = Glue(name, plan, tools._target, heap)
     if tools.name.startswith("hexagon") and glue.total_bytes >= 2**31:
         raise ValueError(f"the arrays and the workspace take {glue.total_bytes} bytes, but Hexagon has room for 2 GiB")
     return Artifact(glue, tools.name, build_files(glue, tools, Path(out_dir).expanduser().absolute()))

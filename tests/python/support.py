@@ -9,8 +9,11 @@ import textwrap
 from pathlib import Path
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = "import sys, jax, jax.numpy as jnp, numpy as np, jaxsplice as js\n"
@@ -82,3 +85,17 @@ def sharded(x, mesh, *spec):
 def offset_kernel(expression):
     """The source of a kernel `f` that adds `expression` to its operand."""
     return f'{HEADER}void f(float x, float& y) {{ y = x + ({expression}); }}\nJAXSPLICE_KERNEL(f, "()->()", f);\n'
+
+
+def _lower_through_a_tuple(ctx, x):
+    return [stablehlo.get_tuple_element(stablehlo.tuple([x]), 0)]
+
+
+# The identity, written so that only XLA can compile it.
+_only_xla_p = jax.extend.core.Primitive("only_xla")
+_only_xla_p.def_impl(lambda x: x)
+_only_xla_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_only_xla_p, _lower_through_a_tuple)
+ad.deflinear2(_only_xla_p, lambda cotangent, _: [_only_xla_p.bind(cotangent)])
+batching.defvectorized(_only_xla_p)
+only_xla = _only_xla_p.bind

@@ -200,6 +200,6 @@ def test_a_kernel_for_another_target_takes_the_same_arrays():
     assert source.given_bytes
     for other in (target.SSE, target.AVX512, target.HEXAGON):
         moved = source.retarget(other)
-        assert (moved.signature, moved.constants) == (source.signature, source.constants)
+        assert (moved.given_bytes, moved.constants) == (source.given_bytes, source.constants)
     with mock.patch.object(_compiler, "compile_program", lambda *a, **k: compile_program(*a, **k).retarget(target.SSE)):
         close(in_program(function)(x), function(x), 1e-3)

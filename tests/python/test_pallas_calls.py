@@ -333,7 +333,8 @@ def test_code_does_not_grow_and_large_blocks_work(capsys):
         text = source_of(capsys, workloads.rowwise("", jax.nn.softmax, (rows, columns)).tiled, f32(rows, columns))
         return text.partition("The C++")[2].count("\n")
 
-    assert lines(80_000, 1 << 20) <= lines(16, 1 << 20) <= 2 * lines(16, 256)
+    # One more line asks whether to stop.
+    assert lines(80_000, 1 << 20) - 1 <= lines(16, 1 << 20) <= 2 * lines(16, 256)
     x = random(8, 1 << 20)
     close(workloads.rowwise("", jax.nn.softmax, x.shape).tiled(compiled, x), jax.nn.softmax(x), 1e-5)
 

@@ -18,7 +18,10 @@ inline constexpr uint32_t kFeaturePrograms = 1;
 inline constexpr uint32_t kFeatureExports = 2;
 // Set by a module that has a kPtx thunk, or a callback with a flag other than kCallbackHasEffect.
 inline constexpr uint32_t kFeatureCuda = 4;
-inline constexpr uint32_t kKnownFeatures = kFeaturePrograms | kFeatureExports | kFeatureCuda;
+// Set by a module that has a kRoutine thunk.
+inline constexpr uint32_t kFeatureRoutines = 8;
+inline constexpr uint32_t kKnownFeatures =
+    kFeaturePrograms | kFeatureExports | kFeatureCuda | kFeatureRoutines;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -26,8 +29,9 @@ inline constexpr uint32_t kMaxSections = 64;
 inline constexpr uint32_t kMaxRecords = 1u << 22;  // buffers, slices, thunks, images, callbacks
 inline constexpr uint32_t kMaxRank = 32;           // batch dimensions included
 inline constexpr uint32_t kMaxVariables = 64;
-inline constexpr uint32_t kMaxDepth = 64;     // of nested thunks
-inline constexpr uint32_t kMaxInFlight = 32;  // background children of one kOverlap
+inline constexpr uint32_t kMaxDepth = 64;            // of nested thunks
+inline constexpr uint32_t kMaxInFlight = 32;         // background children of one kOverlap
+inline constexpr uint32_t kMaxRoutineArrays = 8192;  // that one takes, or passes to a child
 
 struct Header {
   char magic[8];
@@ -89,6 +93,9 @@ struct Buffer {
 inline constexpr uint8_t kSliceWhole = 1;
 // The thunk writes the slice.
 inline constexpr uint8_t kSliceWritten = 2;
+// The slice is part of an array that a routine passes to its child, and `buffer` is that array's
+// place in the call. Below a routine, every slice is passed or constant. Elsewhere, none is passed.
+inline constexpr uint8_t kSlicePassed = 4;
 
 struct Slice {
   uint32_t buffer;
@@ -120,6 +127,9 @@ enum class ThunkKind : uint32_t {
   // Launches a kernel of the PTX in image `target`, with the address of each slice. `payload` is a
   // PtxLaunch, and then the kernel's name.
   kPtx = 11,
+  // Runs the generated code named `payload` in image `target`, which may call `children`; see
+  // detail/routine.h. With `entry` 1, it runs once for each place along all slices' first axis.
+  kRoutine = 12,
 };
 
 struct PtxLaunch {

@@ -107,13 +107,6 @@ class KernelThunk final : public Thunk {
   mutable uint32_t calls_ = 0;
 };
 
-const jaxsplice_kernel* find_kernel(const jaxsplice_library& library, Text name) {
-  for (const jaxsplice_kernel_list* node = library.kernels; node; node = node->next) {
-    if (name.equals(node->kernel->name)) return node->kernel;
-  }
-  return nullptr;
-}
-
 bool suits(const jaxsplice_param& param, const Operand& operand, bool is_attribute) {
   const bool writes = param.kind == JAXSPLICE_PARAM_OUT || param.kind == JAXSPLICE_PARAM_INOUT;
   const Array& type = operand.fixed;
@@ -170,16 +163,29 @@ bool make_plan(const ThunkSource& source, const KernelCall& call, Plan& plan) {
 
 }  // namespace
 
-bool find_kernel_call(const ThunkSource& source, KernelCall& call) {
+const jaxsplice_kernel* find_kernel(const ThunkSource& source) {
   const Module& module = source.module;
-  if (source.record.target >= module.images.count) return source.refuse("names no image");
+  if (source.record.target >= module.images.count) {
+    source.refuse("names no image");
+    return nullptr;
+  }
   const jaxsplice_library* library =
       source.linker.find_image(module, module.images[source.record.target], source.error);
-  if (library == nullptr) return false;
+  if (library == nullptr) return nullptr;
   const Text name = module.text(source.record.payload);
-  const jaxsplice_kernel* kernel = find_kernel(*library, name);
-  if (kernel == nullptr || source.record.entry >= kernel->num_overloads) {
-    return source.refuse("calls '", name, "', which its image lacks");
+  for (const jaxsplice_kernel_list* node = library->kernels; node; node = node->next) {
+    if (name.equals(node->kernel->name)) return node->kernel;
+  }
+  source.refuse("calls '", name, "', which its image lacks");
+  return nullptr;
+}
+
+bool find_kernel_call(const ThunkSource& source, KernelCall& call) {
+  const jaxsplice_kernel* kernel = find_kernel(source);
+  if (kernel == nullptr) return false;
+  const char* const name = kernel->name;
+  if (source.record.entry >= kernel->num_overloads) {
+    return source.refuse("calls an overload of '", name, "', which its image lacks");
   }
   const jaxsplice_overload& overload = kernel->overloads[source.record.entry];
   if (source.operands.count != overload.num_params || overload.num_params > JAXSPLICE_MAX_PARAMS ||

@@ -4,7 +4,7 @@ from .gufunc import GufuncOp, operand_aval
 from .lowering import emit, find_modules
 from .op import Op
 from .pinning import ModuleOp, emit_once
-from .primitive import bind
+from .primitive import bind, equation
 from .registration import TARGET, TARGETS, register
 from .signature import Signature, parse_signature
 
@@ -18,6 +18,7 @@ __all__ = [
     "bind",
     "emit",
     "emit_once",
+    "equation",
     "find_modules",
     "operand_aval",
     "parse_signature",

@@ -1,7 +1,7 @@
 """Puts a module into a program, as one custom call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def emit(
     module: _module.Module,
     operands: Sequence[Any],
     *,
-    effect: Effect | None = None,
+    effects: Collection[Effect] = (),
     sharding_attributes: dict[str, Any] | None = None,
 ) -> list[Any]:
     """Returns the values of `module.outputs`.
@@ -31,13 +31,13 @@ def emit(
         platform == "cuda" and module.is_capturable and all(aval.size != 0 for aval in ctx.avals_out)
     )
     module = poison.apply(module)
-    ordered_by = effect if effect in _compat.ORDERED_EFFECTS else None
+    ordered_by = [effect for effect in _compat.ORDERED_EFFECTS if effect in effects]
     if ordered_by and not all(_compat.is_static_shape(aval.shape) for aval in ctx.avals_out):
         return _emit_between_tokens(ctx, name, module, operands, ordered_by)
     avals: dict[_module.Buffer, Any] = dict(zip(module.outputs, ctx.avals_out, strict=True))
     avals.update({buffer: Aval(buffer.dims, buffer.dtype) for buffer in module.scratch})
     avals_out = [avals[buffer] for buffer in module.results]
-    tokens = [ctx.tokens_in.get(ordered_by)] if ordered_by else []
+    tokens = [ctx.tokens_in.get(effect) for effect in ordered_by]
     token_avals = [_compat.abstract_token] * len(tokens)
     with _location(ctx, name):
         call = _compat.ffi_call(
@@ -60,13 +60,15 @@ def emit(
             extra_attributes=sharding_attributes,
         )
     if ordered_by:
-        ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ordered_by: call.results[0]})))
+        ctx.set_tokens_out(
+            ctx.tokens_in.update_tokens(mlir.TokenSet(dict(zip(ordered_by, call.results, strict=False))))
+        )
     values = dict(zip(module.results, list(call.results)[len(tokens) :], strict=True))
     return [_compat.constrain_to_type(ctx, values[buffer], avals[buffer]) for buffer in module.outputs]
 
 
 def _emit_between_tokens(
-    ctx: LoweringContext, name: str, module: _module.Module, operands: Sequence[Any], effect: Effect
+    ctx: LoweringContext, name: str, module: _module.Module, operands: Sequence[Any], effects: Collection[Effect]
 ) -> list[Any]:
     """A call cannot return both a token and a symbolic shape. So two empty calls take the token, and a byte that
     passes through all three keeps them in order."""
@@ -77,7 +79,7 @@ def _emit_between_tokens(
         name,
         _module.Module((), (byte,), _module.Fill(_module.Slice(byte, written=True), b"\0")),
         [],
-        effect=effect,
+        effects=effects,
     )
     passed = dataclasses.replace(byte, alias=len(operands))
     module = dataclasses.replace(module, operands=(*module.operands, byte), outputs=(*module.outputs, passed))
@@ -89,7 +91,7 @@ def _emit_between_tokens(
         name,
         _module.Module((byte,), (), _module.Raise(_module.Slice(byte), has_effect=True)),
         [returned],
-        effect=effect,
+        effects=effects,
     )
     ctx.set_tokens_out(last.tokens_out)
     return results

@@ -8,7 +8,7 @@ message therefore goes round with the results, and all of them fail together.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -36,17 +36,17 @@ class ModuleOp(Op):
     name: str
     module: Module
     results: Sequence[Aval]
-    side_effect: Effect | None = None
+    side_effects: Collection[Effect] = ()
 
     @property
-    def effect(self) -> Effect | None:
-        return self.side_effect
+    def effects(self) -> set[Effect]:
+        return _compat.with_unordered_twins(self.side_effects)
 
     def result_avals(self, avals: Sequence[Aval]) -> list[Aval]:
         return [Aval(aval.shape, aval.dtype) for aval in self.results]
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        return emit(ctx, self.name, self.module, operands, effect=self.effect)
+        return emit(ctx, self.name, self.module, operands, effects=self.side_effects)
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> NoReturn:
         raise AssertionError("this op is made during lowering, after any vmap")
@@ -57,25 +57,25 @@ def emit_once(
     name: str,
     module: Module,
     operands: Sequence[Any],
-    effect: Effect | None,
+    effects: Collection[Effect],
     sharding: Any = None,
 ) -> Sequence[Any]:
     """Runs the module once, on the device of `sharding` or else the first; under shard_map, once per shard."""
     device = 0 if sharding is None else _compat.device_index(ctx, sharding)
     if _compat.automatic_devices(ctx) == 1:
-        return emit(ctx, name, module, operands, effect=effect)
-    if effect in _compat.ORDERED_EFFECTS and _compat.in_shard_map(ctx):
+        return emit(ctx, name, module, operands, effects=effects)
+    if any(effect in effects for effect in _compat.ORDERED_EFFECTS) and _compat.in_shard_map(ctx):
         raise UnsupportedError(
             f"{name} is ordered, and XLA cannot order it inside a shard_map over only some mesh axes. "
             "Map over all of them"
         )
     mesh, axes = _compat.automatic_mesh(ctx)
-    op = ModuleOp(name, module, ctx.avals_out, effect)
+    op = ModuleOp(name, module, ctx.avals_out, effects)
     if module.outputs:
         message = Buffer(_MESSAGE.dtype, _MESSAGE.shape)
         root = Try(module.root, Slice(message, written=True))
         guarded = dataclasses.replace(module, outputs=(*module.outputs, message), root=root)
-        op = ModuleOp(name, guarded, [*ctx.avals_out, _MESSAGE], effect)
+        op = ModuleOp(name, guarded, [*ctx.avals_out, _MESSAGE], effects)
 
     def on_each_device(chosen: Any, *arrays: Any) -> list[Any]:
         zeros = lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in op.results]
@@ -104,5 +104,5 @@ def _raising(guarded: ModuleOp) -> ModuleOp:
     """Takes the results of `guarded`, and fails with their message or passes the rest on."""
     operands = tuple(Buffer(buffer.dtype, buffer.dims) for buffer in guarded.module.outputs)
     outputs = tuple(dataclasses.replace(buffer, alias=i) for i, buffer in enumerate(operands[:-1]))
-    module = Module(operands, outputs, Raise(Slice(operands[-1]), has_effect=guarded.effect is not None))
-    return ModuleOp(guarded.name, module, guarded.results[:-1], guarded.effect)
+    module = Module(operands, outputs, Raise(Slice(operands[-1]), has_effect=bool(guarded.side_effects)))
+    return ModuleOp(guarded.name, module, guarded.results[:-1], guarded.side_effects)

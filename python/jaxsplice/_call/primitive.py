@@ -21,6 +21,12 @@ def bind(op: Op, *operands: Any) -> Sequence[Any]:
     return results
 
 
+def equation(op: Op, operands: Sequence[Any], results: Sequence[Any], like: Any) -> Any:
+    """A call of the op between variables of a jaxpr, with the source line of another equation."""
+    primitive = _PRIMITIVES[op.needs_devices, op.observes]
+    return like.replace(primitive=primitive, params={"op": op}, invars=operands, outvars=results, effects=op.effects)
+
+
 def _abstract_eval(*avals: _compat.Aval, op: Op) -> tuple[Sequence[_compat.Aval], set[_compat.Effect]]:
     return op.result_avals(avals), op.effects
 
@@ -74,8 +80,12 @@ def _define(needs_devices: bool, observes: bool) -> Primitive:
     primitive.multiple_results = True
 
     def run(*operands: Any, op: Op) -> Any:
-        results = op.run_eagerly(operands)
-        return xla.apply_primitive(primitive, *operands, op=op) if results is None else results
+        try:
+            results = op.run_eagerly(operands)
+            return xla.apply_primitive(primitive, *operands, op=op) if results is None else results
+        except FloatingPointError as error:  # from jax_debug_nans, which knows only the primitive's name
+            error.args = (str(error).replace(primitive.name, op.name),)
+            raise
 
     primitive.def_impl(run)
     primitive.def_effectful_abstract_eval(_abstract_eval)

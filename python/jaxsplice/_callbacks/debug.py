@@ -15,7 +15,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 from .. import _call, _compat
-from . import eager, partitioning, references, tracing
+from . import eager, partitioning, tracing
 from .adapter import name_of
 from .op import CallbackOp
 
@@ -38,7 +38,7 @@ class DebugOp(CallbackOp):
     def lower(self, ctx: _compat.LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         if not (self.partitioned and operands and _compat.automatic_devices(ctx) > 1) or _compat.in_shard_map(ctx):
             return super().lower(ctx, operands)
-        callback = references.reference(ctx, self.name, self.fn.value, self.convention, has_effect=True)
+        callback = self.reference(ctx)
         results: Sequence[Any] = mlir.lower_fun(functools.partial(_on_each_shard, self.name, callback))(ctx, *operands)
         return results
 

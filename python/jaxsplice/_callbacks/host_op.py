@@ -22,9 +22,11 @@ class HostOp(_call.GufuncOp):
     fn: Identity
     convention: Convention
 
+    def reference(self, ctx: _compat.LoweringContext) -> _module.Callback:
+        return references.reference(ctx, self.name, self.fn.value, self.convention, has_effect=False)
+
     def thunk(self, ctx: _compat.LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk:
-        callback = references.reference(ctx, self.name, self.fn.value, self.convention, has_effect=False)
-        return _module.Call(callback, (*operands, *results))
+        return _module.Call(self.reference(ctx), (*operands, *results))
 
     def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any]:
         if eager.is_on_one_device(operands):

@@ -62,13 +62,16 @@ class CallbackOp(_call.Op):
             for shape, leaf in zip(self.result_shapes, leaves, strict=True)
         ]
 
+    def reference(self, ctx: LoweringContext) -> _module.Callback:
+        return references.reference(ctx, self.name, self.fn.value, self.convention, self.effect is not None)
+
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        callback = references.reference(ctx, self.name, self.fn.value, self.convention, self.effect is not None)
+        callback = self.reference(ctx)
         if _compat.platform_of(ctx) == "cuda":
             detached = self.observes and ordering.install()
             callback = dataclasses.replace(callback, detached=detached, on_device=self.convention.style == "buffer")
         module = call_module(callback, ctx.avals_in, ctx.avals_out, self.aliases)
-        return _call.emit_once(ctx, self.name, module, operands, self.effect, self.sharding)
+        return _call.emit_once(ctx, self.name, module, operands, self.effects, self.sharding)
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> Sequence[Any]:
         if self.effect is _compat.IO_EFFECTS[True]:

@@ -24,7 +24,7 @@ from .op import call_module
 _BALLAST = Aval((1024,), np.dtype(np.int8))
 
 
-def _ballast() -> Any:
+def ballast() -> Any:
     """The last operand of every ChannelOp."""
     counts = lax.iota(_BALLAST.dtype, _BALLAST.size)
     return counts * counts
@@ -47,21 +47,23 @@ class ChannelOp(_call.Op):
     def result_avals(self, avals: Sequence[Aval]) -> list[Aval]:
         return [_compat.varying_aval(shape, dtype) for shape, dtype in self.results]
 
-    def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
+    def reference(self, ctx: LoweringContext) -> _module.Callback:
         environment.prepare()
         if _compat.is_exporting(ctx):
-            callback = self._by_name()
-        else:
-            ordering.mark(ctx, ordering.Mark.CHANNEL)
-            end = _end(self.channel, self.name, self.structure)
-            ctx.module_context.add_keepalive(end)
-            callback = _module.Callback(_module.CallbackKind.LIVE, end.key, has_effect=True)
+            return self._by_name()
+        ordering.mark(ctx, ordering.Mark.CHANNEL)
+        end = _end(self.channel, self.name, self.structure)
+        ctx.module_context.add_keepalive(end)
+        return _module.Callback(_module.CallbackKind.LIVE, end.key, has_effect=True)
+
+    def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
+        callback = self.reference(ctx)
         if self.name == "send" and _compat.platform_of(ctx) == "cuda":
             callback = dataclasses.replace(callback, detached=ordering.install())
         module = call_module(callback, ctx.avals_in[:-1], ctx.avals_out)
-        ballast = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
-        module = dataclasses.replace(module, operands=(*module.operands, ballast))
-        return _call.emit_once(ctx, self.name, module, operands, self.effect)
+        unused = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
+        module = dataclasses.replace(module, operands=(*module.operands, unused))
+        return _call.emit_once(ctx, self.name, module, operands, self.effects)
 
     def _by_name(self) -> _module.Callback:
         channel, (tree, leaves) = self.channel, self.channel._structures[self.structure]
@@ -113,7 +115,7 @@ def send(channel: Channel, x: Any) -> None:
     """
     _check(channel)
     tree, leaves, operands = tracing.flatten_operands("send", x)
-    _call.bind(ChannelOp("send", channel, channel._structure_text(tree, leaves)), *operands, _ballast())
+    _call.bind(ChannelOp("send", channel, channel._structure_text(tree, leaves)), *operands, ballast())
 
 
 def recv(channel: Channel, result_shape_dtypes: Any) -> Any:
@@ -126,7 +128,7 @@ def recv(channel: Channel, result_shape_dtypes: Any) -> Any:
     declared = tracing.declare(result_shape_dtypes)
     results = tuple(zip(declared.carrier_shapes, (leaf.carrier_dtype for leaf in declared.leaves), strict=True))
     op = ChannelOp("recv", channel, channel._structure_text(declared.tree, declared.leaves), results)
-    return declared.unflatten(_call.bind(op, _ballast()))
+    return declared.unflatten(_call.bind(op, ballast()))
 
 
 def _check(channel: Any) -> None:

@@ -9,12 +9,16 @@ from .avals import (
     Aval,
     abstract_token,
     batched_aval,
+    constant_data,
+    is_key,
     is_static_shape,
     match_varying_axes,
+    physical,
     place_like,
     result_aval,
     varying_aval,
 )
+from .calls import batch_jaxpr, define_call_rules
 from .effects import (
     DEBUG_EFFECTS,
     FFI_EFFECT,
@@ -24,22 +28,27 @@ from .effects import (
     current_tokens,
     with_unordered_twins,
 )
+from .expanding import KEPT, Lowered, lower_alone, on_physical, untyped_tracing
 from .exports import parsed_export, with_effects
 from .jaxprs import (
     DECOMPOSED,
+    closed_like,
     decomposition,
     expansion,
     failed_debug_checks,
+    ffi_attributes,
     has_primitive,
     jaxprs_in,
     kernel_name,
     named_like,
     open_jaxpr,
     scan_counts,
+    source_of,
     stable_text,
     trace_closure,
     user_line,
     uses_of,
+    without_dead_code,
 )
 from .lowering import (
     LoweringContext,
@@ -52,6 +61,7 @@ from .lowering import (
     in_shard_map,
     is_exporting,
     lower_untyped,
+    notes,
     on_several_devices,
     platform_of,
     reshape,
@@ -61,6 +71,7 @@ from .lowering import (
 from .options import (
     accept_cpu_ffi_types,
     callback_options,
+    checks_floats,
     dtype_promotion,
     ffi_handler,
     has_mesh,
@@ -79,6 +90,7 @@ from .refs import (
     assign,
     buffer_aval,
     current_trace,
+    discharged,
     evaluate,
     evaluate_with_refs,
     has_refs,
@@ -86,6 +98,7 @@ from .refs import (
     is_ref_aval,
     is_staging,
     named_axes,
+    outward_effects,
     split_ref,
     trace_open,
     trace_untyped,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core
 from jax.extend.core import Token, unmapped_aval
 
@@ -46,3 +47,33 @@ def place_like(value: Any, aval: Aval, sums: bool) -> Any:
     if missing := aval.mat.varying - given.mat.varying:
         value = jax.lax.pcast(value, tuple(missing), to="varying")
     return value if given.sharding.spec == aval.sharding.spec else jax.sharding.reshard(value, aval.sharding)
+
+
+def is_key(aval: Any) -> bool:
+    return isinstance(aval, Aval) and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def physical(aval: Any) -> Any:
+    """The type of an array as it is in memory. A PRNG key has further axes, and a float0 is a bool."""
+    if not isinstance(aval, Aval):
+        return aval
+    return aval.update(dtype=np.dtype(bool)) if aval.dtype == jax.float0 else core.physical_aval(aval)
+
+
+def to_physical(value: Any) -> Any:
+    aval = jax.typeof(value)
+    if aval.dtype == jax.float0:
+        return np.zeros(aval.shape, bool)
+    return jax.random.key_data(value) if is_key(aval) else value
+
+
+def from_physical(value: Any, aval: Any) -> Any:
+    if aval.dtype == jax.float0:
+        return np.zeros(aval.shape, jax.float0)
+    return jax.random.wrap_key_data(value, impl=aval.dtype._impl) if is_key(aval) else value
+
+
+def constant_data(value: Any, aval: Any) -> np.ndarray:
+    """Of a literal, or a constant of a jaxpr."""
+    with jax.ensure_compile_time_eval():
+        return np.asarray(to_physical(value), physical(aval).dtype)

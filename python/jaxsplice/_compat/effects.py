@@ -1,6 +1,6 @@
 """JAX's own effects, so that our callbacks are ordered against JAX's, and the tokens that carry that order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ _UNORDERED_TWINS = {effects[True]: effects[False] for effects in (IO_EFFECTS, DE
 ORDERED_EFFECTS = tuple(_UNORDERED_TWINS)
 
 
-def with_unordered_twins(effects: Sequence[Effect]) -> set[Effect]:
+def with_unordered_twins(effects: Collection[Effect]) -> set[Effect]:
     """A function from `.compile()` passes no tokens from its second call on, unless it has an unordered effect too."""
     return {*effects, *(_UNORDERED_TWINS[effect] for effect in effects if effect in ORDERED_EFFECTS)}
 

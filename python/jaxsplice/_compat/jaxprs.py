@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, effects, source_info_util, state
+from jax._src import core, effects, ffi, source_info_util, state
 from jax._src.lax import special
-from jax.extend.core import Effect, jaxprs_in_params, subjaxprs
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, jaxprs_in_params, subjaxprs
+from jax.interpreters import partial_eval
 
 from .avals import Aval
 from .refs import trace_open
@@ -33,10 +34,33 @@ def jaxprs_in(eqn: Any) -> list[Any]:
     return list(jaxprs_in_params(eqn.params))
 
 
-def user_line(eqn: Any) -> str | None:
+def closed_like(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """With its inputs in this order, of which the first are given the `constants`. It must have no effect on a ref."""
+    fixed, free, info = inputs[: len(constants)], inputs[len(constants) :], jaxpr.debug_info.with_unknown_names()
+    return ClosedJaxpr(Jaxpr(fixed, free, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high), constants)
+
+
+def without_dead_code(closed: Any) -> Any:
+    """It keeps all inputs, and is closed if `closed` is."""
+    jaxpr, constants = open_jaxpr(closed)
+    live = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    return live if jaxpr is closed else ClosedJaxpr(live, constants)
+
+
+def ffi_attributes(eqn: Any) -> dict[str, Any]:
+    """Of an ffi_call."""
+    return ffi._unwrap_kwargs_hashable(eqn.params["attributes"])
+
+
+def source_of(eqn: Any) -> tuple[str, int] | None:
+    """The file and the line of the code that made it, unless that is ours."""
     frame = source_info_util.user_frame(eqn.source_info.traceback)
     is_ours = frame is None or frame.file_name.startswith(os.path.dirname(os.path.dirname(__file__)))
-    return None if frame is None or is_ours else f"{frame.file_name}:{frame.start_line}"
+    return None if frame is None or is_ours else (frame.file_name, frame.start_line)
+
+
+def user_line(eqn: Any) -> str | None:
+    return "{}:{}".format(*source) if (source := source_of(eqn)) else None
 
 
 def kernel_name(params: dict[str, Any]) -> str:

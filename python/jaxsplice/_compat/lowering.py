@@ -12,7 +12,7 @@ from jax.extend.mlir import lower_with_sharding_in_types
 from jax.extend.source_info_util import NameStack
 from jax.interpreters import mlir
 
-from .avals import Aval
+from .avals import Aval, physical
 
 LoweringContext: TypeAlias = Any  # mlir.LoweringRuleContext, whose avals are typed too loosely to use
 constrain_to_type: Callable[..., Any] = lower_with_sharding_in_types
@@ -76,9 +76,10 @@ def device_index(ctx: LoweringContext, sharding: Any) -> int:
 
 
 def lower_untyped(ctx: LoweringContext, on: Any, function: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
-    """Lowers a JAX function under the mesh `on`, with its arrays' types stripped of sharding."""
+    """Lowers a JAX function under the mesh `on`, with its arrays' physical types stripped of sharding."""
     with jax.sharding.use_abstract_mesh(on), config._check_vma(False):
-        avals_in, avals_out = ([Aval(a.shape, a.dtype) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+        sides = (map(physical, avals) for avals in (ctx.avals_in, ctx.avals_out))
+        avals_in, avals_out = ([Aval(aval.shape, aval.dtype) for aval in side] for side in sides)
         inner = ctx.replace(avals_in=avals_in, avals_out=avals_out, jaxpr_eqn_ctx=None)
         results = mlir.lower_fun(function)(inner, *operands)
     if inner.tokens_out is not None:
@@ -94,6 +95,12 @@ def symbolic_values(ctx: LoweringContext, sizes: Sequence[Any]) -> Sequence[Any]
 
 def source_location(ctx: LoweringContext) -> Any:
     return private_mlir.source_info_to_location(ctx.module_context, None, NameStack(), ctx.traceback)
+
+
+def notes(ctx: LoweringContext, topic: str) -> set[Any]:
+    """A set that lasts for the lowering of one program."""
+    found: set[Any] = ctx.module_context.cached_primitive_lowerings.setdefault(("jaxsplice", topic), set())
+    return found
 
 
 def is_exporting(ctx: LoweringContext) -> bool:

@@ -30,6 +30,10 @@ def callback_options(device: Any) -> list[tuple[Any, Any, Any]]:
     return [(option.swap_local, option.set_local, value) for option, value in options]
 
 
+def checks_floats() -> bool:
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
 def x64_enabled() -> bool:
     return bool(jax.enable_x64.value)
 

@@ -64,18 +64,30 @@ def trace_untyped(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[A
     """
     with config._check_vma(False):
         jaxpr, captured = trace_open(function, avals)
+    return jaxpr, captured, outward_effects(jaxpr)
+
+
+def outward_effects(jaxpr: Any) -> frozenset[Any]:
+    """Those on the world, and not on refs or other devices. It also takes an equation."""
     internal = effects.JaxprInputEffect | core.InternalMutableArrayEffect | core.NamedAxisEffect
-    return jaxpr, captured, frozenset(effect for effect in jaxpr.effects if not isinstance(effect, internal))
+    return frozenset(effect for effect in jaxpr.effects if not isinstance(effect, internal))
 
 
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
     return list(jax.core.eval_jaxpr(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), *operands))
 
 
-def evaluate_with_refs(jaxpr: Any, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Takes a value for each input, ref or not. Returns the results, and each input's final value."""
-    pure = discharge.discharge_state(partial_eval.close_jaxpr(jaxpr))
-    results = evaluate(pure, values)
+def discharged(jaxpr: Any) -> Any:
+    """A closed jaxpr that takes values in place of refs, and returns their final values after its results."""
+    return discharge.discharge_state(partial_eval.close_jaxpr(jaxpr))
+
+
+def evaluate_with_refs(jaxpr: Any, values: Sequence[Any], pure: Any = None) -> tuple[list[Any], list[Any]]:
+    """Takes a value for each input, ref or not. Returns the results, and each input's final value.
+
+    `pure` stands for `discharged(jaxpr)`.
+    """
+    results = evaluate(pure or discharged(jaxpr), values)
     finals = iter(results[len(jaxpr.outvars) :])
     inputs = zip(jaxpr.invars, values, strict=True)
     return results[: len(jaxpr.outvars)], [next(finals) if is_ref_aval(v.aval) else x for v, x in inputs]

@@ -1,21 +1,30 @@
 """The compiler, from a jaxpr to the C++ of a kernel. pipeline.py lists its stages, and each has a folder."""
 
-from .cpp.source import MAX_PARAMETERS, Source
+from .axes.parts import Parts, Whole, in_parts
+from .cpp.source import Source
 from .images import build_image, recipe_for
-from .lowering.builder import UncompilableError
+from .ir.program import Program
+from .lowering.builder import Builder, Calls, UncompilableError
 from .lowering.functions import lower_equations
-from .pipeline import Program, compile_program
-from .target import Target, target_for
+from .pipeline import compile_program
+from .scheduling.rivals import is_faster_in_xla
+from .target import Target, standalone, target_for
 
 __all__ = [
-    "MAX_PARAMETERS",
+    "Builder",
+    "Calls",
+    "Parts",
     "Program",
     "Source",
     "Target",
     "UncompilableError",
+    "Whole",
     "build_image",
     "compile_program",
+    "in_parts",
+    "is_faster_in_xla",
     "lower_equations",
     "recipe_for",
+    "standalone",
     "target_for",
 ]

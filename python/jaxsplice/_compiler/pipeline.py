@@ -4,13 +4,12 @@ A front end first lowers its jaxpr, once, with `lowering`. That gives a Program,
 """
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .. import _progress
 from . import ir
 from .cpp.source import Source, to_source
-from .ir.expr import Buffer
+from .ir.program import Program
 from .ir.text import to_text
 from .ir.verifier import verify
 from .scheduling.scheduler import schedule
@@ -21,19 +20,6 @@ from .simplifying.products import fuse_products
 from .simplifying.scalars import to_scalars
 from .target import Target
 from .vectors.vectorise import vectorise
-
-
-@dataclass(frozen=True)
-class Program:
-    """Any other buffer that the body uses is a temporary or a constant."""
-
-    name: str
-    body: ir.Body
-    read: Sequence[Buffer]
-    written: Sequence[Buffer]
-
-    def temporaries(self, body: ir.Body) -> set[Buffer]:
-        return {buffer for statement in body for buffer in statement.writes}.difference(self.written)
 
 
 def compile_program(program: Program, target: Target, give_scratch: bool = False, debug: bool = False) -> Source:
@@ -61,7 +47,7 @@ def _run_stages(program: Program, target: Target, given_bytes: int | None, debug
     body = after("removing copies", remove_copies(body, temporaries(body), results))
     body = after("fusing products", fuse_products(body))
     body = after("hoisting invariants", hoist_invariants(body, temporaries(body)))
-    used = {buffer for s in body for buffer in s.reads}
+    simplified = replace(program, body=body)  # what it uses is the same for every target
 
     # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
     body, chosen = schedule(body, temporaries(body), target)
@@ -76,4 +62,4 @@ def _run_stages(program: Program, target: Target, given_bytes: int | None, debug
     body = after("making vectors", vectorise(body, temporaries(body), target), is_final=True)
 
     # Values are numbered and placed, temporaries get memory, and the code is cut into functions.
-    return to_source(program.name, body, program.read, program.written, used, target, given_bytes)
+    return replace(to_source(simplified, body, target, given_bytes), schedule=str(chosen))

@@ -1,5 +1,6 @@
 """What the compiler knows of a processor. Every figure that depends on one is here."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from .. import _toolchain
@@ -16,6 +17,7 @@ class Target:
     l2_bytes: int = 512 << 10
     # What work is divided for. It is not this machine's count, because results must not depend on that.
     cores: int = 4
+    can_interrupt: bool = True  # whether anything might ask a long loop to stop
 
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
@@ -26,8 +28,13 @@ AVX2 = Target("AVX2", vector_bytes=32, registers=16, product_vectors=2)
 SSE = Target("SSE", vector_bytes=16, registers=16, product_vectors=2)
 NEON = Target("NEON", vector_bytes=16, registers=32, product_vectors=4, l1_bytes=64 << 10)
 # HVX has no IEEE floats, and LLVM loses lanes of its masks. So the code is scalar, and LLVM vectorises the loops over
-# integers, under the checks in _toolchain/hexagon.py. A standalone library has one thread.
-HEXAGON = Target("Hexagon", vector_bytes=0, registers=32, product_vectors=2, l1_bytes=16 << 10, cores=1)
+# integers, under the checks in _toolchain/hexagon.py.
+HEXAGON = Target("Hexagon", vector_bytes=0, registers=32, product_vectors=2, l1_bytes=16 << 10)
+
+
+def standalone(target: Target) -> Target:
+    """Such a library has one thread, and no signals."""
+    return dataclasses.replace(target, cores=1, can_interrupt=False)
 
 
 def target_for(machine: _toolchain.Target) -> Target:

@@ -70,7 +70,11 @@ def callbacks(modules: list[_module.Module], kind: _module.CallbackKind) -> dict
     return {call.callback.key: call.callback.data for call in calls if call.callback.kind == kind}
 
 
-def images(modules: list[_module.Module]) -> dict[bytes, _module.Launch | _module.Ptx]:
+def images(modules: list[_module.Module]) -> dict[bytes, _module.Launch | _module.Routine | _module.Ptx]:
     """A use of each, by digest."""
     thunks = (thunk for module in modules for thunk in _module.walk(module.root))
-    return {thunk.image.digest: thunk for thunk in thunks if isinstance(thunk, _module.Launch | _module.Ptx)}
+    return {
+        thunk.image.digest: thunk
+        for thunk in thunks
+        if isinstance(thunk, _module.Launch | _module.Routine | _module.Ptx)
+    }

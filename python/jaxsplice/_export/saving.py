@@ -43,7 +43,7 @@ def gather(
     return Contents(program, effects, list(map(_variants, programs.images(modules).values())), blobs, made_with)
 
 
-def _variants(use: _module.Launch | _module.Ptx) -> list[_module.Image]:
+def _variants(use: _module.Launch | _module.Routine | _module.Ptx) -> list[_module.Image]:
     """The image, and one for the oldest CPU of its architecture and for any GPU."""
     image, recipe = use.image, _kernels.recipes.get(use.image.digest)
     if not image.features or image.digest in known_variants:

@@ -23,13 +23,17 @@ Dim = int | Variable
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array. Its place in the Module gives its role, unless it has `data` and so is a constant."""
+    """An array. Its place in the Module gives its role, unless it has `data` and so is a constant.
+
+    One that is `passed` is none of the module's. A routine gives it to a child, at that place in the call.
+    """
 
     dtype: np.dtype
     dims: tuple[Dim, ...]
     batched: bool = False
     alias: int | None = None
     data: bytes | None = field(default=None, repr=False)
+    passed: int | None = None
 
 
 def constant(value: np.ndarray) -> Buffer:
@@ -154,12 +158,23 @@ class Ptx:
     slices: tuple[Slice, ...]
 
 
-Thunk = Sequence | Ptx | Launch | Call | Copy | Fill | Try | Raise | Switch | While | Overlap
+@dataclass(frozen=True)
+class Routine:
+    """Generated code, which may run its `callees`. It runs `in_parts` along the first axis of all slices, or once."""
+
+    image: Image
+    name: str
+    slices: tuple[Slice, ...]
+    callees: tuple[Thunk, ...] = ()
+    in_parts: bool = False
+
+
+Thunk = Sequence | Ptx | Launch | Routine | Call | Copy | Fill | Try | Raise | Switch | While | Overlap
 
 
 def children(thunk: Thunk) -> tuple[Thunk, ...]:
     match thunk:
-        case Sequence(steps) | Overlap(steps) | Switch(_, steps):
+        case Sequence(steps) | Overlap(steps) | Switch(_, steps) | Routine(callees=steps):
             return steps
         case Try(body):
             return (body,)

@@ -20,6 +20,7 @@ from .model import (
     Overlap,
     Ptx,
     Raise,
+    Routine,
     Sequence,
     Slice,
     Switch,
@@ -112,7 +113,7 @@ class _Reader:
     def _slice(self, buffer: int, dtype: int, flags: int, first: int, rank: int, offset: int, axes: int) -> Slice:
         part = (DTYPES[dtype], tuple(_span(self._words, first, rank)), offset)
         return Slice(
-            self._buffers[buffer][1],
+            Buffer(*part[:2], passed=buffer) if flags & records.SLICE_PASSED else self._buffers[buffer][1],
             written=bool(flags & records.SLICE_WRITTEN),
             part=None if flags & records.SLICE_WHOLE else part,
             repeated_axes=frozenset(axis for axis in range(records.MAX_RANK) if axes >> axis & 1),
@@ -142,6 +143,9 @@ class _Reader:
                 return Sequence(tuple(child for child, _ in children)), depth
             case ThunkKind.KERNEL:
                 return Launch(self._images[target], payload.decode(), entry, slices), depth
+            case ThunkKind.ROUTINE:
+                callees = tuple(child for child, _ in children)
+                return Routine(self._images[target], payload.decode(), slices, callees, bool(entry)), depth
             case ThunkKind.CALLBACK:
                 return Call(self._callbacks[target], slices), depth
             case ThunkKind.COPY:

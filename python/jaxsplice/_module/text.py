@@ -16,6 +16,7 @@ from .model import (
     Overlap,
     Ptx,
     Raise,
+    Routine,
     Sequence,
     Slice,
     Switch,
@@ -69,6 +70,8 @@ class _Printer:
                 yield f"  needs {' '.join(image.features)}"
 
     def _name(self, buffer: Buffer) -> str:
+        if buffer.passed is not None:
+            return f"passed{buffer.passed}"
         return self._names.setdefault(buffer, f"const{len(self._names) - self._num_arrays}")
 
     def _slice(self, piece: Slice) -> str:
@@ -90,6 +93,12 @@ class _Printer:
             case Launch(image, name, overload, slices):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
                 yield f"kernel {name}{self._arguments(slices)}, overload {overload} in {label}"
+            case Routine(image, name, slices, callees, in_parts):
+                label = self._images.setdefault(image, f"image{len(self._images)}")
+                how = ", for each part" * in_parts + ", which may call" * bool(callees)
+                yield f"routine {name}{self._arguments(slices)}, in {label}{how}"
+                for callee in callees:
+                    yield from _indented(self.thunk(callee))
             case Ptx(image, name, launch, slices):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
                 yield f"ptx {name}{self._arguments(slices)}, grid {launch[:3]}, block {launch[3:6]}, in {label}"

@@ -20,6 +20,7 @@ from .model import (
     Overlap,
     Ptx,
     Raise,
+    Routine,
     Sequence,
     Slice,
     Switch,
@@ -33,7 +34,7 @@ from .records import Role, Section, ThunkKind
 
 Range = tuple[int, int]
 _FEATURES = dict.fromkeys([ThunkKind.SWITCH, ThunkKind.WHILE, ThunkKind.OVERLAP], records.FEATURE_PROGRAMS)
-_FEATURES[ThunkKind.PTX] = records.FEATURE_CUDA
+_FEATURES |= {ThunkKind.PTX: records.FEATURE_CUDA, ThunkKind.ROUTINE: records.FEATURE_ROUTINES}
 _CALLBACK_FEATURES = {
     CallbackKind.HANDLER: records.FEATURE_PROGRAMS,
     CallbackKind.PICKLED: records.FEATURE_EXPORTS,
@@ -110,11 +111,13 @@ class _Writer:
         if piece.buffer.data is not None and piece.buffer not in self._buffers:
             self.add_buffer(piece.buffer, Role.CONSTANT)
         dtype, dims, offset = piece.part or (piece.buffer.dtype, (), 0)
+        flags = records.SLICE_WHOLE * (piece.part is None) | records.SLICE_WRITTEN * piece.written
+        passed = piece.buffer.passed
         self._append(
             Section.SLICES,
-            self._buffers[piece.buffer],
+            self._buffers[piece.buffer] if passed is None else passed,
             NUMBERS[dtype],
-            records.SLICE_WHOLE * (piece.part is None) | records.SLICE_WRITTEN * piece.written,
+            flags if passed is None else flags | records.SLICE_PASSED,
             *self._dims(dims),
             offset,
             sum(1 << axis for axis in piece.repeated_axes),
@@ -157,6 +160,8 @@ class _Writer:
                 kind = ThunkKind.SEQUENCE
             case Launch(image, name, entry, slices):
                 kind, target, payload = ThunkKind.KERNEL, self._image(image), name.encode()
+            case Routine(image, name, slices, _, entry):
+                kind, target, payload = ThunkKind.ROUTINE, self._image(image), name.encode()
             case Call(callback, slices):
                 kind, target = ThunkKind.CALLBACK, self._callback(callback)
             case Copy(source, destination):

@@ -8,10 +8,7 @@ from jax.interpreters import mlir
 
 from .. import _call, _compat, _compiler, _module, _toolchain
 from .._callbacks.debug import debug_callback
-from .._compiler.cpp.types import stored_dtype
-from .._compiler.ir.expr import Buffer
 from .._compiler.lowering.builder import Builder
-from .._errors import UnsupportedError
 from . import printing
 from .arrays import Arrays
 from .grid import lower_grid, written_refs
@@ -33,11 +30,7 @@ class _Kernel:
         self.read = [buffer for buffer in (*self.operands, *self.symbols.values()) if buffer.fixed]
         changed = [buffer for buffer in self.operands if not buffer.fixed and buffer not in self.results]
         self.written = [*self.results, *changed, *([self.log.buffer] if self.log else [])]
-        name = _compat.kernel_name(params)
-        has_constants = any(buffer.value is not None for s in b.body for buffer in s.reads)
-        if len(self.read) + len(self.written) + has_constants > _compiler.MAX_PARAMETERS:
-            raise UnsupportedError(f"the kernel {name} has over 64 arrays. Stack some of them into one")
-        self.program = _compiler.Program(name, b.body, self.read, self.written)
+        self.program = _compiler.Program(_compat.kernel_name(params), b.body, self.read, self.written)
 
 
 def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
@@ -64,27 +57,13 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     values = [*operands, *_compat.symbolic_values(ctx, list(kernel.symbols))]
     avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
     module = _module_of(kernel, source, image, name, avals_in, avals)
-    flat_in, flat_out = (list(map(_flattened, side)) for side in (avals_in, avals))
-    values = [
-        x if flat is aval else _compat.reshape(ctx, x, flat)
-        for x, aval, flat in zip(values, avals_in, flat_in, strict=True)
-    ]
-    results = _call.emit(ctx.replace(avals_in=flat_in, avals_out=flat_out), name, module, values)
-    results = [
-        x if flat is aval else _compat.reshape(ctx, x, aval)
-        for x, aval, flat in zip(results, avals, flat_out, strict=True)
-    ]
+    results = _call.emit(ctx.replace(avals_in=avals_in, avals_out=avals), name, module, values)
     if kernel.log:
         ordered = bool(ctx.tokens_in.effects())
         show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])
         show(inner := ctx.replace(avals_in=[log_aval], avals_out=[]), results[-1])
         ctx.set_tokens_out(inner.tokens_out)
     return results[: len(ctx.avals_out)]
-
-
-def _flattened(aval: Any) -> Any:
-    """Only an array of fixed shape can be viewed as flat inside a module."""
-    return aval if _compat.is_static_shape(aval.shape) else _compat.Aval((aval.size,), aval.dtype)
 
 
 def _module_of(
@@ -95,14 +74,11 @@ def _module_of(
     avals_in: list[Any],
     avals_out: list[Any],
 ) -> _module.Module:
-    operands, variables = [*kernel.operands, *kernel.symbols.values()], dict[Any, _module.Variable]()
+    operands = [*kernel.operands, *kernel.symbols.values()]
 
     def home(aval: Any, alias: int | None = None) -> _module.Buffer:
-        if _compat.is_static_shape(aval.shape):
-            return _module.Buffer(aval.dtype, aval.shape, alias=alias)
-        return _module.Buffer(
-            aval.dtype, (variables.setdefault(aval.size, _module.Variable(len(variables))),), alias=alias
-        )
+        is_static = _compat.is_static_shape(aval.shape)
+        return _module.Buffer(aval.dtype, aval.shape if is_static else (), batched=not is_static, alias=alias)
 
     inputs = list(map(home, avals_in))
     outputs = [
@@ -110,11 +86,9 @@ def _module_of(
         for b, aval in zip(kernel.written, avals_out, strict=True)
     ]
     homes = dict(zip([*operands, *kernel.written], [*inputs, *outputs], strict=True))
-
-    def flat(buffer: Buffer) -> _module.Slice:
-        part = None if buffer.is_open else (stored_dtype(buffer.dtype), (buffer.size,), 0)
-        return _module.Slice(homes[buffer], not buffer.fixed, part)
-
     constants = [_module.Slice(_module.constant(np.frombuffer(source.constants, np.uint8)))] if source.constants else []
-    launch = _module.Launch(image, name, 0, (*map(flat, kernel.read), *constants, *map(flat, kernel.written)))
-    return _module.Module(tuple(inputs), tuple(outputs), launch)
+    read, written = (
+        [_module.Slice(homes[x]) for x in kernel.read],
+        [_module.Slice(homes[x], True) for x in kernel.written],
+    )
+    return _module.Module(tuple(inputs), tuple(outputs), _module.Routine(image, name, (*read, *constants, *written)))

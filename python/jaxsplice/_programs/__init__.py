@@ -1,1 +1,3 @@
-"""Buffer programs: recording their steps, compiling JAX functions into more of them, and making modules."""
+"""Buffer programs, and JAX functions as their steps: recording, splicing, cutting and assembly."""
+
+from . import callees  # noqa: F401 (importing it registers its rules)

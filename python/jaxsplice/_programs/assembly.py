@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import _module
+from .._compiler import Source
 from . import liveness, steps
 from .memory import Var
 from .steps import Block, Step, Use
@@ -27,18 +28,32 @@ def assemble(block: Block, interface: Interface, link: Link, loops: int = 0) -> 
     operands = {var: _module.Buffer(var.dtype, var.shape) for var in places}
     outputs = {var: _module.Buffer(var.dtype, var.shape, alias=places.get(var)) for var in interface.outputs}
     homes = {var: (buffer, 0) for var, buffer in (operands | outputs).items()}
-    constants: dict[bytes, _module.Buffer] = {}
-    scratch = set()
-    for var in steps.variables(block):
-        if var.data is None and var not in homes:
-            scratch.add(var)
-        elif var.data is not None and var not in homes:
-            homes[var] = constants.setdefault(var.data, _module.Buffer(var.dtype, var.shape, data=var.data)), 0
+    homes = _constants(block) | homes
+    scratch = {var for var in steps.variables(block) if var not in homes}
     offsets, size = liveness.lay_out(block, scratch, loops)
     arena = _module.Buffer(np.dtype(np.uint8), (size,))
     homes |= {var: (arena, offset) for var, offset in offsets.items()}
     root = _Assembler(homes, link).block(block)
     return _module.Module(tuple(operands.values()), tuple(outputs.values()), root, (arena,) * bool(size))
+
+
+def callees(source: Source, link: Link) -> tuple[_module.Thunk, ...]:
+    """The children of a routine."""
+
+    def thunk(callee: steps.Callee) -> _module.Thunk:
+        homes = {var: (_module.Buffer(var.dtype, var.shape, passed=k), 0) for k, var in enumerate(callee.passed)}
+        return _Assembler(_constants(callee.block) | homes, link).block(callee.block)
+
+    return tuple(map(thunk, source.callees))
+
+
+def _constants(block: Block) -> dict[Var, tuple[_module.Buffer, int]]:
+    found: dict[bytes, _module.Buffer] = {}
+    return {
+        var: (found.setdefault(var.data, _module.Buffer(var.dtype, var.shape, data=var.data)), 0)
+        for var in steps.variables(block)
+        if var.data is not None
+    }
 
 
 class _Assembler:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .. import _compat, _kernels
-from .._callbacks import ordering
+from .._callbacks import ordering, references
 from .._callbacks.adapter import name_of
 from .._callbacks.convention import Convention
 from .._callbacks.leaves import Leaf
@@ -109,7 +109,9 @@ def callback(recorder: Recorder, fn: Callable[..., Any], refs: Sequence[Any]) ->
     arguments, results = jax.tree.structure(((0,) * len(views), {})), jax.tree.structure((0,) * len(written))
     convention = Convention("update", arguments, leaves, results, result_leaves, _compat.x64_enabled(), updated)
     ordering.install()
-    recorder.add(steps.Callback(name, fn, convention), [*map(Use, views), *(Use(view, True) for view in written)])
+    reference = lambda ctx: references.reference(ctx, name, fn, convention, has_effect=True)
+    action = steps.Callback(name, reference, frozenset([_compat.IO_EFFECTS[False]]))
+    recorder.add(action, [*map(Use, views), *(Use(view, True) for view in written)])
 
 
 def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -95,7 +95,7 @@ class Joined:
         self._count_users(self._pieces, 0)
 
     def _variables(self, segment: _Segment) -> dict[Var, bool]:
-        calls = any(isinstance(step.action, steps.Callback) for step in steps.walk(segment.steps))
+        calls = any(isinstance(action, steps.Callback) for action in steps.actions(segment.steps))
         return steps.variables(segment.steps) | ({self._baton: True} if calls else {})
 
     def _count_users(self, pieces: list[_Segment | _Cut], loops: int) -> None:

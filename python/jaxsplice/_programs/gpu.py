@@ -1,6 +1,5 @@
 """What a program needs changed, and checked, to run on a GPU."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ import jax
 
 from .. import _module, _native
 from . import handlers, memory, steps
-from .memory import Var, View
 from .steps import Block, Step, Use, copy_step
 
 
@@ -34,17 +32,6 @@ def _call_handler(action: steps.Handler, uses: Sequence[Use], *values: Any) -> S
     specs = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in written]
     call = jax.ffi.ffi_call(action.name, specs, input_output_aliases=aliases)
     return call(*values[: len(read)], **handlers.as_keywords(action.attributes))
-
-
-def lift_constants(block: Block) -> tuple[Block, dict[Var, bytes]]:
-    """A module's constants are in host memory, so all but attributes become operands. Returns those too."""
-    constants = (var for var in steps.variables(block) if var.data is not None and var.label != memory.ATTRIBUTE)
-    lifted = {var: dataclasses.replace(var, data=None) for var in constants}
-
-    def place(view: View) -> View:
-        return view._replace(var=lifted.get(view.var, view.var))
-
-    return steps.rewrite(block, place), {new: old.data or b"" for old, new in lifted.items()}
 
 
 def ptx_thunk(action: steps.Ptx, slices: tuple[_module.Slice, ...]) -> _module.Ptx:

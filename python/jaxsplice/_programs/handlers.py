@@ -64,6 +64,13 @@ def as_keywords(data: bytes) -> dict[str, Any]:
     return keywords(_decode(json.loads(data)))
 
 
+def is_stateless(name: str) -> bool:
+    """Whether a handler has the name, and needs nothing from XLA but its buffers and attributes."""
+    jax.devices("cpu")
+    stages = _compat.ffi_handler(name)
+    return isinstance(stages, dict) and set(stages) == {"execute"} and not name.startswith("xla_")
+
+
 def find(name: str) -> Any:
     jax.devices("cpu")  # until a backend starts, JAX only queues its handlers
     stages = _compat.ffi_handler(name)

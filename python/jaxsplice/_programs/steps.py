@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _module
-from .._callbacks.convention import Convention
 from .._compiler import Source
-from .memory import Var, View
+from .memory import ATTRIBUTE, Var, View
 
 
 class Copy:
@@ -31,22 +33,32 @@ class Launch:
 
 @dataclass(frozen=True)
 class Generated:
-    """A kernel that is yet to be compiled."""
+    """A routine that is yet to be compiled. The callees of its source are Callees."""
 
     source: Source
 
 
 @dataclass(frozen=True, eq=False)
+class Callee:
+    """Steps that generated code calls. Apart from constants, they use only the variables that it passes."""
+
+    block: Block
+    passed: Sequence[Var]
+
+
+@dataclass(frozen=True, eq=False)
 class Callback:
     name: str
-    fn: Callable[..., Any]
-    convention: Convention
+    reference: Callable[[Any], _module.Callback]  # takes the context of a lowering
+    effects: frozenset[Any]
+    waits: bool = False  # for another thread, as a channel does
 
 
 @dataclass(frozen=True)
 class Handler:
     name: str
     attributes: bytes
+    effects: frozenset[Any] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -118,6 +130,20 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
             yield from walk(block)
 
 
+def actions(block: Block) -> Iterator[Action]:
+    """Also those that generated code calls."""
+    for step in walk(block):
+        yield step.action
+        for callee in step.action.source.callees if isinstance(step.action, Generated) else ():
+            yield from actions(callee.block)
+
+
+def effects(block: Block) -> frozenset[Any]:
+    return frozenset(
+        x for action in actions(block) if isinstance(action, Callback | Handler | Jax) for x in action.effects
+    )
+
+
 def variables(steps: Iterable[Step]) -> dict[Var, bool]:
     """In the order of their first use, with whether each is ever written."""
     found: dict[Var, bool] = {}
@@ -132,3 +158,11 @@ def rewrite(steps: Block, place: Callable[[View], View]) -> list[Step]:
         Step(action, [Use(place(view), written) for view, written in uses], [rewrite(block, place) for block in blocks])
         for action, uses, blocks in steps
     ]
+
+
+def lift_constants(block: Block, larger_than: int) -> tuple[Block, dict[Var, Any]]:
+    """Makes operands of the constants with more bytes, apart from attributes. Returns those too, with their values."""
+    constants = (var for var in variables(block) if var.data is not None and var.label != ATTRIBUTE)
+    lifted = {var: dataclasses.replace(var, data=None) for var in constants if var.whole.nbytes > larger_than}
+    values = {new: np.frombuffer(old.data or b"", old.dtype).reshape(old.shape) for old, new in lifted.items()}
+    return rewrite(block, lambda view: view._replace(var=lifted.get(view.var, view.var))) if lifted else block, values

@@ -12,8 +12,8 @@ from .. import _compat, _compiler, _kernels, _module, _toolchain
 from .._callbacks.adapter import name_of
 from .._errors import UnsupportedError
 from .._programs import assembly, memory, splicing, steps
+from .._programs.linking import generated_sources
 from .._programs.memory import Var, View
-from .._programs.program import generated_sources
 from .._programs.steps import Block, Use
 
 ALIGNMENT = 128
@@ -41,7 +41,6 @@ class Plan:
     module: _module.Module
     weights: bytearray
     units: list[Unit]
-    heap_bytes: int  # for generated kernels
 
 
 def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target) -> Plan:
@@ -62,18 +61,16 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.
     _refuse_collectives(jaxpr)
     outputs = [Var(*memory.array_type(f"output {i}", v.aval), loops=0) for i, v in enumerate(jaxpr.outvars)]
     views = [*map(_weight, captured), *(var.whole for var in (*inputs, *outputs))]
-    block: Block = splicing.splice(
-        [steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))], _compiler.target_for(machine)
-    )
-    for step in steps.walk(block):
-        _check(step.action)
+    target = _compiler.standalone(_compiler.target_for(machine))
+    block: Block = splicing.splice([steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))], target)
+    for action in steps.actions(block):
+        _check(action)
     block, weights, blob = _gather_weights(block)
     used = steps.variables(block)
     written = [var for var in inputs if used.get(var)]
     linker = _Linker(block, machine.triple)
     module = assembly.assemble(block, assembly.Interface([*inputs, weights], [*written, *outputs]), linker)
-    heap = max((source.heap_bytes for source in generated_sources(block)), default=0)
-    return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, list(linker.units.values()), heap)
+    return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, list(linker.units.values()))
 
 
 def _input(index: int, spec: Any) -> Var:
@@ -151,10 +148,10 @@ class _Linker:
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
         if isinstance(action, steps.Generated):
-            digest, name, overload = None, self._names[action.source], 0
+            digest, name = None, self._names[action.source]
         else:
             assert isinstance(action, steps.Launch)
-            digest, name, overload = action.image.digest, action.name, action.overload
+            digest, name = action.image.digest, action.name
             if digest not in _kernels.recipes:
                 raise UnsupportedError(
                     f"the kernel {name} came from load_library, but js.aot needs its source. Use load"
@@ -162,4 +159,6 @@ class _Linker:
             if digest not in self.units:
                 self._add(Unit(_kernels.recipes[digest], digest, []))
         self.units[digest].kernels.extend({name} - set(self.units[digest].kernels))
-        return _module.Launch(self._images[digest], name, overload, slices)
+        if isinstance(action, steps.Generated):
+            return _module.Routine(self._images[digest], name, slices, assembly.callees(action.source, self))
+        return _module.Launch(self._images[digest], name, action.overload, slices)

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import _progress
 from .._errors import CompileError
-from . import cache, inputs, nvcc, processes
+from . import cache, inputs, nvcc, processes, ziglang
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe
 from .runners import Argument
@@ -28,17 +28,19 @@ _WIDE_ENCODINGS = {
 
 def build(recipe: Recipe) -> bytes:
     recipe_key = _recipe_key(recipe)
-    compiler = find_compiler()
+    compiler, linker, is_generated = find_compiler(), None, recipe.rewritten is not None
+    if compiler is None and is_generated:
+        compiler, linker = ziglang.bare_compiler(recipe.target.triple) or (None, None)
     tools = [compiler, *[nvcc.find_nvcc() for _ in range(recipe.has_cuda)]]
     tools_key = _digest([part for tool in tools if tool for part in tool.identity]) if all(tools) else None
     if library := cache.find(recipe_key, tools_key):
         return library
     if compiler is None or tools_key is None:
-        raise no_compiler() if compiler is None else nvcc.no_nvcc()
+        raise no_compiler(is_generated) if compiler is None else nvcc.no_nvcc()
     started = time.time_ns()
     with tempfile.TemporaryDirectory(prefix="jaxsplice-") as work:
         try:
-            library, used = _compile(recipe, compiler, tools[-1] or compiler, Path(work))
+            library, used = _compile(recipe, compiler, tools[-1] or compiler, linker, Path(work))
         except CompileError as error:
             raise CompileError(str(error).replace(f"{work}/", "")) from None
     fingerprint = used.fingerprint()
@@ -98,7 +100,10 @@ def source_arguments(source: Path, copy: Path) -> list[Argument]:
     return ["-iquote", source.parent, copy]
 
 
-def _compile(recipe: Recipe, compiler: Compiler, cuda: Compiler, work: Path) -> tuple[bytes, inputs.Inputs]:
+def _compile(
+    recipe: Recipe, compiler: Compiler, cuda: Compiler, linker: Compiler | None, work: Path
+) -> tuple[bytes, inputs.Inputs]:
+    """Without a `linker`, the compiler links."""
     sources = [*recipe.sources, *recipe.write_inline(work)]
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles, scans = list[Future[Any]](), list[Future[Any]]()
@@ -118,15 +123,9 @@ def _compile(recipe: Recipe, compiler: Compiler, cuda: Compiler, work: Path) -> 
         notes = b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
     output = work / "kernels.so"
-    linked = compiler.run(
-        [
-            *objects,
-            *recipe.link_flags(),
-            *(nvcc.link_flags(cuda) if recipe.has_cuda else ()),
-            "-Wl,--trace",
-            "-o",
-            str(output),
-        ],
+    link_flags = [*recipe.link_flags(), *(nvcc.link_flags(cuda) if recipe.has_cuda else ()), "-Wl,--trace"]
+    linked = (linker or compiler).run(
+        [*objects, *(["-shared", "-Bsymbolic"] if linker else link_flags), "-o", str(output)],
         f"cannot link {', '.join(map(str, sources))} (a source file or one of `libraries` may be missing)",
     )
     if not output.is_file():

@@ -72,5 +72,6 @@ def find_compiler() -> Compiler | None:
     raise CompileError(f"CXX names the compiler {name!r}, which was not found. Correct CXX, or unset it")
 
 
-def no_compiler() -> CompileError:
-    return CompileError(f"no C++ compiler was found: the PATH has none of {', '.join(_USUAL_NAMES)}. {_REMEDY}")
+def no_compiler(is_generated: bool = False) -> CompileError:
+    remedy = f"Run pip install 'jaxsplice[compiler]', which brings one. Or: {_REMEDY}" if is_generated else _REMEDY
+    return CompileError(f"no C++ compiler was found: the PATH has none of {', '.join(_USUAL_NAMES)}. {remedy}")

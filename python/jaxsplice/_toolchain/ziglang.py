@@ -1,4 +1,4 @@
-"""What PyPI's ziglang offers for Hexagon, which Linux distributions lack: a recent clang, headers, and builtins."""
+"""What PyPI's ziglang offers: a clang for a machine without a compiler, and for Hexagon, headers and builtins too."""
 
 import importlib.util
 import os
@@ -26,6 +26,14 @@ def folder() -> Path | None:
 
 def tool(zig: Path, name: str, verbose: bool = False) -> Compiler:
     return Compiler((str(zig / "zig"), name), verbose=verbose)
+
+
+def bare_compiler(triple: str) -> tuple[Compiler, Compiler] | None:
+    """With its linker. They suit generated code, which needs no headers or libraries but what a process has loaded."""
+    if (zig := folder()) is None:
+        return None
+    flags = f"--target={triple}", "-ffreestanding", "-nostdinc", f"-idirafter{zig}/lib/include"
+    return Compiler((str(zig / "zig"), "clang", *flags)), tool(zig, "ld.lld")
 
 
 def _c_headers(zig: Path) -> list[str]:

@@ -106,7 +106,7 @@ class Separation:
         common: set[Buffer] = set()
         for s in ir.nested([statement]):
             variable = self._family.variable_of(s)
-            if isinstance(s, ir.Matmul) or any(store.atomic for store in s.own_stores):
+            if isinstance(s, ir.Matmul | ir.Call) or any(store.atomic for store in s.own_stores):
                 return False
             for access in s.accesses:
                 own = list(_placements(access, variable, self._changing, self._written)) if variable else []

@@ -95,7 +95,7 @@ class _Run:
         of_members = {buffer for s in body[start:end] if _is_member(s, family) for buffer in s.writes}
         touched, written, defined = set[Buffer](), set[Buffer](), set[expr.Expr]()
         for s in body[start:end]:
-            if isinstance(s, ir.Break):
+            if isinstance(s, ir.Break) or ir.has_call([s]):
                 break
             is_apart = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched) and s.variables.isdisjoint(defined)
             if is_apart and not _is_member(s, family) and s.writes.isdisjoint(of_members):

@@ -39,7 +39,7 @@ def find_cells(body: ir.Body, local: Set[Buffer]) -> dict[Buffer, Expr | None]:
             offset, size = access.offset, access.buffer.size
             lane = next((x for x in offset.terms if x.lane is x and x.data.count == size), None)
             is_whole = offset == Index(0, {lane: 1}) if lane else offset == Index() and size == 1
-            if isinstance(s, ir.Matmul) or not is_whole or cells.setdefault(access.buffer, lane) is not lane:
+            if isinstance(s, ir.Matmul | ir.Call) or not is_whole or cells.setdefault(access.buffer, lane) is not lane:
                 others.add(access.buffer)
     return {buffer: lane for buffer, lane in cells.items() if buffer in local and buffer not in others}
 

@@ -1,24 +1,27 @@
-"""Puts the C++ together as ordinary jaxsplice kernels, in files that build in parallel."""
+"""Puts the C++ together as routines, in files that build in parallel."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from ..._errors import UnsupportedError
+from ..._module.records import MAX_ROUTINE_ARRAYS
 from .. import ir
 from ..ir import expr
 from ..ir.expr import Buffer
+from ..ir.program import Program
 from ..target import Target
 from .code import Name, Text, text
 from .functions import Function, Functions
 from .memory import ALIGNMENT, find_cells, plan_memory
-from .statements import to_lines
-from .types import parameter_type, quoted, stored_type
+from .statements import Outside, to_lines
 
-MAX_PARAMETERS = 64  # of a kernel. Besides its arrays, it may take its constants and its scratch
 _STACK_BYTES = 16_384  # of scratch that needs no other memory
 _FILE_WEIGHT = 2500  # instructions, which g++ takes about as long for as it does to start
 _MAX_FILES = 8
 _HEAD = """\
+#include <jaxsplice/detail/routine.h>
 #include <jaxsplice/detail/tile/halves.h>
 #include <jaxsplice/detail/tile/matmul.h>
 #include <jaxsplice/detail/tile/special.h>
@@ -27,20 +30,22 @@ _HEAD = """\
 
 namespace js = jaxsplice;
 namespace t = jaxsplice::tile;
+using jaxsplice::detail::Routine;
 """
 
 
 @dataclass(frozen=True)
 class Source:
-    """One kernel. It takes flat arrays: those that it reads, any `constants`, those that it writes, and any scratch."""
+    """One routine. It takes the arrays that it reads, any `constants`, those that it writes, and any scratch."""
 
     name: str
     functions: tuple[Function, ...]
     entry: str
-    signature: str
+    callees: tuple[Any, ...]  # in the order of the thunk's children
     constants: bytes = field(repr=False)
     given_bytes: int  # of the scratch
     heap_bytes: int  # what it asks its context for, on one thread
+    schedule: str = ""
     # Compiles it for another target, as a kernel that takes the same arrays.
     retarget: Callable[[Target], "Source"] | None = field(default=None, repr=False, compare=False)
 
@@ -48,7 +53,7 @@ class Source:
         return "\n".join(to_files([self])[0])
 
 
-def _pack_constants(buffers: Iterable[Buffer], pool: Name) -> tuple[bytes, dict[Buffer, Text]]:
+def _pack_constants(buffers: Iterable[Buffer], pool: Text) -> tuple[bytes, dict[Buffer, Text]]:
     data, addresses = bytearray(), {}
     for buffer in expr.in_order(buffers):
         if buffer.value is not None:
@@ -58,57 +63,46 @@ def _pack_constants(buffers: Iterable[Buffer], pool: Name) -> tuple[bytes, dict[
     return bytes(data), addresses
 
 
-def to_source(
-    name: str,
-    body: ir.Body,
-    read: Sequence[Buffer],
-    written: Sequence[Buffer],
-    used: Iterable[Buffer],
-    target: Target,
-    given: int | None,
-) -> Source:
-    """It takes the constants among `used`, and `given` bytes of scratch. None stands for as many as it needs."""
-    temporaries = {buffer for s in body for buffer in s.writes}.difference(written)
+def to_source(program: Program, body: ir.Body, target: Target, given: int | None) -> Source:
+    """`body` is the program's in its final form. It takes `given` bytes of scratch, or if None, as many as it needs."""
+    temporaries = program.temporaries(body)
     cells = find_cells(body, temporaries)
     arena = plan_memory(body, temporaries - cells.keys())
-    arrays = {buffer: Name(f"{stored_type(buffer.dtype)}*", "array") for buffer in (*read, *written)}
-    pool, scratch, threads = Name("const uint8_t*", "constants"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
-    constants, addresses = _pack_constants(used, pool)
-    addresses |= {buffer: text(array) for buffer, array in arrays.items()}
-    lines = to_lines(body, addresses, cells, arena, scratch, target)
+    routine, scratch, threads = Name("const Routine*", "routine"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
+    array = lambda k: text("(char*)", routine, f"->arrays[{k}]")
+    constants, addresses = _pack_constants({x for s in program.body for x in s.reads}, array(len(program.read)))
+    arrays = [*program.read, *([None] if constants else []), *program.written]
+    addresses |= {buffer: array(k) for k, buffer in enumerate(arrays) if buffer}
+    callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))
+    lines = to_lines(body, Outside(routine, addresses, callees), cells, arena, scratch, target)
     functions = Functions(lines, threads)
     invocation = functions.define(functions.cut(lines), [])
 
     if given is None:
         given = arena.nbytes if arena.nbytes > _STACK_BYTES else 0
-    views = {buffer: f"array{k}" for k, buffer in enumerate(arrays)}
-    size = lambda buffer: views[buffer] if buffer.is_open else str(buffer.size)
-    inputs, outputs = (
-        [(f"js::{side}<{parameter_type(buffer.dtype)}, 1> {views[buffer]}", size(buffer)) for buffer in buffers]
-        for side, buffers in [("In", read), ("Out", written)]
-    )
-    if constants:
-        inputs.append(("js::In<uint8_t, 1> constants", str(len(constants))))
-    if given:
-        outputs.append(("js::Out<uint8_t, 1> given", str(given)))
-    arguments = {array: f"({array.type}){views[buffer]}.data()" for buffer, array in arrays.items()}
-    arguments |= {pool: "constants.data()", scratch: "scratch", threads: "&tasks"}
+    if len(arrays) >= MAX_ROUTINE_ARRAYS:
+        raise UnsupportedError(
+            f"{program.name} has over {MAX_ROUTINE_ARRAYS - 1:,} arrays. Stack some of them into one"
+        )
+    arguments = {routine: "routine", scratch: "scratch", threads: "&tasks"}
     call = "".join(part if isinstance(part, str) else arguments[part] for part in invocation)
-    rows = [*_scratch_rows(arena.nbytes, given), f"if (const char* message = {call}) context.fail(message);"]
-    if arena.inner:
-        rows.insert(0, f"t::Tasks tasks(context, {arena.task_bytes});")
-    parameters = ", ".join(["js::Context& context", *(view for view, _ in (*inputs, *outputs))])
-    entry = f"static void entry({parameters}) {{\n" + "".join(f"  {row}\n" for row in rows) + "}\n"
-    signature = "->".join(",".join(f"({length})" for _, length in side) for side in (inputs, outputs))
+    rows = [
+        "const Routine* const routine = reinterpret_cast<const Routine*>(view.data());",
+        *([f"t::Tasks tasks(context, {arena.task_bytes});"] if arena.inner else []),
+        *_scratch_rows(arena.nbytes, given, len(arrays)),
+        f"if (const char* message = {call}) context.fail(message);",
+    ]
+    entry = "static void entry(js::Context& context, js::Out<uint8_t, 1> view) {\n"
+    entry += "".join(f"  {row}\n" for row in rows) + "}\n"
     heap = arena.depth * (arena.task_bytes + 2 * ALIGNMENT) if arena.task_bytes else 0
     heap += arena.nbytes if arena.nbytes > max(_STACK_BYTES, given) else 0
-    name = re.sub(r"[^A-Za-z0-9_]", "_", name)
-    return Source(name, tuple(functions.found.values()), entry, signature, constants, given, heap)
+    name = re.sub(r"[^A-Za-z0-9_]", "_", program.name)
+    return Source(name, tuple(functions.found.values()), entry, callees, constants, given, heap)
 
 
-def _scratch_rows(nbytes: int, given: int) -> list[str]:
+def _scratch_rows(nbytes: int, given: int, place: int) -> list[str]:
     if 0 < nbytes <= given:
-        return ["char* const scratch = reinterpret_cast<char*>(given.data());"]
+        return [f"char* const scratch = static_cast<char*>(routine->arrays[{place}]);"]
     if nbytes > _STACK_BYTES:
         return [f"char* const scratch = context.scratch<char>({nbytes});", "if (context.failed()) return;"]
     return [f"alignas({ALIGNMENT}) char scratch[{nbytes}];"] if nbytes else []
@@ -128,6 +122,6 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
         files[k].append(f"namespace k{i} {{\n{head(function)} {{\n{function.body}}}\n}}\n")
     for i, (name, source) in enumerate(zip(names, sources, strict=True)):
         files[0].append(
-            f"namespace k{i} {{\n{source.entry}}}\nJAXSPLICE_KERNEL({name}, {quoted(source.signature)}, k{i}::entry);\n"
+            f"namespace k{i} {{\n{source.entry}}}\nJAXSPLICE_KERNEL({name}, JAXSPLICE_ROUTINE_SIGNATURE, k{i}::entry);\n"
         )
     return ["\n".join(parts) for parts in files], names

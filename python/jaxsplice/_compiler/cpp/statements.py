@@ -1,13 +1,17 @@
 """Writes the final IR as lines of C++."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from .. import ir
 from ..ir.expr import BOOL, Buffer, Expr
 from ..scheduling.cost import MATH
 from ..target import Target
+from . import polling
 from .code import Line, Name, Tasks, Text, call, text
+from .functions import FAILED
 from .memory import Arena
 from .types import SCALAR_TYPES, quoted, stored_dtype, stored_type, value_type
 from .values import Computed, Scope, Value, Values, lanes_of, register_count
@@ -15,27 +19,30 @@ from .values import Computed, Scope, Value, Values, lanes_of, register_count
 _MAX_INLINED_MATH = 1500  # instructions; beyond that, calls take far less time to compile and little more to run
 
 
+@dataclass(frozen=True)
+class Outside:
+    """What the runtime gives the code."""
+
+    routine: Name
+    arrays: Mapping[Buffer, Text]  # their addresses
+    callees: Sequence[Any]
+
+
 def to_lines(
-    body: ir.Body,
-    arrays: Mapping[Buffer, Text],
-    cells: Mapping[Buffer, Expr | None],
-    arena: Arena,
-    scratch: Name,
-    target: Target,
+    body: ir.Body, outside: Outside, cells: Mapping[Buffer, Expr | None], arena: Arena, scratch: Name, target: Target
 ) -> list[Line]:
-    """`arrays` has the address of each array that the kernel is given."""
     math = {x for s in ir.nested(body) for x in s.nodes if x.op in MATH}
     values = Values(cells, sum(MATH[x.op] * register_count(lanes_of(x)) for x in math) > _MAX_INLINED_MATH)
-    writer = _Writer(values, target)
-    writer.addresses |= {buffer: (address, values.scopes[0]) for buffer, address in arrays.items()}
+    writer = _Writer(values, outside, target)
+    writer.addresses |= {buffer: (address, values.scopes[0]) for buffer, address in outside.arrays.items()}
     writer.enter(arena, scratch)
     writer.block(body, arena)
     return values.scopes[0].lines
 
 
 class _Writer:
-    def __init__(self, values: Values, target: Target) -> None:
-        self._values, self._target = values, target
+    def __init__(self, values: Values, outside: Outside, target: Target) -> None:
+        self._values, self._outside, self._target = values, outside, target
         self.addresses: dict[Buffer, tuple[Text, Scope]] = {}
 
     def enter(self, arena: Arena, scratch: Name) -> None:
@@ -76,6 +83,8 @@ class _Writer:
                 self._map(s)
             elif isinstance(s, ir.Matmul):
                 self._matmul(s)
+            elif isinstance(s, ir.Call):
+                self._call(s)
             elif isinstance(s, ir.Loop):
                 self._loop(s, arena)
             elif isinstance(s, ir.Let):
@@ -84,7 +93,7 @@ class _Writer:
             else:
                 assert isinstance(s, ir.If | ir.Check | ir.Break)
                 self._test(s, values.compute([s.condition]).register(s.condition), arena)
-            if isinstance(s, ir.Region) and any(isinstance(inner, ir.Check) for inner in ir.nested(s.body)):
+            if isinstance(s, ir.Region) and any(isinstance(inner, ir.Check | ir.Call) for inner in ir.nested(s.body)):
                 self._may_leave()
 
     def _test(self, s: ir.Statement, condition: Text, arena: Arena) -> None:
@@ -113,6 +122,20 @@ class _Writer:
             if line.tasks:
                 self.enter(arena.inner[s], line.tasks.scratch)
             self.block(s.body, arena.inner.get(s, arena))
+            if self._target.can_interrupt and (period := polling.period(s)):
+                routine, is_due = self._outside.routine, text("((", counter, f" + 1) & {period - 1}) == 0")
+                asks = text("if (__builtin_expect(", is_due, ", 0) && ", routine, "->should_stop(", routine, "))")
+                values.add(Line(text(asks, f" return {FAILED};"), can_fail=True))
+
+    def _call(self, s: ir.Call) -> None:
+        values, routine = self._values, self._outside.routine
+        addresses = [values.pointers[x.buffer].registers[0] if x.buffer.size else "nullptr" for x in s.arguments]
+        listed = text("{ void* const passed[] = {", *(text(address, ", ") for address in addresses), "nullptr}; ")
+        invocation = call("->call", routine, str(self._outside.callees.index(s.callee)), "passed", str(len(addresses)))
+        statement = text(listed, "if (!", routine, invocation, f") return {FAILED}; }}")
+        values.add(Line(statement, weight=4 + len(addresses), can_fail=True))
+        values.changed(s.writes)
+        self._may_leave()
 
     def _map(self, s: ir.Map) -> None:
         places = [term for store in s.stores for target in store.targets for term in target.offset.terms]

@@ -25,10 +25,6 @@ def stored_type(dtype: np.dtype) -> str:
     return SCALAR_TYPES[stored_dtype(dtype)]
 
 
-def parameter_type(dtype: np.dtype) -> str:
-    return f"js::{dtype.name}" if dtype.name.endswith("float16") else stored_type(dtype)
-
-
 def value_type(dtype: np.dtype, lanes: Lanes | None) -> str:
     """Of one register. A vector of bools is a mask: integers with all bits set or none."""
     if lanes is None:

@@ -1,9 +1,11 @@
 """The one IR of all stages: statements over arrays, whose elements are scalar expressions."""
 
 from .statements import (
+    Argument,
     Axis,
     Body,
     Break,
+    Call,
     Check,
     If,
     Let,
@@ -17,6 +19,7 @@ from .statements import (
     Store,
     assign,
     first_use,
+    has_call,
     in_loops,
     leaves,
     nested,

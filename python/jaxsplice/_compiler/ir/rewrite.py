@@ -94,6 +94,8 @@ class Rewriter:
             case ir.Loop():
                 count = s.count and self.index(s.count)
                 return [s.replace(variable=self.expr(s.variable), count=count, body=self.body(s.body))]
+            case ir.Call():
+                return [s.replace(arguments=[x._replace(buffer=self.access(x.corner).buffer) for x in s.arguments])]
         assert isinstance(s, ir.Matmul)
         a, b, c = (matrix._replace(corner=self.access(matrix.corner)) for matrix in (s.a, s.b, s.c))
         return [s.replace(sizes=tuple(map(self.index, s.sizes)), a=a, b=b, c=c)]

@@ -247,6 +247,41 @@ class Matmul(Statement):
         return [Store(*self.c.corner, expr.const(0, self.c.corner.buffer.dtype))]
 
 
+class Argument(NamedTuple):
+    buffer: Buffer
+    is_read: bool
+    is_written: bool
+
+    @property
+    def corner(self) -> Access:
+        return Access(self.buffer, (Index(),) * len(self.buffer.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Statement):
+    """Runs something that is not generated code, on whole arrays. Only the front end knows what a `callee` is.
+
+    It may fail. What it writes is never shared between the trips of an independent loop.
+    """
+
+    callee: Any
+    arguments: Sequence[Argument]
+    has_effect: bool
+
+    @property
+    def _operands(self) -> Iterable[Expr]:
+        return [expr.node("load", x.buffer.dtype, (), x.corner) for x in self.arguments if x.is_read and x.buffer.size]
+
+    @property
+    def own_stores(self) -> Sequence[Store]:
+        written = (x for x in self.arguments if x.is_written and x.buffer.size)
+        return [Store(*x.corner, expr.const(0, x.buffer.dtype)) for x in written]
+
+
+def has_call(body: Iterable[Statement]) -> bool:
+    return any(isinstance(s, Call) for s in nested(body))
+
+
 def assign(cell: Buffer, value: Expr, point: Point = ()) -> Map:
     return Map([], [Store(cell, point, value)])
 

@@ -71,6 +71,9 @@ class _Printer:
             case ir.Loop():
                 kind = "threads" if s.threaded else "lanes" if s.variable.lane else "each" if s.independent else "loop"
                 return [f"{kind} {self._axes([(s.variable, s.count)])}" if s.count else kind]
+            case ir.Call():
+                read = ", ".join(self._element(x.corner) for x in s.arguments if x.is_read)
+                return [f"call ({read}) -> ({', '.join(self._element(x.corner) for x in s.arguments if x.is_written)})"]
             case ir.Matmul():
                 a, b, c = (self._element(matrix.corner) for matrix in (s.a, s.b, s.c))
                 return [f"matmul {' x '.join(map(self._index, s.sizes))}: {c} {'+=' if s.adds else '<-'} {a} @ {b}"]
@@ -84,7 +87,7 @@ class _Printer:
         for s in body:
             if s.all_axes:
                 yield self._head(s)
-            nodes = [] if isinstance(s, ir.Matmul) else list(expr.walk(s.roots, shown))
+            nodes = [] if isinstance(s, ir.Matmul | ir.Call) else list(expr.walk(s.roots, shown))
             own = [self._definition(x) for x in nodes if x.op not in ("const", "var", "index")]
             yield from (f"  {line}" if s.all_axes else line for line in (*own, *self._actions(s)))
             if not s.all_axes:

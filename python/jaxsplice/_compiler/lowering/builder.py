@@ -1,8 +1,9 @@
 """Appends statements, and sees to it that no tile is evaluated after the memory that it reads has changed."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..._errors import UnsupportedError
 from .. import ir
 from ..ir import expr
 from ..ir.expr import Buffer, Expr, Index, Point
+from ..target import Target
 from .tile import Ref, Tile, uniform
 
 # An update of a smaller array copies it, which is free once both are in registers.
@@ -19,9 +21,18 @@ _INDEX_DEPTH, _INDEX_NODES = 12, 8  # of an array of indices, before and after i
 
 
 class UncompilableError(UnsupportedError):
-    """`obstacle` names the thing and its place, for a caller that has another remedy."""
+    """For a caller that has another remedy, it names `what` is in the way, and the outermost `equation` around it."""
 
-    obstacle: str
+    what: str
+    obstacle: str  # with its place
+    source: tuple[str, int] | None
+    equation: Any
+
+
+class Calls(NamedTuple):
+    """Says that the code may hold Calls. What those call may itself be generated, for this target."""
+
+    target: Target
 
 
 def _is_index(tile: Tile) -> bool:
@@ -34,7 +45,11 @@ def _is_index(tile: Tile) -> bool:
 
 
 class Builder:
-    def __init__(self, place: str) -> None:
+    """For several `devices`, an axis that they could share is kept in a form that can be cut."""
+
+    def __init__(self, place: str, calls: Calls | None = None, devices: int = 1) -> None:
+        self.calls, self._devices = calls, devices
+        self.expansions: dict[Any, Any] = {}
         self.body: ir.Body = []
         self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
         self.equations: list[Any] = []  # that are being lowered, from the outermost in
@@ -49,12 +64,17 @@ class Builder:
     def location(self) -> str:
         return next(filter(None, map(_compat.user_line, reversed(self.equations))), self.place)
 
+    def may_shard(self, *sizes: int) -> bool:
+        return any(size > 0 and math.gcd(size, self._devices) > 1 for size in sizes)
+
     def unsupported(self, what: str) -> UncompilableError:
         error = UncompilableError(
             f"jaxsplice cannot compile {what} for the CPU, at {self.location}. Write it with other operations, or "
             "pass interpret=True"
         )
-        error.obstacle = f"{what.removesuffix(',')}, at {self.location}"
+        error.what, error.equation = what.removesuffix(","), next(iter(self.equations), None)
+        error.obstacle = f"{error.what}, at {self.location}"
+        error.source = next(filter(None, map(_compat.source_of, reversed(self.equations))), None)
         return error
 
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
@@ -94,6 +114,19 @@ class Builder:
         ref = self.temporary(tile.shape, tile.dtype, fixed)
         self.store([(ref, tile)])
         return ref
+
+    def in_memory(self, tile: Tile) -> Buffer:
+        """A buffer that holds just the tile, for now."""
+        return tile.whole or self.copy(tile, fixed=True).buffer
+
+    def adopt(self, buffers: Iterable[Buffer]) -> None:
+        """Lets values that stand for these be updated in place."""
+        self._own.update(buffers)
+
+    def result(self, aval: Any) -> Ref:
+        """Memory for a value of this type."""
+        aval = _compat.physical(aval)
+        return self.temporary(aval.shape, aval.dtype, fixed=True)
 
     def can_take(self, tile: Any) -> bool:
         """Whether it is all of a large temporary that no other value stands for."""

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import jax
 from jax.extend.core import Literal
 
 from ... import _compat
 from ..cpp.types import SCALAR_TYPES
 from ..ir import expr
 from .builder import Builder
+from .expansion import expand
 from .tile import Tile, uniform
 
 # Up to this many operations, computing an element twice is cheaper than storing and loading it.
@@ -20,33 +21,32 @@ MAX_DEPTH = 60  # keeps a long chain of operations from exhausting Python's stac
 
 @dataclass(frozen=True)
 class Rule:
-    """`lower(builder, eqn, *operands)` returns one value or a list. A rule that `fuses` emits no statement."""
+    """`lower(builder, eqn, *operands)` returns one value or a list. A rule that `fuses` emits no statement.
+
+    A PRNG key is a tile of its data, with further axes. Only a rule that `takes_keys` is given those.
+    """
 
     lower: Callable[..., Any]
     group: str
     fuses: bool
+    takes_keys: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, group: str, fuses: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def rule(
+    names: str, group: str, fuses: bool = False, takes_keys: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, group, fuses)))
+        RULES.update(dict.fromkeys(names.split(), Rule(function, group, fuses, takes_keys)))
         return function
 
     return register
 
 
-def name_of(eqn: Any) -> str:
-    """As its user would know it."""
-    if eqn.primitive.name.startswith("jaxsplice"):
-        return f"the call of {eqn.params.get('op') or eqn.params['rule']}"
-    return f"the primitive {eqn.primitive.name}"
-
-
 def check_dtype(b: Builder, aval: Any) -> None:
-    if getattr(aval, "dtype", None) not in SCALAR_TYPES:
+    if getattr(_compat.physical(aval), "dtype", None) not in SCALAR_TYPES:
         raise b.unsupported("a DMA or a semaphore" if "sem" in str(aval) else f"a value of type {aval}")
 
 
@@ -54,14 +54,15 @@ def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
     jaxpr, constants = _compat.open_jaxpr(closed)
     names = [*jaxpr.constvars, *jaxpr.invars]
     # Some primitives pass a jaxpr's constants as operands.
-    values = [*(b.constant(np.asarray(x)) for x in constants[: len(names) - len(operands)]), *operands]
+    own = zip(constants, names[: len(names) - len(operands)], strict=False)
+    values = [*(b.constant(_compat.constant_data(x, v.aval)) for x, v in own), *operands]
     last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars if not isinstance(v, Literal)}
     last_use |= {v: len(jaxpr.eqns) for v in jaxpr.outvars if not isinstance(v, Literal)}
     frame = {v: value for v, value in zip(names, values, strict=True) if v in last_use}
     forks = _forks(jaxpr)
 
     def read(v: Any) -> Any:
-        return b.constant(np.asarray(v.val, v.aval.dtype)) if hasattr(v, "val") else frame[v]
+        return b.constant(_compat.constant_data(v.val, v.aval)) if hasattr(v, "val") else frame[v]
 
     def keep(v: Any, value: Any) -> None:
         if isinstance(value, Tile) and value.depth > MAX_DEPTH:
@@ -87,18 +88,23 @@ def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def _apply(b: Builder, eqn: Any, operands: list[Any]) -> list[Any]:
-    expansion = None if eqn.primitive.name in RULES else _compat.expansion(eqn)
-    if eqn.primitive.name not in RULES and expansion is None:
-        raise b.unsupported(name_of(eqn))
-    for v in eqn.outvars:
-        check_dtype(b, v.aval)
-    if expansion is not None:
-        return lower_jaxpr(b, expansion, operands)
-    empty = [isinstance(v.aval, _compat.Aval) and v.aval.size == 0 for v in eqn.outvars]
-    if all(empty) and not eqn.effects:
-        return [uniform(expr.const(0, v.aval.dtype), v.aval.shape) for v in eqn.outvars]
-    results = RULES[eqn.primitive.name].lower(b, eqn, *operands)
+    found, avals = RULES.get(eqn.primitive.name), [v.aval for v in (*eqn.invars, *eqn.outvars)]
+    for aval in avals:
+        check_dtype(b, aval)
+    results = [_compat.physical(v.aval) for v in eqn.outvars]
+    if all(isinstance(aval, _compat.Aval) and aval.size == 0 for aval in results) and not eqn.effects:
+        return [uniform(expr.const(0, aval.dtype), aval.shape) for aval in results]
+    if found is None or (not found.takes_keys and any(map(_compat.is_key, avals))):
+        return lower_jaxpr(b, expand(b, eqn, RULES), operands)
+    results = found.lower(b, eqn, *operands)
     return results if isinstance(results, list) else [results]
+
+
+def lower_function(b: Builder, function: Callable[..., Any], tiles: Sequence[Tile]) -> list[Any]:
+    """For a rule that is written in JAX."""
+    with _compat.untyped_tracing():
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles))
+    return lower_jaxpr(b, jaxpr, tiles)
 
 
 def _forks(jaxpr: Any) -> set[Any]:

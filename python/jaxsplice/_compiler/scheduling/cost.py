@@ -27,7 +27,7 @@ _SCATTERED = 1.5  # for each element of a vector that is not contiguous in memor
 _FAR_APART, _FAR_BYTES = 4.0, 1024  # the same for elements so far apart that they evict each other from the cache
 _JUMP = 30  # for moving on to a stretch of a large array that does not follow the last
 _ACROSS = 12  # for folding the lanes of a vector
-_CALL = 40  # of the micro-kernels
+_CALL = 40  # of the micro-kernels, or of a thunk
 _SPILLING = 1.3  # slowdown of a loop that carries more than fits in the registers
 _WAITING = 0.07  # share of time lost to the slowest lane, for each doubling of the lanes
 _PRODUCT_ROWS = 6
@@ -84,6 +84,8 @@ def estimate(body: ir.Body, target: Target, lanes: InLanes | None = None, moving
             time = Time(*(part * (0.1 if is_rare else 1) for part in estimate(s.body, target, lanes, moving)))
         elif isinstance(s, ir.Matmul):
             time = Time(_matmul(s, target))
+        elif isinstance(s, ir.Call):
+            time = Time(_call(s) * (lanes.lane.data.count if lanes else 1))
         elif lanes and not lanes.known.is_common(s):
             time = _in_lanes(s, target, lanes, moving)
         else:
@@ -189,6 +191,11 @@ def _of_temporary(nbytes: int, size: int, target: Target) -> float:
     if size <= target.registers // 2:
         return 0
     return ISSUE if nbytes <= target.l1_bytes // 2 else 1 if nbytes <= target.l2_bytes // 2 else 2
+
+
+def _call(s: ir.Call) -> float:
+    """A guess, since what it calls is unknown."""
+    return _CALL + _SCATTERED * sum(x.buffer.size for x in s.arguments)
 
 
 def _matmul(s: ir.Matmul, target: Target) -> float:

@@ -41,7 +41,7 @@ class Divergence:
 
     def is_common(self, s: ir.Statement) -> bool:
         """Whether a statement without a body does the same in every trip."""
-        return not self.differs(s.roots) and self.varying.isdisjoint(s.writes)
+        return not isinstance(s, ir.Call) and not self.differs(s.roots) and self.varying.isdisjoint(s.writes)
 
     def _find_escaping(self, body: ir.Body, local: Set[Buffer]) -> None:
         readers = collections.Counter(buffer for s in body for buffer in s.reads)
@@ -58,6 +58,8 @@ class Divergence:
             yield s.variable
         if isinstance(s, ir.Region) and self.splits(s):
             yield from self.escaping(s) & self._local
+        if isinstance(s, ir.Call):
+            yield from s.writes
         extents = [term for _, extent in s.all_axes for term in extent.terms]
         for store in s.own_stores:
             if store.buffer in self._local and self.differs(

@@ -16,6 +16,7 @@ _MIN_READS = 1.5  # of each element, on average
 def stage_inputs(body: ir.Body, variable: Expr) -> ir.Body:
     """For the body of the independent loop over `variable`."""
     written, defined = {buffer for s in body for buffer in s.writes}, {v for s in body for v in s.defines}
+    written |= {buffer for s in ir.leaves(body) if isinstance(s, ir.Call) for buffer in s.reads}  # it takes them whole
     reads: dict[Buffer, list[tuple[Access, int]]] = {}
 
     def collect(block: ir.Body, times: int) -> None:

@@ -21,7 +21,7 @@ def as_axis(variable: Expr, count: Index, body: ir.Body, local: Set[Buffer], is_
     known = Divergence(body, variable, local)
     for s in ir.nested(body):
         extents = [term for _, extent in s.all_axes for term in extent.terms]
-        if known.differs(extents) or any(store.atomic for store in s.own_stores) or isinstance(s, ir.Matmul):
+        if known.differs(extents) or any(x.atomic for x in s.own_stores) or isinstance(s, ir.Matmul | ir.Call):
             return None
         if isinstance(s, ir.Region) and known.splits(s):
             return None

@@ -24,7 +24,7 @@ def _only_needed(body: ir.Body, results: Collection[Buffer]) -> ir.Body:
             around |= dict.fromkeys(s.body, s)
         elif isinstance(s, ir.Let):
             sources[s.variable].append((s, s))
-        elif isinstance(s, ir.Check):
+        elif isinstance(s, ir.Check) or (isinstance(s, ir.Call) and s.has_effect):
             pending.append((s, s))
         for store in s.own_stores:
             for target in store.targets:

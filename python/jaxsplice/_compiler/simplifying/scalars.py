@@ -72,7 +72,7 @@ def _points(axes: Sequence[ir.Axis]) -> list[dict[Expr, Index]]:
 
 def _is_known(s: ir.Statement, access: Access) -> bool:
     """Whether it is plain which one element the access means."""
-    is_plain = not isinstance(s, ir.Matmul) and not any(store.atomic for store in s.own_stores)
+    is_plain = not isinstance(s, ir.Matmul | ir.Call) and not any(store.atomic for store in s.own_stores)
     return is_plain and not access.terms and access.is_inside
 
 

@@ -85,6 +85,8 @@ class _Lanes:
             return self._loop(s, mask)
         if isinstance(s, ir.If):
             return self._branch(s, mask)
+        if isinstance(s, ir.Call):
+            return self._call(s, mask)
         if self._known.is_common(s):
             return vectorise([s], set(), self._target)
         if isinstance(s, ir.Reduce):
@@ -133,6 +135,29 @@ class _Lanes:
             return [start, ir.Loop(s.variable, s.count, self._block(s.body, inner))]
         is_due = expr.node("lt", BOOL, (s.variable, s.count.expr()))  # which the variable's bounds must not decide
         return [start, ir.Loop(s.variable, Index(s.count.most), self._block([ir.Break(is_due), *s.body], inner))]
+
+    def _call(self, s: ir.Call, mask: _Mask) -> ir.Body:
+        """For one running lane after another, on copies of its elements."""
+        lane, flags = expr.counter(self._count), Buffer("running", BOOL, (self._count,))
+        before: ir.Body = []
+        after: ir.Body = []
+        arguments = []
+        for argument in s.arguments:
+            if argument.buffer in self._known.varying:
+                wide, own = self._move(argument.corner).buffer, argument.buffer.reshaped(argument.buffer.shape)
+                axes, point = ir.new_axes(own.shape)
+                place = (*point, Index(0, {lane: 1}))
+                if argument.is_read:
+                    before += ir.in_loops(axes, [ir.assign(own, expr.load(wide, place), point)])
+                if argument.is_written:
+                    after += ir.in_loops(axes, [ir.assign(wide, expr.load(own, point), place)])
+                argument = argument._replace(buffer=own)
+            arguments.append(argument)
+        body = [*before, s.replace(arguments=arguments), *after]
+        if mask.running is TRUE:
+            return [ir.Loop(lane, Index(self._count), body)]
+        chosen = ir.Loop(lane, Index(self._count), [ir.If(expr.load(flags, (Index(0, {lane: 1}),)), body)])
+        return [ir.assign(flags, mask.running, (self._place,)), chosen]
 
     def _reduction(self, s: ir.Reduce, mask: _Mask) -> ir.Body:
         if s.store.buffer not in mask.guarded and s.store.buffer in self._known.varying:

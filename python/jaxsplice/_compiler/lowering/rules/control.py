@@ -12,7 +12,7 @@ from ...ir import expr
 from ...ir.algebra import apply, compare, negated
 from ...ir.expr import Index
 from ..builder import Builder
-from ..jaxprs import check_dtype, lower_jaxpr, name_of, rule
+from ..jaxprs import check_dtype, lower_jaxpr, rule
 from ..tile import Ref, Tile, elementwise, uniform
 from .refs import allocate
 
@@ -21,7 +21,10 @@ _CHEAP = 3
 
 
 @rule(
-    "jit closed_call core_call remat2 custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr", _GROUP, fuses=True
+    "jit closed_call core_call remat2 custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jaxsplice_fuse",
+    _GROUP,
+    fuses=True,
+    takes_keys=True,
 )
 def _call(b: Builder, eqn: Any, *operands: Any) -> list[Any]:
     return lower_jaxpr(
@@ -66,14 +69,6 @@ def _platform(b: Builder, eqn: Any) -> Tile:
     return uniform(expr.const(index, eqn.outvars[0].aval.dtype))
 
 
-@rule("debug_print debug_callback jaxsplice_debug_call jaxsplice_pinned_debug_call", "Debugging")
-def _debug(b: Builder, eqn: Any, *values: Any) -> list[Tile]:
-    if b.on_debug is None:
-        raise b.unsupported(name_of(eqn))
-    b.on_debug(eqn, [value.tile() if isinstance(value, Ref) else value for value in values])
-    return []
-
-
 @rule("check", "Debugging")
 def _debug_check(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
     if not eqn.params["debug"]:
@@ -112,7 +107,7 @@ def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[Tile]) -> None:
         b.store(group)
 
 
-@rule("cond", _GROUP)
+@rule("cond", _GROUP, takes_keys=True)
 def _cond(b: Builder, eqn: Any, index: Tile, *operands: Any) -> list[Any]:
     branches = eqn.params["branches"]
     choice = b.index(index).clamp(0, len(branches) - 1)
@@ -120,10 +115,10 @@ def _cond(b: Builder, eqn: Any, index: Tile, *operands: Any) -> list[Any]:
         return lower_jaxpr(b, branches[choice.constant], operands)
     values, results = _capture(b, eqn, operands, repeated=False), list[Ref]()
     taken: dict[int, Ref] = {}  # an operand that dies here lends its memory to a result
-    for v in eqn.outvars:
-        is_like = lambda x, aval=v.aval: b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype)
+    for aval in (_compat.physical(v.aval) for v in eqn.outvars):
+        is_like = lambda x, aval=aval: b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype)
         if (k := next((k for k, x in enumerate(values) if is_like(x)), None)) is None:
-            results.append(b.temporary(v.aval.shape, v.aval.dtype, fixed=True))
+            results.append(b.result(aval))
         else:
             taken[k], values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
             results.append(taken[k])
@@ -151,7 +146,7 @@ def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
     return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
 
 
-@rule("scan", _GROUP)
+@rule("scan", _GROUP, takes_keys=True)
 def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     (num_consts, num_carries), length = _compat.scan_counts(eqn), eqn.params["length"]
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
@@ -168,7 +163,7 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     carries = dict(zip(stored, refs, strict=True))
     consts = _capture(b, eqn, values[:num_consts], repeated=True)
     xs = _capture(b, eqn, values[num_consts + num_carries :], repeated=False)
-    ys = [b.temporary(v.aval.shape, v.aval.dtype, fixed=True) for v in eqn.outvars[num_carries:]]
+    ys = [b.result(v.aval) for v in eqn.outvars[num_carries:]]
 
     def carried(trip: Index) -> list[Tile]:
         def counter(k: int) -> Tile:
@@ -180,7 +175,7 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
         return [carries[k].tile() if k in carries else counter(k) for k in range(num_carries)]
 
     if length > 0:
-        with b.loop(length, own=[ref.buffer for ref in refs]) as trip:
+        with b.loop(length, own=[ref.buffer for ref in refs], independent=not refs and not eqn.effects) as trip:
             row = trip * -1 + (length - 1) if eqn.params["reverse"] else trip
             of_row = lambda point: (row, *point)
             rows = [(x.view if isinstance(x, Ref) else x.remap)(x.shape[1:], of_row) for x in xs]
@@ -190,7 +185,20 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     return [*carried(Index(length)), *(y.tile() for y in ys)]
 
 
-@rule("while", _GROUP)
+@rule("jaxsplice_each", _GROUP, takes_keys=True)
+def _each(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
+    pairs = zip(operands, eqn.params["mapped"], strict=True)
+    values = [_capture(b, eqn, [x], repeated=not is_mapped)[0] for x, is_mapped in pairs]
+    results = [b.result(v.aval) for v in eqn.outvars]
+    if eqn.params["size"] > 0:
+        with b.loop(eqn.params["size"], independent=eqn.effects.isdisjoint(_compat.ORDERED_EFFECTS)) as row:
+            pairs = zip(values, eqn.params["mapped"], strict=True)
+            rows = [x.part(0, row, []) if is_mapped else x for x, is_mapped in pairs]
+            _assign(b, [y.part(0, row, []) for y in results], lower_jaxpr(b, eqn.params["call_jaxpr"], rows))
+    return [y.tile() for y in results]
+
+
+@rule("while", _GROUP, takes_keys=True)
 def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     carries, values = _carry(b, operands, range(second, len(operands)))

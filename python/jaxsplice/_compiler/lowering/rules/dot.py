@@ -88,7 +88,8 @@ def _sum_of_products(b: Builder, left: Tile, right: Tile, shared: int) -> Tile:
     last, columns = len(shape) - 1, len(left.shape) - 1
     left = left.broadcast(shape, [*range(columns), last])
     right = right.broadcast(shape, [*range(shared), *range(columns, last + 1)])
-    if not 0 < depth <= (_SHALLOW_IF_COMPUTED if b.is_computed(left) or b.is_computed(right) else _SHALLOW):
+    shallow = _SHALLOW_IF_COMPUTED if b.is_computed(left) or b.is_computed(right) else _SHALLOW
+    if not 0 < depth <= shallow or b.may_shard(depth):
         return reduce(b, "add", elementwise(term_of_sum, [left, right], left.dtype), [last])
 
     def total(*xs: expr.Expr) -> expr.Expr:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +13,7 @@ from ...ir import expr
 from ...ir.algebra import apply
 from ...ir.expr import Expr, Point, const
 from ..builder import Builder
-from ..jaxprs import lower_jaxpr, rule
+from ..jaxprs import lower_function, rule
 from ..tile import Tile, derive, elementwise
 
 _ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
@@ -189,6 +188,4 @@ def _bitcast(b: Builder, eqn: Any, x: Tile) -> Tile:
 
 @rule(_compat.DECOMPOSED, "Math that JAX defines in simpler operations")
 def _decomposed(b: Builder, eqn: Any, *tiles: Tile) -> list[Any]:
-    function = _compat.decomposition(eqn)
-    specs = [jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles]
-    return lower_jaxpr(b, jax.make_jaxpr(function)(*specs), tiles)
+    return lower_function(b, _compat.decomposition(eqn), tiles)

@@ -37,7 +37,7 @@ def reduce(b: Builder, op: str, tile: Tile, axes: Sequence[int]) -> Tile:
         op = {"max": "bit_or", "min": "bit_and"}.get(op, op)
     if x.size == 0:
         return uniform(neutral(op, x.dtype), shape).astype(tile.dtype)
-    if math.prod(x.shape[k] for k in axes) > 4 * _PART:
+    if math.prod(x.shape[k] for k in axes) > 4 * _PART and not b.may_shard(*(x.shape[k] for k in axes)):
         return _in_parts(b, op, x, axes).astype(tile.dtype)
     result, (loops, point) = b.temporary(shape, x.dtype, fixed=True), ir.new_axes(x.shape)
     long = dict(zip((k for k, size in enumerate(x.shape) if size > 1), loops, strict=True))

@@ -19,9 +19,10 @@ def _shape(eqn: Any) -> tuple[int, ...]:
 
 @rule(
     "copy stop_gradient name stage multiple_of max_contiguous optimization_barrier pvary reshard sharding_constraint "
-    "with_memory_space_constraint pallas_tangent",
+    "with_memory_space_constraint pallas_tangent random_wrap random_unwrap random_clone device_put",
     "Without effect on a CPU",
     fuses=True,
+    takes_keys=True,
 )
 def _identity(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     return list(tiles)

@@ -1,0 +1,108 @@
+"""From a Python function to a call of the primitive."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from .. import _compat
+from .._callbacks.adapter import name_of
+from .._errors import FallbackWarning, UnsupportedError
+from .primitive import fuse_p
+
+
+def fuse(
+    f: Callable[..., Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    strict: bool = False,
+) -> Any:
+    """Compiles a JAX function into one native call. It is used as `jax.jit` is, also as a decorator.
+
+    The result's derivatives and batched forms are fused too. On a GPU or a TPU, it is `jax.jit(f)`.
+
+    Args:
+      static_argnums: as for `jax.jit`.
+      static_argnames: as for `jax.jit`.
+      strict: whether all of `f` must become one module. Otherwise XLA is left what it is faster at, and with a
+        `FallbackWarning`, what jaxsplice does not compile.
+
+    Raises:
+      UnsupportedError: with `strict`, when the function is compiled, if part of it would be left to XLA.
+    """
+    if f is None:
+        return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, strict=strict)
+    if not callable(f):
+        raise TypeError(f"fuse takes a function first, but got {type(f).__name__}. Pass its options by keyword")
+    name = name_of(f).rpartition(".")[2]
+    # Given just one of these, JAX works out the other.
+    given = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    static: Any = {key: value for key, value in given.items() if not (isinstance(value, tuple | list) and not value)}
+
+    def like_f(function: Callable[..., Any]) -> Callable[..., Any]:
+        function.__name__ = name
+        return functools.wraps(f, updated=())(function)
+
+    # This jit only traces. It keeps the arguments' names for JAX's errors, and `f` need not be hashable.
+    traced = jax.jit(like_f(lambda *args, **kwargs: f(*args, **kwargs)), inline=True, **static)
+
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return f(*args, **kwargs)
+        return _call(lambda: traced(*args, **kwargs), name, bool(strict))
+
+    return jax.jit(like_f(fused), **static)
+
+
+def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:
+    """The traced values that the function captures become operands. A ref is read before, and written after."""
+    trees = []
+
+    def flat() -> list[Any]:
+        leaves, tree = jax.tree.flatten(function())
+        trees.append(tree)
+        return leaves
+
+    jaxpr, captured = _compat.trace_open(flat, [])
+    has_refs = _compat.has_refs(jaxpr) or any(map(_compat.is_ref, captured))
+    if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
+        _leave_unfused(name, obstacle, strict)
+        return trees[0].unflatten(_compat.evaluate(jaxpr, captured))
+    is_written = lambda v: _compat.is_ref_aval(v.aval) and bool(_compat.uses_of(jaxpr, v)[1])
+    refs = [(x, is_written(v)) for x, v in zip(captured, jaxpr.invars, strict=True) if _compat.is_ref(x)]
+    count, values = len(jaxpr.outvars), [x[...] if _compat.is_ref(x) else x for x in captured]
+    pure, constants = _compat.open_jaxpr(_compat.discharged(jaxpr)) if has_refs else (jaxpr, ())
+
+    inputs = dict(zip([*pure.constvars, *pure.invars], [*constants, *values], strict=True))
+    operands = {v: x for v, x in inputs.items() if isinstance(x, jax.core.Tracer)}
+    fixed = {v: x for v, x in inputs.items() if v not in operands}
+    closed = _compat.closed_like(pure, list(fixed.values()), [*fixed, *operands])
+    results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict)
+    for (ref, changes), final in zip(refs, results[count:], strict=True):
+        if changes:
+            _compat.assign(ref, final)
+    return trees[0].unflatten(results[:count])
+
+
+def _custom_rule_on_ref(jaxpr: Any) -> Any:
+    """Taking the refs out of such an equation would lose its rule."""
+    for eqn in jaxpr.eqns:
+        is_custom = eqn.primitive.name.startswith(("custom_", "call_hi_primitive"))
+        if is_custom and any(_compat.is_ref_aval(v.aval) for v in eqn.invars):
+            return eqn
+        if inner := next(filter(None, map(_custom_rule_on_ref, _compat.jaxprs_in(eqn))), None):
+            return inner
+    return None
+
+
+def _leave_unfused(name: str, eqn: Any, strict: bool) -> None:
+    source = _compat.source_of(eqn) or ("jaxsplice", 0)
+    message = (
+        f"jaxsplice cannot fuse {name}, which passes a ref to a function with a custom rule, at "
+        f"{source[0]}:{source[1]}. Pass that function the ref's value, or call it outside fuse"
+    )
+    if strict:
+        raise UnsupportedError(message)
+    warnings.warn_explicit(message, FallbackWarning, *source)

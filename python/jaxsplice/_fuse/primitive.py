@@ -1,0 +1,80 @@
+"""The primitive that holds a fused function's jaxpr. Each transformation makes another of its kind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, xla
+
+from .. import _compat, _compiler, _toolchain
+from .._errors import UnsupportedError
+from .._programs.partition import Partition, Why
+from . import elements
+from .dependence import Dependence
+
+fuse_p = Primitive("jaxsplice_fuse")
+fuse_p.multiple_results = True
+fuse_p.def_effectful_abstract_eval(lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects))
+_compat.define_call_rules(fuse_p, maps=False)
+
+
+@fuse_p.def_impl
+def _run(*operands: Any, **params: Any) -> Any:
+    if not _compat.checks_floats():
+        return xla.apply_primitive(fuse_p, *operands, **params)
+    try:  # JAX has seen a NaN, and is running the function again to find out where
+        return _compat.evaluate(params["call_jaxpr"], operands)
+    except FloatingPointError as error:
+        error.args = (f"{error}, in the fused function {params['name']}",)
+        raise
+
+
+def partition_of(params: dict[str, Any], devices: int) -> Partition:
+    """For this machine's CPU."""
+    name, target = params["name"].strip("<>"), _compiler.target_for(_toolchain.host_target())
+    return Partition(name, params["call_jaxpr"], target, devices, for_speed=not params["strict"])
+
+
+def _lower_for_cpu(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
+    partition = partition_of(params, _compat.automatic_devices(ctx))
+    if params["strict"]:
+        _require_one_module(partition)
+    # A function and its derivative often have the same cuts, and one warning is enough for a program.
+    reported = _compat.notes(ctx, "lines that were left to XLA")
+    partition.warn([cut for cut in partition.cuts if cut.source not in reported])
+    reported.update(cut.source for cut in partition.cuts if cut.why is Why.UNSUPPORTED)
+    return _lower_plainly(ctx, *operands, call_jaxpr=partition.jaxpr)
+
+
+def _require_one_module(partition: Partition) -> None:
+    """Under a shard_map, that is one for each device."""
+    cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or len(partition.pieces.steps) > 1]
+    if cuts:
+        cut = next((cut for cut in cuts if cut.why is Why.UNSUPPORTED), cuts[0])
+        raise UnsupportedError(
+            f"cannot fuse {partition.name} into one module, because of {cut}: {cut.why.value}. Write that part with "
+            "other operations, or drop strict=True to leave it to XLA"
+        )
+
+
+def _lower_plainly(ctx: _compat.LoweringContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+    return mlir.lower_fun(lambda *values: _compat.evaluate(call_jaxpr, values))(ctx, *operands)
+
+
+def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **params: Any) -> tuple[Any, Sequence[Any]]:
+    closed = params["call_jaxpr"]
+    if all(dimension is None for dimension in dimensions) and not elements.needs_batch(closed, axis):
+        return fuse_p.bind(*operands, **params), [None] * len(closed.out_avals)
+    dependence = Dependence(closed, [dimension is not None for dimension in dimensions])
+    if dependence.must_run_apart and axis.size != 0 and not elements.needs_batch(closed, axis):
+        each = lambda *values: elements.map_apart(closed, axis, values, dimensions, dependence.varies)
+        batched = jax.make_jaxpr(each)(*map(jax.typeof, operands))
+        found: Sequence[int | None] = [0 if varies else None for varies in dependence.varies]
+    else:
+        batched, found = _compat.batch_jaxpr(closed, axis, dimensions)
+    return fuse_p.bind(*operands, **{**params, "call_jaxpr": batched}), found
+
+
+_compat.register_lowering(fuse_p, _lower_plainly, {"cpu": _lower_for_cpu})
+batching.fancy_primitive_batchers[fuse_p] = _batch

@@ -1,0 +1,163 @@
+"""Divides a jaxpr between generated code and XLA, equation by equation.
+
+Each run of equations that the compiler takes becomes one equation. A loop, a branch or a call with something else
+inside stays XLA's, and its own equations are divided in the same way.
+"""
+
+import enum
+import itertools
+import math
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from .. import _compat, _compiler
+from .._errors import FallbackWarning
+from .pieces import Pieces
+from .routines import FOLDED_BYTES
+
+_HOLDERS = """cond while scan shard_map jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call
+    custom_vmap_call jaxsplice_fuse jaxsplice_each"""
+# XLA does these for nothing, as part of whatever uses their results.
+_VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
+
+
+class Why(enum.Enum):
+    UNSUPPORTED = "jaxsplice does not compile it"
+    FASTER = "XLA is faster at it"
+    DEVICES = "it involves other devices"
+
+
+class Cut(NamedTuple):
+    what: str
+    source: tuple[str, int] | None
+    why: Why
+
+    def __str__(self) -> str:
+        return self.what + (", at {}:{}".format(*self.source) if self.source else "")
+
+
+class Partition:
+    """`jaxpr` computes what `closed` does. With `for_speed`, XLA also gets what it is faster at."""
+
+    def __init__(
+        self, name: str, closed: Any, target: _compiler.Target, devices: int = 1, for_speed: bool = False
+    ) -> None:
+        self.name, self.pieces = name, Pieces(name, target)
+        self.cuts: list[Cut] = []
+        self._target, self._for_speed = target, for_speed
+        self.jaxpr = _compat.without_dead_code(closed)
+        if symbolic := next(_with_symbols(_compat.open_jaxpr(self.jaxpr)[0]), None):
+            self.cuts.append(Cut("all of it, for a symbolic shape", _compat.source_of(symbolic), Why.UNSUPPORTED))
+        else:
+            self.jaxpr = self._divided(self.jaxpr, devices)
+
+    def warn(self, cuts: Sequence[Cut]) -> None:
+        """Once, of those that are for want of support."""
+        unsupported = list(dict.fromkeys(cut for cut in cuts if cut.why is Why.UNSUPPORTED))
+        if unsupported:
+            message = (
+                f"jaxsplice cannot compile part of {self.name}, and leaves it to XLA: "
+                f"{'; '.join(map(str, unsupported))}. The result is the same, but may come more slowly. Write that "
+                "part with other operations, or filter jaxsplice.FallbackWarning"
+            )
+            warnings.warn_explicit(message, FallbackWarning, *(unsupported[0].source or ("jaxsplice", 0)))
+
+    def _divided(self, closed: Any, devices: int) -> Any:
+        jaxpr, constants = _compat.open_jaxpr(closed)
+        small = ((v, x) for v, x in zip(jaxpr.constvars, constants, strict=False) if _is_small(v))
+        known = {v: _compat.constant_data(x, v.aval) for v, x in small}
+        last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
+        last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+
+        def piece(run: Sequence[int]) -> Any:
+            eqns = [jaxpr.eqns[i] for i in run]
+            outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
+            return self.pieces.add(eqns, outputs, known, devices)
+
+        eqns, left = [], self._left_at_sight(jaxpr)
+        for is_left, group in itertools.groupby(range(len(jaxpr.eqns)), left.__contains__):
+            run = list(group)
+            while run and not is_left:
+                try:
+                    eqns.append(piece(run))
+                    run = []
+                except _compiler.UncompilableError as error:
+                    k = next(k for k, i in enumerate(run) if jaxpr.eqns[i] is error.equation)
+                    eqns += [piece(run[:k])] if k else []
+                    eqns.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), devices))
+                    run = run[k + 1 :]
+            eqns += [self._left(jaxpr.eqns[i], left[i], devices) for i in run]
+        divided = jaxpr.replace(eqns=eqns)
+        return divided if jaxpr is closed else ClosedJaxpr(divided, constants)
+
+    def _left_at_sight(self, jaxpr: Any) -> dict[int, Cut | None]:
+        """By their places, the equations that are XLA's whether or not the compiler would take them."""
+        left: dict[int, Cut | None] = {}
+        needed = set(_variables(jaxpr.outvars))  # by anything but those equations
+        for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
+            if cut := self._reason_to_leave(eqn):
+                left[i] = cut
+            elif eqn.primitive.name in _VIEWS and needed.isdisjoint(eqn.outvars):
+                left[i] = None
+            else:
+                needed.update(_variables(eqn.invars))
+        return left
+
+    def _reason_to_leave(self, eqn: Any, for_speed: bool = True) -> Cut | None:
+        name = eqn.primitive.name
+        if name in _HOLDERS.split() and name != "shard_map":
+            inner = (x for jaxpr in _compat.jaxprs_in(eqn) for x in jaxpr.eqns)
+            whole = for_speed and name != "jaxsplice_each"  # there, XLA would take one element at a time
+            return next(filter(None, (self._reason_to_leave(x, whole) for x in inner)), None)
+        if name == "shard_map" or (_compat.named_axes(eqn) and name != "pallas_call"):
+            return Cut(f"the primitive {name}", _compat.source_of(eqn), Why.DEVICES)
+        if self._for_speed and for_speed and _compiler.is_faster_in_xla(eqn, self._target):
+            return Cut(f"the primitive {name}", _compat.source_of(eqn), Why.FASTER)
+        return None
+
+    def _left(self, eqn: Any, cut: Cut | None, devices: int) -> Any:
+        count = len(self.cuts)
+        if eqn.primitive.name == "shard_map":
+            manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
+            devices //= math.gcd(devices, math.prod(eqn.params["mesh"].shape[name] for name in manual))
+        if eqn.primitive.name in _HOLDERS.split():
+            eqn = eqn.replace(params={key: self._inside(value, devices) for key, value in eqn.params.items()})
+        if eqn.primitive.name == "jaxsplice_fuse":  # it must not be divided again
+            eqn = eqn.replace(
+                primitive=jax.extend.core.primitives.closed_call_p, params=_only(eqn.params, ["call_jaxpr"])
+            )
+        if cut and len(self.cuts) == count:
+            self.cuts.append(cut)
+        # What is inside one of JAX's own functions has no line of the user's.
+        self.cuts[count:] = [cut._replace(source=cut.source or _compat.source_of(eqn)) for cut in self.cuts[count:]]
+        return eqn
+
+    def _inside(self, value: Any, devices: int) -> Any:
+        if isinstance(value, tuple) and value and all(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
+            return tuple(self._divided(x, devices) for x in value)
+        return self._divided(value, devices) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+
+def _only(params: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: params[key] for key in keys}
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [v for v in atoms if not isinstance(v, Literal)]
+
+
+def _is_small(v: Any) -> bool:
+    return bool(v.aval.size * v.aval.dtype.itemsize <= FOLDED_BYTES)
+
+
+def _with_symbols(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        sizes = [size for v in (*eqn.invars, *eqn.outvars) for size in getattr(v.aval, "shape", ())]
+        if not _compat.is_static_shape([*sizes, *(eqn.params.get(key, 0) for key in ("length", "dim", "size"))]):
+            yield eqn
+        for inner in _compat.jaxprs_in(eqn):
+            yield from _with_symbols(inner)

@@ -1,0 +1,130 @@
+"""A run of equations as one equation, which runs generated code."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import DropVar, Literal
+
+from .. import _call, _compat, _compiler, _module
+from .._compat import Aval, Effect, LoweringContext
+from . import assembly, linking, steps
+from .memory import Var
+from .routines import routine_step
+from .steps import Step
+
+_DONATED_BYTES = 1 << 14  # a smaller array is copied sooner than XLA would set up its own copy
+_UPDATES = ("dynamic_update_slice", "scatter")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PieceOp(_call.Op):
+    name: str
+    code: linking.Code
+    step: Step
+    interface: assembly.Interface
+    results: Sequence[Aval]
+    parts: _compiler.Parts | None
+
+    @property
+    def effects(self) -> set[Effect]:
+        return _compat.with_unordered_twins(steps.effects([self.step]))
+
+    def result_avals(self, avals: Sequence[Aval]) -> Sequence[Aval]:
+        return self.results
+
+    def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> NoReturn:
+        raise AssertionError("this op is made during lowering, after any vmap")
+
+    def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
+        link, mesh = linking.Linker(ctx, self.code), jax.sharding.get_abstract_mesh()
+        run = lambda *values: linking.run_block(self.name, link, [self.step], self.interface, 0, values)
+        if self.parts:
+            run, mesh = functools.partial(self._run_parts, self.parts, link), jax.sharding.AbstractMesh((), ())
+        return _compat.lower_untyped(ctx, mesh, run, operands)
+
+    def _run_parts(self, parts: _compiler.Parts, link: linking.Linker, *values: Any) -> list[Any]:
+        """The parts are a leading axis of every array, which XLA can spread over devices."""
+        (_, constants), action = steps.lift_constants([self.step], larger_than=0), self.step.action
+        operands = [_cut(x, share, parts.count) for x, share in zip(values, parts.shares, strict=False)]
+        read, written = ([use.view for use in self.step.uses if use.written == side] for side in (False, True))
+        signature = _call.Signature(*(tuple(view.shape for view in side) for side in (read, written)))
+        op = _PartsOp(self.name, signature, (), tuple(view.dtype for view in written), (), link, action)
+        results = _call.bind(op, *operands, jnp.arange(parts.count, dtype=np.int32), *constants.values())
+        return [_joined(x, share) for x, share in zip(results, parts.shares[len(values) :], strict=False)]
+
+
+@dataclass(frozen=True, repr=False)
+class _PartsOp(_call.GufuncOp):
+    link: linking.Linker
+    action: steps.Action
+
+    def thunk(self, ctx: LoweringContext, operands: Sequence[Any], results: Sequence[Any]) -> _module.Thunk:
+        routine = self.link(self.action, (*operands, *results))
+        assert isinstance(routine, _module.Routine)
+        return dataclasses.replace(routine, in_parts=True)
+
+
+def _cut(x: Any, share: int | _compiler.Whole, count: int) -> Any:
+    if isinstance(share, _compiler.Whole):
+        return x
+    shape = (*x.shape[:share], count, x.shape[share] // count, *x.shape[share + 1 :])
+    return jnp.moveaxis(jnp.reshape(x, shape), share, 0)
+
+
+def _joined(x: Any, share: int | _compiler.Whole) -> Any:
+    if isinstance(share, _compiler.Whole):
+        return x.sum(0, dtype=x.dtype) if share is _compiler.Whole.SUM else x[0]
+    return jax.lax.collapse(jnp.moveaxis(x, 0, share), share, share + 2)
+
+
+class Pieces:
+    """Those of one function, which is spread over so many `devices`."""
+
+    def __init__(self, name: str, target: _compiler.Target) -> None:
+        self._name, self._target = name, target
+        self.steps: list[Step] = []
+        self._code = linking.Code(self.steps)
+
+    def add(self, eqns: Sequence[Any], outputs: Sequence[Any], known: Mapping[Any, np.ndarray], devices: int) -> Any:
+        """Returns the equation that stands for `eqns`, or raises UncompilableError."""
+        made = {v for eqn in eqns for v in eqn.outvars}
+        used = dict.fromkeys(v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal) and v not in made)
+        inputs, constants = [v for v in used if v not in known], {v: known[v] for v in used if v in known}
+        may_shard = devices > 1 and not any(eqn.effects for eqn in eqns)
+        updated = (eqn.invars[0] for eqn in eqns if eqn.primitive.name.startswith(_UPDATES) and not may_shard)
+        donated = {v for v in updated if not isinstance(v, Literal) and _nbytes(v) >= _DONATED_BYTES}
+
+        b = _compiler.Builder(self._name, _compiler.Calls(self._target), devices if may_shard else 1)
+        lowered = _compiler.lower_equations(b, eqns, inputs, constants, outputs, donated)
+        changed = {buffer for s in b.body for buffer in s.writes}
+        spoiled = {
+            x: v for x, v in zip(lowered.inputs, inputs, strict=True) if x in changed and x not in lowered.outputs
+        }
+        read = [buffer for buffer in lowered.inputs if buffer not in changed]
+        program = _compiler.Program(self._name, b.body, read, [*lowered.outputs, *spoiled])
+        sharded = [(x, k) for x, v in zip(lowered.inputs, inputs, strict=True) for k in _sharded_axes(v)]
+        parts = _compiler.in_parts(program, devices, sharded) if may_shard else None
+        program = parts.program if parts else program
+
+        homes = {buffer: Var(buffer.shape, buffer.dtype, loops=0) for buffer in (*program.read, *program.written)}
+        self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
+        operands = program.read if parts else lowered.inputs
+        interface = assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
+        results = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
+        op = PieceOp(self._name, self._code, self.steps[-1], interface, [v.aval for v in results], parts)
+        return _call.equation(op, inputs, results, like=eqns[0])
+
+
+def _nbytes(v: Any) -> int:
+    return int(v.aval.size * v.aval.dtype.itemsize)
+
+
+def _sharded_axes(v: Any) -> list[int]:
+    """As far as its type says."""
+    return [axis for axis, names in enumerate(v.aval.sharding.spec.partitions) if names is not None]

@@ -1,0 +1,140 @@
+"""Kernels, callbacks and handlers inside a fused function. Each is a thunk of the one module."""
+
+import ctypes
+import gzip
+import os
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fuse_support import assert_same, check, operations
+from jax import lax
+from jax.experimental import io_callback
+from support import ROOT, close, f32, fails, random, run
+
+import jaxsplice as js
+from jaxsplice import thunks
+
+XS = random(5, 8)
+
+
+def deep(call):
+    """A function that makes the call in a branch of a loop."""
+    step = lambda c, x: (lax.cond(x[0] > -0.5, call, lambda c: c - 1, c + x), c.sum())
+    return lambda xs: lax.scan(step, xs[0], xs)
+
+
+def check_one_module(f, *args, **options):
+    check(f, *args, **options)
+    assert [name for name in operations(js.fuse(f), *args) if name != "create_token"] == ["module"]
+
+
+def test_kernels_pallas_calls_and_programs(lib):
+    def kernel(x, o):
+        o[...] = jnp.tanh(x[...])
+
+    @thunks.jit(scratch_shapes=[f32(8)])
+    def program(x, scratch):
+        thunks.kernel(lib.center, x, scratch, scale=2.0)
+        thunks.call_jax(lambda x, scratch: x.set(lib.sine(scratch[...])), x, scratch)
+
+    def call(x):
+        updated, total = lib.accumulate(x, lib.center(x, scale=0.5))
+        program(ref := jax.new_ref(js.pallas.pallas_call(kernel, f32(8))(updated)))
+        return lib.hypot2(ref[...], 0.1 * total) + lib.top(x, k=2)[0].sum() + lib.center(x[:0], scale=1.0).sum()
+
+    check_one_module(deep(call), XS)
+
+
+def test_callbacks():
+    kinds = []
+
+    def theirs(x):
+        kinds.append(isinstance(x, jax.Array))
+        return {"y": x.at[0].set(1), "sign": x[0] > 0}
+
+    def fill(context, out, x):
+        np.asarray(out)[...] += 1
+
+    def call(x):
+        x = jax.pure_callback(theirs, {"y": f32(8), "sign": x[0] > 0}, x)["y"] + js.pure_callback(np.sin, x, x)
+        return js.buffer_callback(fill, x, input_output_aliases={0: 0})(js.host_op(np.cos, "()->()")(x))
+
+    check_one_module(deep(call), XS)
+    assert kinds and all(kinds)
+
+
+def test_effects_keep_their_order_with_those_outside(capsys):
+    seen = []
+    note = lambda callback, x: callback(lambda x: seen.append(int(x)), None, x, ordered=True)
+
+    def step(i, _):
+        note(io_callback, 10 * i)
+        jax.debug.print("a{}", i, ordered=True)
+        js.debug_print("b{}", i, ordered=True)
+        note(js.io_callback, 10 * i + 1)
+
+    fused = js.fuse(lambda: lax.fori_loop(1, 3, step, None), strict=True)
+    compiled = jax.jit(lambda x: (note(io_callback, x), fused(), note(io_callback, -x))).lower(1).compile()
+    only_theirs = js.fuse(lambda x: note(io_callback, x)).lower(1).compile()
+    for _ in range(2):
+        compiled(1)
+        only_theirs(7)
+    jax.effects_barrier()
+    assert seen == [1, 10, 11, 20, 21, -1, 7] * 2
+    assert capsys.readouterr().out.split() == ["a1", "b1", "a2", "b2"] * 2
+
+
+def test_channels():
+    inbox, outbox = js.Channel("in", timeout=20), js.Channel("out", timeout=20)
+    step = lambda _, total: (js.send(outbox, total), total + js.recv(inbox, f32()))[1]
+    result = js.fuse(lambda x: lax.fori_loop(0, 3, step, x), strict=True)(1.0)
+    for _ in range(3):
+        inbox.put(outbox.get(20))
+    assert result == 8
+
+
+def test_ffi_calls(tmp_path):
+    source, library = ROOT / "tests/python/handlers.cpp", tmp_path / "handlers.so"
+    run("c++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", source, "-o", library)
+    jax.ffi.register_ffi_target("FusedAffine", jax.ffi.pycapsule(ctypes.CDLL(library)["Affine"]))
+
+    def affine(x, mode="fine"):
+        call = jax.ffi.ffi_call("FusedAffine", f32(4, 2), input_layouts=[(1, 0)])
+        return call(x.reshape(2, 4), terms=np.int64([1, -2]), mode=mode, more={"scale": np.float32(0.5)}).ravel()
+
+    check_one_module(deep(affine), XS)
+    with fails("the handler 'FusedAffine' failed: .*not fine"):
+        js.fuse(lambda x: affine(x, "odd"))(XS[0]).block_until_ready()
+
+
+def test_the_first_of_many_failures_is_reported(lib):
+    f = jax.vmap(js.fuse(lambda x: lax.while_loop(lambda y: y != 1, lambda y: lib.checked_sqrt(y), x)))
+    with fails(r"jaxsplice: kernel 'checked_sqrt' failed: negative \S+ value -\d+(\n|$)"):
+        f(-np.arange(1, 100_000, dtype=np.float32)).block_until_ready()
+    assert (f(np.full(99_999, 1, np.float32)) == 1).all()
+
+
+def test_diffrax_checks_for_errors_as_under_jit():
+    def solve(rate):
+        term, controller = diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.PIDController(1e-5, 1e-7)
+        return diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0, 1, 0.1, 1.0, stepsize_controller=controller, max_steps=30
+        ).ys
+
+    fused = js.fuse(solve, strict=True)
+    close(fused(2.0), np.exp([-2.0]), 1e-4)
+    assert operations(fused, 2.0) == ["module"]
+    with fails("maximum number of solver steps was reached"):
+        fused(1e4).block_until_ready()
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the golden export has code for x86-64")
+def test_the_golden_export_with_a_routine(tmp_path):
+    """It was made from deep(lambda x: js.pure_callback(np.sin, x, lib.sine(x)))."""
+    (tmp_path / "f").write_bytes(gzip.decompress((ROOT / "tests/golden/v1/routine-x86_64.gz").read_bytes()))
+    expected = jax.jit(deep(lambda x: jnp.sin(jnp.sin(x))))(XS)
+    js.register_callback("golden.sin", np.sin)
+    assert_same(js.export.load(tmp_path / "f", trust=True)(XS), expected)
