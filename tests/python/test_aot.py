@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import HEADER, ROOT, close, f32, mesh, offset_kernel, random, run
+from support import only_xla, HEADER, ROOT, close, f32, mesh, offset_kernel, random, run
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -161,7 +161,7 @@ def mapped(function):
         ("the callback print", in_program(lambda x: thunks.callback(print, x))),
         ("psum is a collective", mapped(lambda x: lax.psum(x, "x"))),
         ("all_reduce is a collective", mapped(in_program(lambda x: thunks.all_reduce(x, x, "x")))),
-        ("the primitive sort", jnp.sort),
+        ("the primitive only_xla", only_xla),
     ],
 )
 def test_refusals(match, function, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import ROOT, close, f32, fails, random, run, run_python
+from support import only_xla, ROOT, close, f32, fails, random, run, run_python
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -93,7 +93,7 @@ def test_scratch_and_nesting(scratch):
 @pytest.mark.parametrize("cut", [False, True])
 def test_switch(index, chosen, cut):
     def body(i, x):
-        branch = lambda k: thunks.call_jax(lambda x: x.set(jnp.sort(x[...]) + k if cut else x[...] + k), x)
+        branch = lambda k: thunks.call_jax(lambda x: x.set(only_xla(jnp.sort(x[...])) + k if cut else x[...] + k), x)
         thunks.switch(i.at[1], [lambda k=k: branch(k) for k in range(3)])
 
     assert after(body, np.int32([9, index]), np.zeros(2, np.float32))[1][0] == chosen
@@ -104,7 +104,7 @@ def test_loop_with_a_branch(cut):
     def collatz(n, count, going, even):
         def step():
             thunks.call_jax(lambda n, even: even.set(n[...] % 2 == 0), n, even)
-            halve = lambda n: n.set(jnp.sort(jnp.stack([n[...] // 2, n[...]]))[0] if cut else n[...] // 2)
+            halve = lambda n: n.set(only_xla(n[...] // 2) if cut else n[...] // 2)
             thunks.cond(
                 even, lambda: thunks.call_jax(halve, n), lambda: thunks.call_jax(lambda n: n.set(3 * n[...] + 1), n)
             )
@@ -114,7 +114,7 @@ def test_loop_with_a_branch(cut):
 
     assert after(collatz, np.int32(27), np.int32(0), scratch=(FLAG, FLAG)) == [1, 111]
     text = js.describe(functional(thunks.jit(collatz, scratch_shapes=(FLAG, FLAG))), np.int32(27), np.int32(0))
-    assert ("module 1" in text, "the primitive sort, at" in text) == (cut, cut)
+    assert ("module 1" in text, "the primitive only_xla, at" in text) == (cut, cut)
 
 
 def test_under_jit_scan_and_vmap(steps):
@@ -167,7 +167,7 @@ def test_callbacks_stay_in_order_across_cuts():
     def body(x):
         for k in range(6):
             thunks.callback(lambda k=k: seen.append(k))
-            thunks.call_jax(lambda x: x.set(jnp.sort(x[...])), x)
+            thunks.call_jax(lambda x: x.set(only_xla(jnp.sort(x[...]))), x)
 
     after(body, random(4))
     jax.effects_barrier()

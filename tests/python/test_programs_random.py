@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import only_xla
 
 from jaxsplice import thunks
 
@@ -101,7 +102,7 @@ def leaf(kind, a, b, c, value, lib):
         "reverse": lambda: thunks.kernel(lib.reversed, b, a),
         "callback": lambda: thunks.callback(lambda x: np.bitwise_xor(x, value, out=x), a),
         "mix": lambda: thunks.call_jax(lambda a, b, c: a.set(b * 3 + c.sum()), a, b[...], c[...]),
-        "sort": lambda: thunks.call_jax(lambda a, b: a.set(jnp.sort(b)), a, b[...]),
+        "sort": lambda: thunks.call_jax(lambda a, b: a.set(only_xla(jnp.sort(b))), a, b[...]),
     }[kind]()
 
 

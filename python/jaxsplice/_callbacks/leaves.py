@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._module.dtypes import NUMBERS
+from .._module.dtypes import NUMBERS, carrier
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Leaf:
     @property
     def carrier_dtype(self) -> np.dtype:
         """Of the buffer in the module."""
-        return self.host_dtype if self.host_dtype in NUMBERS else np.dtype(np.uint8)
+        return carrier(self.host_dtype)
 
     def carrier_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.is_key:

@@ -1,5 +1,6 @@
 """Abstract values: their sharding, and the mesh axes that they vary over."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,7 +55,9 @@ def is_key(aval: Any) -> bool:
 
 
 def physical(aval: Any) -> Any:
-    """The type of an array as it is in memory. A PRNG key has further axes, and a float0 is a bool."""
+    """The type of an array as it is in memory. A PRNG key has further axes, a float0 is a bool, and a semaphore counts."""
+    if isinstance(aval, jax.ref.AbstractRef) and re.search("semaphore|dma_sem", str(getattr(aval.inner_aval, "dtype", ""))):
+        return jax.ref.AbstractRef(Aval(aval.shape, np.dtype(np.int32)))
     if not isinstance(aval, Aval):
         return aval
     return aval.update(dtype=np.dtype(bool)) if aval.dtype == jax.float0 else core.physical_aval(aval)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from jax._src.interpreters import ad as private_ad
 from jax._src.interpreters import mlir as private_mlir
-from jax._src.pallas import pallas_call
+from jax._src.pallas import mpmd, pallas_call
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -15,9 +15,12 @@ from .primitives import per_platform
 
 
 def take_pallas_calls(
-    is_ours: Callable[[dict[str, Any]], bool], lower_for_cpu: Callable[..., Any]
+    is_ours: Callable[[dict[str, Any]], bool], lower_for_cpu: Callable[..., Any], over_cores: Callable[..., Any]
 ) -> Callable[[], None]:
-    """For each call whose parameters are ours. JAX's rules get the others. Returns a function that undoes this."""
+    """For each call whose parameters are ours. JAX's rules get the others. Returns a function that undoes this.
+
+    `over_cores` is a JAX function that stands for a pl.kernel on the CPU.
+    """
     primitive = pallas_call.pallas_call_p
     jaxs_lowering, jaxs_jvp = private_mlir._lowerings[primitive], ad.primitive_jvps[primitive]
     ours = per_platform(primitive, jaxs_lowering.rule, {"cpu": lower_for_cpu})
@@ -36,11 +39,19 @@ def take_pallas_calls(
             _refuse_reverse_mode(kernel_name(params))
         return private_ad.fallback_linearize_rule(primitive, is_vjp, has_tangent, *operands, **params)
 
+    jaxs_kernels = private_mlir._lowerings[mpmd.mpmd_map_p]
+    our_kernels = per_platform(mpmd.mpmd_map_p, jaxs_kernels.rule, {"cpu": mlir.lower_fun(over_cores)})
+
+    def lower_kernel(ctx: Any, *operands: Any, **params: Any) -> Any:
+        return (our_kernels if is_ours(params) else jaxs_kernels.rule)(ctx, *operands, **params)
+
     mlir.register_lowering(primitive, lower)
+    mlir.register_lowering(mpmd.mpmd_map_p, lower_kernel)
     ad.primitive_jvps[primitive] = jvp
     private_ad.primitive_linearizations.setdefault(primitive, linearize)  # a JAX that has such a rule keeps it
 
     def undo() -> None:
+        private_mlir._lowerings[mpmd.mpmd_map_p] = jaxs_kernels
         private_mlir._lowerings[primitive], ad.primitive_jvps[primitive] = jaxs_lowering, jaxs_jvp
         if private_ad.primitive_linearizations[primitive] is linearize:
             del private_ad.primitive_linearizations[primitive]

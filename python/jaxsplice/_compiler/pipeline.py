@@ -12,6 +12,7 @@ from .cpp.source import Source, to_source
 from .ir.program import Program
 from .ir.text import to_text
 from .ir.verifier import verify
+from .numbers.plain import to_plain_types
 from .scheduling.scheduler import schedule
 from .simplifying.copies import remove_copies
 from .simplifying.dead_code import remove_dead_code
@@ -40,6 +41,8 @@ def _run_stages(program: Program, target: Target, given_bytes: int | None, debug
             verify(body, program.read, program.written, is_final)
         return body
 
+    # Complex numbers become pairs of floats, and numbers of up to eight bits become bytes.
+    program = to_plain_types(program)
     body, results, temporaries = program.body, program.written, program.temporaries
 
     # Simplifying, which changes no loop.

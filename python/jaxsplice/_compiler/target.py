@@ -17,7 +17,7 @@ class Target:
     l2_bytes: int = 512 << 10
     # What work is divided for. It is not this machine's count, because results must not depend on that.
     cores: int = 4
-    can_interrupt: bool = True  # whether anything might ask a long loop to stop
+    is_standalone: bool = False  # then there is no LAPACK, and nothing asks a loop to stop
 
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
@@ -33,8 +33,8 @@ HEXAGON = Target("Hexagon", vector_bytes=0, registers=32, product_vectors=2, l1_
 
 
 def standalone(target: Target) -> Target:
-    """Such a library has one thread, and no signals."""
-    return dataclasses.replace(target, cores=1, can_interrupt=False)
+    """Such a library has one thread."""
+    return dataclasses.replace(target, cores=1, is_standalone=True)
 
 
 def target_for(machine: _toolchain.Target) -> Target:

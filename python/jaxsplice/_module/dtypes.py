@@ -33,3 +33,8 @@ _TYPES: dict[int, Any] = {
 
 DTYPES: dict[int, np.dtype] = {number: np.dtype(scalar) for number, scalar in _TYPES.items()}
 NUMBERS: dict[np.dtype, int] = {dtype: number for number, dtype in DTYPES.items()}
+
+
+def carrier(dtype: np.dtype) -> np.dtype:
+    """A number of under eight bits is in the low bits of a byte."""
+    return dtype if dtype in NUMBERS else np.dtype(np.uint8)

@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .. import _compat
 from .._compiler import ir
 from .._compiler.ir import expr
-from .._compiler.ir.algebra import all_of, is_below, negated
+from .._compiler.ir.algebra import all_of, apply, compare, is_below, negated
 from .._compiler.ir.expr import Access, Buffer, Expr, Index, Point
-from .._compiler.lowering.builder import Builder
+from .._compiler.lowering.builder import NUMBER, Builder
 from .._compiler.lowering.jaxprs import lower_jaxpr
 from .._compiler.lowering.tile import Ref, uniform
 
@@ -38,29 +40,40 @@ class Block:
 
     def __init__(self, b: Builder, array: Array, mapping: Any, indices: Sequence[Any], private: bool) -> None:
         self.array, self.private = array, private
-        places = iter(map(b.index, lower_jaxpr(b, mapping.index_map_jaxpr, indices)))
+        chosen = mapping.index_map_out_tree.unflatten(map(b.index, lower_jaxpr(b, mapping.index_map_jaxpr, indices)))
+        places = iter(jax.tree.leaves(chosen, is_leaf=lambda x: hasattr(x, "stride")))
+        self._bounded: dict[int, Index] = {}  # by dimension: how much of a pl.BoundedSlice this step has
         self.starts: list[Index] = []
         self.sizes: list[int] = []
         self.ragged: list[int] = []  # the dimensions in which it may overhang
         self.is_padded = False  # whether it may start before the array
+        self.keeps_overhang = False  # from one step to the next, as a TPU does for an output that the kernel adds to
         self._kept: list[int] = []
         for axis, (dim, extent) in enumerate(zip(mapping.block_shape, array.shape, strict=True)):
             kind, size = type(dim).__name__, getattr(dim, "block_size", 1)
-            if kind not in ("Blocked", "Squeezed", "Element"):
+            if kind not in ("Blocked", "Squeezed", "Element", "BoundedSlice"):
                 raise b.unsupported(f"a block dimension of the kind {kind}")
             low, high = getattr(dim, "padding", (0, 0))
-            start = next(places) * (1 if kind == "Element" else size)
+            place = next(places)
+            if kind == "BoundedSlice":
+                place, length = Index() + place.start, Index() + place.size
+                problem = f"the index map of {mapping.origin} chose a slice of {NUMBER}, where at most {size} fit"
+                b.check(is_below(length, size + 1), problem, numbers=[length.expr()])
+                self._bounded[axis] = length.clamp(0, size)
+            start = place * (size if kind in ("Blocked", "Squeezed") else 1)
             if not _compat.is_static_shape([size]):
                 raise b.unsupported("a block whose size is symbolic")
             if extent != 0:
-                problem = f"the index map of {mapping.origin} chose a block outside its shape, {array.shape}"
-                b.check(is_below(start, array.extents[axis] + low + high), problem)
+                problem = f"the index map of {mapping.origin} chose a block outside its shape, {array.shape}: "
+                is_empty = compare("eq", self._bounded.get(axis, 1), 0)
+                is_inside = apply("bit_or", is_empty, is_below(start, array.extents[axis] + low + high))
+                b.check(is_inside, f"{problem}it gave {NUMBER} for axis {axis}", numbers=[place.expr()])
             self.starts.append(start - low)
             self.sizes.append(size)
             self.is_padded |= low > 0
             fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
             fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
-            if not fits or (extent == 0 and size > 0):
+            if not fits or axis in self._bounded or (extent == 0 and size > 0):
                 self.ragged.append(axis)
             if kind != "Squeezed":
                 self._kept.append(axis)
@@ -92,20 +105,25 @@ class Block:
     @property
     def is_whole(self) -> Expr:
         """Whether this step's block lies inside the array."""
-        return all_of(is_below(self.starts[k], self.array.extents[k] - self.sizes[k] + 1) for k in self.ragged)
+        inside = (is_below(self.starts[k], self.array.extents[k] - self.sizes[k] + 1) for k in self.ragged)
+        return all_of([*inside, *(compare("eq", length, self.sizes[k]) for k, length in self._bounded.items())])
 
     def length(self, dimension: int) -> Index:
         """From the block's start to the array's end, at most."""
-        return (self.array.extents[dimension] - self.starts[dimension]).clamp(0, self.sizes[dimension])
+        rest = (self.array.extents[dimension] - self.starts[dimension]).clamp(0, self.sizes[dimension])
+        return Index.of(apply("min", rest.expr(), self._bounded[dimension].expr())) if dimension in self._bounded else rest
 
-    def copy_in(self, b: Builder) -> None:
+    def fill(self, b: Builder) -> None:
+        """Much as the interpreter does, so that a kernel that fails to mask the overhang off shows that here too."""
         assert self.stand_in is not None
         dtype = self.stand_in.dtype
-        # Much as the interpreter's filler, so that a kernel that fails to mask it off shows that here too.
-        filler = np.iinfo(dtype).min if dtype.kind in "iu" else 0 if dtype == expr.BOOL else np.nan
-        if self.ragged:
+        filler = np.iinfo(dtype).min if dtype.kind in "iu" else np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0
+        b.store([(Ref.dense(self.stand_in), uniform(expr.const(filler, dtype), self.sizes))])
+
+    def copy_in(self, b: Builder) -> None:
+        if self.ragged and not self.keeps_overhang:
             with b.when(negated(self.is_whole)):
-                b.store([(Ref.dense(self.stand_in), uniform(expr.const(filler, dtype), self.sizes))])
+                self.fill(b)
         self._copy(b, lambda own, arrays: ir.Store(own.buffer, own.point, expr.load(arrays.buffer, arrays.point)))
 
     def copy_out(self, b: Builder) -> None:

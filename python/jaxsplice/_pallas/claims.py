@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import lowering
+from . import cores, lowering
 from .promises import MARK
 
 _lock = threading.Lock()
@@ -37,7 +37,7 @@ def _update() -> None:
     with _lock:
         is_needed = _has_marked_calls or bool(_switches)
         if is_needed and _undo is None:
-            _undo = pallas.take_pallas_calls(_is_ours, lowering.lower)
+            _undo = pallas.take_pallas_calls(_is_ours, lowering.lower, cores.as_pallas_call)
         elif not is_needed and _undo is not None:
             _undo()
             _undo = None

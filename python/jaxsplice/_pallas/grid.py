@@ -6,6 +6,7 @@ from typing import Any
 from .. import _compat
 from .._compiler import ir
 from .._compiler.ir import expr
+from .._compiler.ir.algebra import all_of, compare
 from .._compiler.ir.expr import INT32, Buffer, Expr, Index
 from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.jaxprs import lower_jaxpr
@@ -26,10 +27,8 @@ def written_refs(params: dict[str, Any]) -> set[int]:
 
 def lower_grid(b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer | None = None) -> None:
     """Appends the loops to the builder. If the kernel prints to the `log`, its steps run in order."""
-    if params["mesh"] is not None:
-        raise b.unsupported("a kernel over a mesh of cores")
     grid = _Grid(b, arrays, params, log)
-    step = grid.tied_step()
+    step = [*_fresh_scalars(b, arrays, grid.axes, promised_axes(params)), *grid.tied_step()]
     proven, prints = grid.proven_axes(), any(log in s.writes for s in step)
     # Steps that share a block by atomics could not share a copy of it.
     may_promise = not any(block.ragged and not block.array.buffer.fixed for block in grid.blocks)
@@ -39,6 +38,18 @@ def lower_grid(b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer |
         if size != Index(1):
             (parallel if is_free and not prints else in_order).append((axis, size))
     b.body += ir.in_loops(parallel, [*grid.clearing, *ir.in_loops(in_order, step)], independent=True)
+
+
+def _fresh_scalars(b: Builder, arrays: Arrays, axes: Sequence[Expr], promised: list[bool]) -> ir.Body:
+    """A TPU's cores share out the first parallel axis, and each may change its own copy of the prefetched scalars."""
+    refs = [Ref.dense(array.buffer) for array in arrays.prefetched if not array.buffer.fixed]
+    if not refs or not any(promised):
+        return []
+    originals = [b.copy(ref.tile(), fixed=True).tile() for ref in refs]
+    with b.apart() as body:
+        for ref, original in zip(refs, originals, strict=True):
+            b.store([(ref, original)])
+    return [ir.If(all_of(compare("eq", Index.of(axis), 0) for axis in axes[promised.index(True) + 1 :]), body)]
 
 
 class _Grid:
@@ -92,8 +103,20 @@ class _Grid:
         if any(block.ragged for block in self.blocks) and not any(block.private for block in self.blocks):
             step = edges.without_overhang(self._kernel, self.blocks, [*self._results, *passed_on])
         if step is None:
-            step = edges.on_copies(self._b, self._kernel, self.blocks, [*self._results, *self._scratch])
+            lasting = [*self._results, *self._scratch, *self._kept_overhangs()]
+            step = edges.on_copies(self._b, self._kernel, self.blocks, lasting)
         return [*self._index_maps, *step]
+
+    def _kept_overhangs(self) -> Iterator[Buffer]:
+        """The stand-ins of outputs that the kernel reads back. Each is filled once, along with the scratch."""
+        read = {buffer for s in self._kernel for buffer in s.reads}
+        for block in self.blocks[len(self.blocks) - len(self._arrays.outputs) :]:
+            if block.ragged and block.stand_in in read and block.array not in self._arrays.inputs:
+                block.keeps_overhang = True
+                with self._b.apart() as filling:
+                    block.fill(self._b)
+                self.clearing += filling
+                yield block.stand_in
 
     def proven_axes(self) -> list[bool]:
         """Once the step has been tied to the arrays."""

@@ -1,6 +1,6 @@
 """The CPU's lowering rule for pallas_call: compiles the kernel, and emits a module that runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ from jax.interpreters import mlir
 
 from .. import _call, _compat, _compiler, _module, _toolchain
 from .._callbacks.debug import debug_callback
+from .._callbacks.leaves import Leaf
 from .._compiler.lowering.builder import Builder
+from .._module.dtypes import carrier
 from . import printing
 from .arrays import Arrays
 from .grid import lower_grid, written_refs
@@ -56,14 +58,25 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     ]
     values = [*operands, *_compat.symbolic_values(ctx, list(kernel.symbols))]
     avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
-    module = _module_of(kernel, source, image, name, avals_in, avals)
-    results = _call.emit(ctx.replace(avals_in=avals_in, avals_out=avals), name, module, values)
+    held_in, held_out = ([aval.update(dtype=carrier(aval.dtype)) for aval in side] for side in (avals_in, avals))
+    module = _module_of(kernel, source, image, name, held_in, held_out)
+    values = [_recast(ctx, x, a, b, Leaf(a.dtype).to_carrier) for x, a, b in zip(values, avals_in, held_in, strict=True)]
+    results = _call.emit(ctx.replace(avals_in=held_in, avals_out=held_out), name, module, values)
+    results = [_recast(ctx, x, a, b, Leaf(b.dtype).from_carrier) for x, a, b in zip(results, held_out, avals, strict=True)]
     if kernel.log:
         ordered = bool(ctx.tokens_in.effects())
         show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])
         show(inner := ctx.replace(avals_in=[log_aval], avals_out=[]), results[-1])
         ctx.set_tokens_out(inner.tokens_out)
     return results[: len(ctx.avals_out)]
+
+
+def _recast(ctx: _compat.LoweringContext, value: Any, old: Any, new: Any, function: Callable[[Any], Any]) -> Any:
+    """XLA packs numbers of under eight bits, and generated code does not."""
+    if old.dtype == new.dtype:
+        return value
+    inner = ctx.replace(avals_in=[old], avals_out=[new], tokens_out=None)
+    return mlir.lower_fun(function, multiple_results=False)(inner, value)[0]
 
 
 def _module_of(

@@ -1,12 +1,14 @@
-"""The compiler's rule for a pallas_call inside other code, such as a call_jax."""
+"""The compiler's rules for a Pallas kernel inside other code, such as a call_jax."""
 
+import functools
 from typing import Any
 
 from .. import _compat
 from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.jaxprs import rule
+from .._compiler.lowering.jaxprs import lower_function, rule
 from .._compiler.lowering.tile import Ref, Tile
 from .arrays import Arrays
+from .cores import as_pallas_call
 from .grid import lower_grid, written_refs
 
 
@@ -22,3 +24,10 @@ def _pallas_call(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
             b.store([(Ref.dense(array.buffer), operand)])
     lower_grid(b, arrays, eqn.params)
     return [Ref.dense(array.buffer).tile() for array in arrays.outputs]
+
+
+@rule("mpmd_map", "The grid")
+def _over_cores(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+    if eqn.params["interpret"] or len(eqn.params["meshes"]) != 1 or any(isinstance(x, Ref) for x in operands):
+        raise b.unsupported("a pl.kernel that is interpreted, takes refs, or has several meshes,")
+    return lower_function(b, eqn, functools.partial(as_pallas_call, **eqn.params), operands)

@@ -17,6 +17,7 @@ from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.expansion import name_of
 from .._compiler.lowering.jaxprs import lower_function, rule
 from .._compiler.lowering.tile import Ref, Tile
+from .._module.dtypes import carrier
 from . import cutting, handlers, liveness, splicing, steps
 from .calls import launch_step
 from .memory import Var, View
@@ -41,7 +42,7 @@ def _call_out(
         updated[aliases[k]] if aliases and k in aliases else b.temporary(x.shape, x.dtype, fixed=True).buffer
         for k, x in enumerate(results)
     ]
-    homes = {buffer: Var(buffer.shape, buffer.dtype) for buffer in (*inputs, *outputs)}
+    homes = {buffer: Var(buffer.shape, carrier(buffer.dtype)) for buffer in (*inputs, *outputs)}
     block = make([homes[buffer].whole for buffer in inputs], [homes[buffer].whole for buffer in outputs])
     arguments = [ir.Argument(buffer, buffer in inputs, buffer in outputs) for buffer in homes]
 
@@ -115,7 +116,7 @@ def _program(b: Builder, op: ProgramOp, tiles: Sequence[Tile], results: Sequence
 
 @rule("jaxsplice_linear", _GROUP)
 def _linear(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
-    return lower_function(b, functools.partial(eqn.primitive.impl, **eqn.params), tiles)
+    return lower_function(b, eqn, functools.partial(eqn.primitive.impl, **eqn.params), tiles)
 
 
 @rule("pure_callback io_callback", _GROUP)

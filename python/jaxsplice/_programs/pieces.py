@@ -12,7 +12,9 @@ import numpy as np
 from jax.extend.core import DropVar, Literal
 
 from .. import _call, _compat, _compiler, _module
+from .._callbacks.leaves import Leaf
 from .._compat import Aval, Effect, LoweringContext
+from .._module.dtypes import carrier
 from . import assembly, linking, steps
 from .memory import Var
 from .routines import routine_step
@@ -46,7 +48,12 @@ class PieceOp(_call.Op):
         run = lambda *values: linking.run_block(self.name, link, [self.step], self.interface, 0, values)
         if self.parts:
             run, mesh = functools.partial(self._run_parts, self.parts, link), jax.sharding.AbstractMesh((), ())
-        return _compat.lower_untyped(ctx, mesh, run, operands)
+
+        def on_bytes(*values: Any) -> list[Any]:
+            results = run(*(Leaf(x.dtype).to_carrier(x) for x in values))
+            return [Leaf(_compat.physical(aval).dtype).from_carrier(x) for x, aval in zip(results, self.results, strict=True)]
+
+        return _compat.lower_untyped(ctx, mesh, on_bytes, operands)
 
     def _run_parts(self, parts: _compiler.Parts, link: linking.Linker, *values: Any) -> list[Any]:
         """The parts are a leading axis of every array, which XLA can spread over devices."""
@@ -112,7 +119,7 @@ class Pieces:
         parts = _compiler.in_parts(program, devices, sharded) if may_shard else None
         program = parts.program if parts else program
 
-        homes = {buffer: Var(buffer.shape, buffer.dtype, loops=0) for buffer in (*program.read, *program.written)}
+        homes = {buffer: Var(buffer.shape, carrier(buffer.dtype), loops=0) for buffer in (*program.read, *program.written)}
         self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
         operands = program.read if parts else lowered.inputs
         interface = assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
@@ -122,7 +129,8 @@ class Pieces:
 
 
 def _nbytes(v: Any) -> int:
-    return int(v.aval.size * v.aval.dtype.itemsize)
+    aval = _compat.physical(v.aval)
+    return int(aval.size * aval.dtype.itemsize)
 
 
 def _sharded_axes(v: Any) -> list[int]:

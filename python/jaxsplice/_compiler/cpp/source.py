@@ -24,6 +24,7 @@ _HEAD = """\
 #include <jaxsplice/detail/routine.h>
 #include <jaxsplice/detail/tile/halves.h>
 #include <jaxsplice/detail/tile/matmul.h>
+#include <jaxsplice/detail/tile/report.h>
 #include <jaxsplice/detail/tile/special.h>
 #include <jaxsplice/detail/tile/tasks.h>
 #include <jaxsplice/kernel.h>
@@ -69,12 +70,13 @@ def to_source(program: Program, body: ir.Body, target: Target, given: int | None
     cells = find_cells(body, temporaries)
     arena = plan_memory(body, temporaries - cells.keys())
     routine, scratch, threads = Name("const Routine*", "routine"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
+    context = Name("js::Context*", "context")
     array = lambda k: text("(char*)", routine, f"->arrays[{k}]")
     constants, addresses = _pack_constants({x for s in program.body for x in s.reads}, array(len(program.read)))
     arrays = [*program.read, *([None] if constants else []), *program.written]
     addresses |= {buffer: array(k) for k, buffer in enumerate(arrays) if buffer}
     callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))
-    lines = to_lines(body, Outside(routine, addresses, callees), cells, arena, scratch, target)
+    lines = to_lines(body, Outside(context, routine, addresses, callees), cells, arena, scratch, target)
     functions = Functions(lines, threads)
     invocation = functions.define(functions.cut(lines), [])
 
@@ -84,7 +86,7 @@ def to_source(program: Program, body: ir.Body, target: Target, given: int | None
         raise UnsupportedError(
             f"{program.name} has over {MAX_ROUTINE_ARRAYS - 1:,} arrays. Stack some of them into one"
         )
-    arguments = {routine: "routine", scratch: "scratch", threads: "&tasks"}
+    arguments = {context: "&context", routine: "routine", scratch: "scratch", threads: "&tasks"}
     call = "".join(part if isinstance(part, str) else arguments[part] for part in invocation)
     rows = [
         "const Routine* const routine = reinterpret_cast<const Routine*>(view.data());",

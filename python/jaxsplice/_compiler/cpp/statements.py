@@ -23,6 +23,7 @@ _MAX_INLINED_MATH = 1500  # instructions; beyond that, calls take far less time 
 class Outside:
     """What the runtime gives the code."""
 
+    context: Name
     routine: Name
     arrays: Mapping[Buffer, Text]  # their addresses
     callees: Sequence[Any]
@@ -102,7 +103,12 @@ class _Writer:
                 self.block(s.body, arena)
             return
         if isinstance(s, ir.Check):
-            self._values.add(Line(text("if (!", condition, f") return {quoted(s.message)};"), can_fail=True))
+            with self._inside(Line(text("if (__builtin_expect(!", condition, ", 0)) {")), False, True, frozenset()):
+                computed = self._values.compute(s.numbers)
+                numbers = text(*(text("int64_t(", computed.register(x), "), ") for x in s.numbers))
+                arguments = text("*", self._outside.context), quoted(s.message), "numbers", str(len(s.numbers))
+                report = text("const int64_t numbers[] = {", numbers, "0}; ", call("t::report", *arguments))
+                self._values.add(Line(text(report, f"; return {FAILED};"), can_fail=True))
         else:
             self._values.add(Line(text("if (!", condition, ") break;"), stays=True))
         self._may_leave()
@@ -122,7 +128,7 @@ class _Writer:
             if line.tasks:
                 self.enter(arena.inner[s], line.tasks.scratch)
             self.block(s.body, arena.inner.get(s, arena))
-            if self._target.can_interrupt and (period := polling.period(s)):
+            if not self._target.is_standalone and (period := polling.period(s)):
                 routine, is_due = self._outside.routine, text("((", counter, f" + 1) & {period - 1}) == 0")
                 asks = text("if (__builtin_expect(", is_due, ", 0) && ", routine, "->should_stop(", routine, "))")
                 values.add(Line(text(asks, f" return {FAILED};"), can_fail=True))

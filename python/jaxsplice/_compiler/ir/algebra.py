@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import expr
-from .expr import BOOL, COMPARISONS, FALSE, FLOAT32, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
+from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
 
 # A product that goes whole into a fused multiply-add. It may only be one side of a sum or a difference.
 UNROUNDED = "unrounded_mul"
@@ -34,13 +34,15 @@ _FOLDED: dict[str, Any] = {
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """16-bit floats are computed in float32, and rounded after each operation."""
+    """16-bit floats and narrow types are computed in 32 bits, and rounded after each operation."""
     dtype = args[-1].dtype
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
-    if expr.is_half(dtype) and op not in ("nextafter", "select"):
-        result = apply(op, *(convert(x, FLOAT32) if x.dtype == dtype else x for x in args))
+    if (wide := expr.computed_in(dtype)) != dtype and op not in ("nextafter", "select"):
+        result = apply(op, *(convert(x, wide) if x.dtype == dtype else x for x in args))
         return result if result.dtype == BOOL else convert(result, dtype)
+    if dtype.kind == "c" or op == "complex":
+        return _of_complex_numbers(op, args)
     if all(x.op == "const" for x in args) and (folded := _fold(op, args)):
         return folded
     if dtype == BOOL:
@@ -78,6 +80,15 @@ def _of_floats(op: str, args: tuple[Expr, ...]) -> Expr:
     if op in ("add", "sub") and args[0].op == args[1].op == UNROUNDED:
         args = (_rounded(args[0]), args[1])
     return expr.node(op, BOOL if op in COMPARISONS else args[-1].dtype, args)
+
+
+def _of_complex_numbers(op: str, args: tuple[Expr, ...]) -> Expr:
+    dtype = args[-1].dtype
+    if op == "complex":
+        dtype = np.dtype(f"c{2 * dtype.itemsize}")
+    elif op in ("real", "imag", "abs"):
+        dtype = np.dtype(f"f{dtype.itemsize // 2}")
+    return expr.node(op, BOOL if op in COMPARISONS else dtype, args)
 
 
 def _rounded(x: Expr) -> Expr:

@@ -10,10 +10,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 BOOL, INT32, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 FAR = 2**40  # outside any array, but safe to multiply by a stride. It also stands for a length that only the call knows
+NARROW_INTEGERS = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4"))
+_FLOAT8S = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz"
+NARROW_FLOATS = frozenset(np.dtype(name) for name in ("float4_e2m1fn", *(f"float8_{x}" for x in _FLOAT8S.split())))
 COMPARISONS = ("eq", "ne", "lt", "le")
 Bounds = tuple[int, int]
 _serials = itertools.count()
@@ -142,9 +146,41 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
+def is_narrow(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype.kind not in "iub"
+
+
+def computed_in(dtype: np.dtype) -> np.dtype:
+    """The type that its arithmetic is done in. Each result is then rounded."""
+    if dtype.itemsize > 2 or dtype.kind in "iub":
+        return dtype
+    return INT32 if dtype in NARROW_INTEGERS else FLOAT32
+
+
+def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
+    """From or to a complex or a narrow type, in the few steps that numbers/plain.py knows."""
+    if is_narrow(x.dtype):
+        return convert(node("convert", computed_in(x.dtype), (x,)), dtype)
+    if dtype.kind == "c":
+        return const(x.value, dtype) if x.op == "const" else node("convert", dtype, (x,))
+    if x.dtype.kind == "c":
+        if dtype == BOOL:
+            return node("ne", BOOL, (x, const(0, x.dtype)))
+        return convert(node("real", np.dtype(f"f{x.dtype.itemsize // 2}"), (x,)), dtype)
+    if dtype in NARROW_FLOATS:
+        is_rounded_twice = x.dtype.itemsize >= 4 and x.dtype != FLOAT32
+        return node("convert", dtype, (node("round_to_odd", FLOAT32, (x,)) if is_rounded_twice else convert(x, FLOAT32),))
+    wide = convert(x, INT32)
+    if x.dtype.kind not in "iub":  # a float saturates
+        wide = convert(_clamp(wide, ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max), INT32)
+    return node("convert", dtype, (wide,))
+
+
 def convert(x: Expr, dtype: np.dtype) -> Expr:
     if x.dtype == dtype:
         return x
+    if "c" in (x.dtype.kind, dtype.kind) or is_narrow(x.dtype) or is_narrow(dtype):
+        return _convert_unusual(x, dtype)
     if x.op == "const" and (x.dtype == BOOL or within(x.bounds, dtype) or (x.bounds and dtype in ("f4", "f8"))):
         return const(x.value, dtype)
     if x.op == "const" and dtype == FLOAT32 and is_half(x.dtype):

@@ -85,7 +85,8 @@ class Rewriter:
                 return [ir.Let(self.expr(s.variable), self.expr(s.value))]
             case ir.Check() | ir.Break():
                 condition = self.expr(s.condition)
-                return [] if condition is TRUE else [s.replace(condition=condition, axes=self.axes(s.axes))]
+                shown = {"numbers": list(map(self.expr, s.numbers))} if isinstance(s, ir.Check) else {}
+                return [] if condition is TRUE else [s.replace(condition=condition, axes=self.axes(s.axes), **shown)]
             case ir.If():
                 condition = self.expr(s.condition)
                 if condition.op == "const":

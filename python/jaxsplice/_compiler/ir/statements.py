@@ -165,9 +165,14 @@ class _Test(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Check(_Test):
-    """Fails the call, unless the condition holds at every point."""
+    """Fails the call, unless the condition holds at every point. The message shows the `numbers` of one that fails."""
 
     message: str = ""
+    numbers: Sequence[Expr] = ()
+
+    @property
+    def _operands(self) -> Iterable[Expr]:
+        return [self.condition, *self.numbers]
 
 
 @dataclass(frozen=True, eq=False)

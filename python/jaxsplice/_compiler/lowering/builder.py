@@ -17,6 +17,7 @@ from .tile import Ref, Tile, uniform
 
 # An update of a smaller array copies it, which is free once both are in registers.
 _IN_PLACE_SIZE = 32
+NUMBER = "\1"  # in the message of a check, as in report.h
 _INDEX_DEPTH, _INDEX_NODES = 12, 8  # of an array of indices, before and after it is simplified
 
 
@@ -49,10 +50,11 @@ class Builder:
 
     def __init__(self, place: str, calls: Calls | None = None, devices: int = 1) -> None:
         self.calls, self._devices = calls, devices
-        self.expansions: dict[Any, Any] = {}
+        self._jaxprs: dict[Any, Any] = {}
         self.body: ir.Body = []
         self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
         self.equations: list[Any] = []  # that are being lowered, from the outermost in
+        self.used_results: Sequence[bool] = ()  # of the equation whose rule has just been called
         self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
         self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
         self.place = place  # for messages, if no equation has a line of the user's
@@ -63,6 +65,13 @@ class Builder:
     @property
     def location(self) -> str:
         return next(filter(None, map(_compat.user_line, reversed(self.equations))), self.place)
+
+    def remembered(self, kind: str, eqn: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gave for an equal equation before, or else gives now."""
+        key = kind, eqn.primitive, tuple(sorted(eqn.params.items())), tuple(v.aval for v in eqn.invars), eqn.ctx
+        if key not in self._jaxprs:
+            self._jaxprs[key] = make()
+        return self._jaxprs[key]
 
     def may_shard(self, *sizes: int) -> bool:
         return any(size > 0 and math.gcd(size, self._devices) > 1 for size in sizes)
@@ -191,10 +200,14 @@ class Builder:
             axes, point = ir.new_axes(shape)
             self.body.append(ir.Map(axes, stores(point), ordered))
 
-    def check(self, condition: Expr, problem: str, axes: Sequence[ir.Axis] = ()) -> None:
-        if condition is not expr.TRUE:
-            used = [axis for axis in axes if axis[0] in condition.variables]
-            self.body.append(ir.Check(condition, used, f"{problem}, at {self.location}"))
+    def check(self, condition: Expr, problem: str, axes: Sequence[ir.Axis] = (), numbers: Sequence[Expr] = ()) -> None:
+        """`problem` has a NUMBER for each of the `numbers`."""
+        if condition is expr.TRUE:
+            return
+        step = [place for axis, (place, _) in self.grid.items() if isinstance(axis, int)]
+        when = f"in step ({', '.join([NUMBER] * len(step))}) of the grid, " if step else ""
+        used = [axis for axis in axes if any(axis[0] in x.variables for x in (condition, *numbers))]
+        self.body.append(ir.Check(condition, used, f"{when}{problem}, at {self.location}", [*step, *numbers]))
 
     @contextlib.contextmanager
     def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:

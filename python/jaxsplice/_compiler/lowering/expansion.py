@@ -19,11 +19,7 @@ def name_of(eqn: Any) -> str:
 
 def expand(b: Builder, eqn: Any, known: Container[str]) -> Any:
     """A jaxpr that takes and gives physical values. Primitives with `known` names are not taken further apart."""
-    avals = tuple(v.aval for v in eqn.invars)
-    key = eqn.primitive, tuple(sorted(eqn.params.items())), avals, eqn.ctx
-    if key not in b.expansions:
-        b.expansions[key] = _expanded(b, eqn, known)
-    return b.expansions[key]
+    return b.remembered("expansion", eqn, lambda: _expanded(b, eqn, known))
 
 
 def _expanded(b: Builder, eqn: Any, known: Container[str]) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
 from ... import _compat
@@ -16,6 +17,7 @@ from .tile import Tile, uniform
 
 # Up to this many operations, computing an element twice is cheaper than storing and loading it.
 _RECOMPUTED_COST = 3
+_DTYPES = {*SCALAR_TYPES, *expr.NARROW_INTEGERS, *expr.NARROW_FLOATS, np.dtype("c8"), np.dtype("c16")}
 MAX_DEPTH = 60  # keeps a long chain of operations from exhausting Python's stack
 
 
@@ -46,8 +48,8 @@ def rule(
 
 
 def check_dtype(b: Builder, aval: Any) -> None:
-    if getattr(_compat.physical(aval), "dtype", None) not in SCALAR_TYPES:
-        raise b.unsupported("a DMA or a semaphore" if "sem" in str(aval) else f"a value of type {aval}")
+    if getattr(_compat.physical(aval), "dtype", None) not in _DTYPES:
+        raise b.unsupported(f"a value of type {aval}")
 
 
 def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
@@ -74,6 +76,7 @@ def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
         keep(v, value)
     for i, eqn in enumerate(jaxpr.eqns):
         b.equations.append(eqn)
+        b.used_results = [v in last_use for v in eqn.outvars]
         arguments = list(map(read, eqn.invars))
         for v in eqn.invars:
             if not isinstance(v, Literal) and last_use[v] == i:
@@ -100,11 +103,15 @@ def _apply(b: Builder, eqn: Any, operands: list[Any]) -> list[Any]:
     return results if isinstance(results, list) else [results]
 
 
-def lower_function(b: Builder, function: Callable[..., Any], tiles: Sequence[Tile]) -> list[Any]:
-    """For a rule that is written in JAX."""
-    with _compat.untyped_tracing():
-        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles))
-    return lower_jaxpr(b, jaxpr, tiles)
+def lower_function(b: Builder, eqn: Any, function: Callable[..., Any], tiles: Sequence[Tile]) -> list[Any]:
+    """For a rule that is written in JAX. `function` is traced once for all equations that are like `eqn`."""
+
+    def trace() -> Any:
+        with _compat.untyped_tracing(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles))
+        return _compat.without_dead_code(jaxpr)
+
+    return lower_jaxpr(b, b.remembered("definition", eqn, trace), tiles)
 
 
 def _forks(jaxpr: Any) -> set[Any]:

@@ -1,6 +1,7 @@
 """Reads StableHLO back, as calls of jax.lax. Each operation is one row of a table, or one short function."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,7 +122,12 @@ class Reader:
 
     def read_constant(self, op: Any) -> Any:
         spec = _spec(op.result)
-        if op.value.is_splat and not jnp.issubdtype(spec.dtype, jnp.complexfloating):
+        if spec.dtype.kind == "c":  # which MLIR's bindings can only print
+            pairs = re.findall("dense<[^>]*>", str(op))[0].replace("(", "[").replace(")", "]")
+            shape = "".join(f"{size}x" for size in (() if pairs.count("[") == 1 else spec.shape))
+            parts = np.array(ir.Attribute.parse(f"{pairs} : tensor<{shape}2xf{4 * spec.dtype.itemsize}>"))
+            return jnp.broadcast_to(parts.view(spec.dtype)[..., 0], spec.shape)
+        if op.value.is_splat:
             return jnp.full(spec.shape, np.array(op.value.get_splat_value().value).astype(spec.dtype))
         if spec.dtype == jnp.bfloat16:
             raise UnreadableError("an array of bfloat16 constants")

@@ -35,11 +35,11 @@ _PRODUCT_ROWS = 6
 MATH = {
     **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
     **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
-    **dict.fromkeys(["log1p", "erf", "erfc", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
+    **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
     **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
 }
 _INSTRUCTIONS = {**MATH, "div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
-_ONE_AT_A_TIME = ("erf_inv", "lgamma", "digamma", "bessel_i1e", "polygamma", "zeta", "sinpi", "cospi", "nextafter")
+_ONE_AT_A_TIME = ("lgamma", "digamma", "bessel_i1e", "polygamma", "zeta", "sinpi", "cospi", "nextafter")
 _ONE_AT_A_TIME_CYCLES = 100
 _FREE = ("const", "var", "index", "load", "bit_cast", "unrounded_mul")
 
@@ -79,6 +79,8 @@ def estimate(body: ir.Body, target: Target, lanes: InLanes | None = None, moving
     for s in body:
         if isinstance(s, ir.Loop):
             time = _loop(s, target, lanes)
+        elif isinstance(s, ir.If) and all(isinstance(inner, ir.Check) for inner in ir.leaves(s.body)):
+            time = Time(ISSUE)
         elif isinstance(s, ir.If):
             is_rare = s.condition.op == "eq" and not (lanes and lanes.known.splits(s))
             time = Time(*(part * (0.1 if is_rare else 1) for part in estimate(s.body, target, lanes, moving)))

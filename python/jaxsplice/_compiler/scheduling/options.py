@@ -157,7 +157,11 @@ def without_tests_over_axes(body: ir.Body) -> ir.Body:
         elif isinstance(s, ir.Check | ir.Break) and s.axes:
             flag, op = Buffer("flag", expr.BOOL, ()), "bit_and" if isinstance(s, ir.Check) else "bit_or"
             result.append(ir.Reduce([], s.axes, op, ir.Store(flag, (), s.condition)))
-            result.append(s.replace(condition=expr.load(flag), axes=()))
+            if isinstance(s, ir.Check):  # it looks again, for the point to report
+                again = Rewriter({v: expr.var(v.dtype, v.bounds) for v, _ in s.axes}).statement(s)[0]
+                result.append(ir.If(negated(expr.load(flag)), ir.in_loops(again.all_axes, [again.replace(axes=())])))
+            else:
+                result.append(ir.Break(expr.load(flag)))
         else:
             result.append(s)
     return result

@@ -97,11 +97,20 @@ class _Lanes:
             self._vectors[s.variable] = expr.var(s.variable.dtype, s.variable.bounds, self._lane)
             return [ir.Let(self._vectors[s.variable], rewriter.expr(s.value))]
         if isinstance(s, ir.Check):
-            return [s.replace(condition=negated(_any(all_of([mask.running, negated(rewriter.expr(s.condition))]))))]
+            fails = all_of([mask.running, negated(rewriter.expr(s.condition))])
+            numbers = [self._of_first(fails, rewriter.expr(x)) for x in s.numbers]
+            return [s.replace(condition=negated(_any(fails)), numbers=numbers)]
         assert isinstance(s, ir.Break)
         flag: expr.Access = mask.running.data
         narrowed = ir.Store(*flag, all_of([mask.running, rewriter.expr(s.condition)]))
         return [ir.Map([], [narrowed]), ir.Break(_any(mask.running))]
+
+    def _of_first(self, chosen: Expr, number: Expr) -> Expr:
+        """Its value in the first of some lanes."""
+        if number.lane is None:
+            return number
+        first = expr.across("min", apply("select", chosen, self._lane, expr.const(self._count, expr.INT32)))
+        return expr.across("add", apply("select", apply("eq", self._lane, first), number, expr.const(0, number.dtype)))
 
     def _store(self, store: ir.Store, mask: _Mask) -> ir.Store:
         new = self._rewriter(mask).store(store)

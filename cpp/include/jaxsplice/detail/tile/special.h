@@ -85,20 +85,6 @@ inline T bessel_i1e(T value) {
   return with_sign_of(T(sum), value);
 }
 
-// Halley's method, from Winitzki's approximation.
-template <class T>
-inline T erf_inv(T value) {
-  const double p = abs(value);
-  if (!(p < 1)) return p == 1 ? value * kInfinity<T> : T(kNan);
-  const double w = log((1 - p) * (1 + p)), t = 4.33 + w / 2;
-  double x = p < 0.1 ? p * 0.886 : sqrt(sqrt(t * t - w / 0.147) - t);
-  for (int i = 0; i < 3; ++i) {
-    const double miss = p < 0.5 ? erf<double>(x) - p : (1 - p) - erfc(x);
-    x -= miss / (1.12837916709551257390 * exp(-x * x) + x * miss);
-  }
-  return with_sign_of(T(x), value);
-}
-
 }  // namespace jaxsplice::tile
 
 #endif  // JAXSPLICE_DETAIL_TILE_SPECIAL_H_

@@ -1,5 +1,5 @@
-"""Importing this fills `lower.RULES`, the one table from primitives to their rules."""
+"""Importing this fills `jaxprs.RULES`, the one table from primitives to their rules."""
 
-from . import control, dot, elementwise, indexing, reductions, refs, shapes
+from . import control, defined, dot, elementwise, indexing, reductions, refs, shapes, transfers, windows
 
-__all__ = ["control", "dot", "elementwise", "indexing", "reductions", "refs", "shapes"]
+__all__ = ["control", "defined", "dot", "elementwise", "indexing", "reductions", "refs", "shapes", "transfers", "windows"]

@@ -1,6 +1,7 @@
 """dot_general, as a sum of products. The schedule decides whether that becomes a call of the micro-kernels."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from ... import ir
 from ...ir import expr
 from ...ir.algebra import apply, term_of_sum
+from ...numbers import complexes
 from ..builder import Builder
 from ..jaxprs import rule
 from ..tile import Tile, elementwise
@@ -19,12 +21,13 @@ from .reductions import reduce
 # side is computed, because the product then cannot join those of other blocks in one long sum.
 _SHALLOW, _SHALLOW_IF_COMPUTED = 4, 8
 _MAX_PARTS = 16
+_Axes = tuple[Sequence[int], Sequence[int]]  # of the left side, and of the right
 
 
-def _working_dtype(*dtypes: np.dtype) -> np.dtype:
+def working_dtype(*dtypes: np.dtype) -> np.dtype:
     """What products are added up in."""
     wide = any(dtype.itemsize == 8 for dtype in dtypes)
-    if all(dtype.kind in "iub" for dtype in dtypes):
+    if all(dtype.kind in "iub" or dtype in expr.NARROW_INTEGERS for dtype in dtypes):
         return np.dtype(np.int64 if wide else np.int32)
     return np.dtype(np.float64 if wide else np.float32)
 
@@ -43,9 +46,29 @@ def _arranged(x: Tile, batch: Sequence[int], summed: Sequence[int]) -> Tile:
 
 @rule("dot_general", "Products")
 def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
-    result, (summed, batch) = eqn.outvars[0].aval, eqn.params["dimension_numbers"]
-    dtype, exact = _working_dtype(left.dtype, right.dtype, result.dtype), _exact_depth(left.dtype, right.dtype)
+    return dot(b, left, right, *eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype)
+
+
+def _complex_dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result: np.dtype) -> Tile:
+    """As four real products, which the micro-kernels can take."""
+    part = complexes.part_dtype(result)
+
+    def parts(x: Tile) -> list[Tile]:
+        x = b.cheap(x.astype(result))
+        return [elementwise(functools.partial(apply, name), [x], part) for name in ("real", "imag")]
+
+    products = [dot(b, x, y, summed, batch, part) for x, y in itertools.product(parts(left), parts(right))]
+    combine = lambda rr, ri, ir, ii: apply("complex", apply("sub", rr, ii), apply("add", ri, ir))
+    return elementwise(combine, products, result)
+
+
+def dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result: np.dtype) -> Tile:
+    if result.kind == "c":
+        return _complex_dot(b, left, right, summed, batch, result)
+    dtype, exact = working_dtype(left.dtype, right.dtype, result), _exact_depth(left.dtype, right.dtype)
     depth = math.prod(left.shape[k] for k in summed[0])
+    size = math.prod(n for k, n in enumerate(left.shape) if k not in summed[0])
+    size *= math.prod(n for k, n in enumerate(right.shape) if k not in (*summed[1], *batch[1]))
 
     def product(working: np.dtype, start: int, length: int) -> Tile:
         sides = []
@@ -53,7 +76,7 @@ def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
             x = x.astype(working)
             if length < depth:
                 x = x.part(own_summed[0], start, [length])
-            is_reused = x.size < result.size * length
+            is_reused = x.size < size * length
             x = _stored(b, x) if is_reused else x
             sides.append(_arranged(x, own_batch, own_summed))
         return _sum_of_products(b, sides[0], sides[1], shared=len(batch[0]))
@@ -61,8 +84,8 @@ def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
     if dtype.kind == "i" and len(summed[0]) == 1 and _SHALLOW < depth <= _MAX_PARTS * exact:
         # In floats, which a CPU multiplies twice as fast as integers.
         parts = [product(expr.FLOAT32, k, min(exact, depth - k)).astype(dtype) for k in range(0, depth, exact)]
-        return functools.reduce(lambda x, y: elementwise(_add, [x, y], dtype), parts).astype(result.dtype)
-    return product(dtype, 0, depth).astype(result.dtype)
+        return functools.reduce(lambda x, y: elementwise(_add, [x, y], dtype), parts).astype(result)
+    return product(dtype, 0, depth).astype(result)
 
 
 def _stored(b: Builder, x: Tile) -> Tile:

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ from ..jaxprs import lower_function, rule
 from ..tile import Tile, derive, elementwise
 
 _ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
+_OF_BITS = "shift_right_logical population_count clz mulhi nextafter eq_to lt_to le_to reduce_precision"
 _COSTS = {_ARITHMETIC: 1, _VECTOR: 12, _SCALAR: 40}
 
 
@@ -24,8 +26,10 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
     @rule(name, group, fuses=True)
     def lower(b: Builder, eqn: Any, *tiles: Tile) -> Tile:
         result = eqn.outvars[0].aval
+        if name in _OF_BITS.split() and expr.is_narrow(tiles[0].dtype):
+            raise b.unsupported(f"{name} of {tiles[0].dtype}")
         options = {key: eqn.params[key] for key in parameters}
-        if eqn.params.get("out_dtype") is not None:
+        if eqn.params.get("out_dtype") is not None or name == "conj":
             tiles = tuple(tile.astype(result.dtype) for tile in tiles)
         operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
         cost = 4 if name in ("div", "rem") else _COSTS[group]
@@ -94,7 +98,7 @@ def _widened(formula: Callable[..., Expr]) -> Callable[..., Expr]:
     """For a formula of several steps, so that a 16-bit float is rounded only once."""
 
     def in_float32(*xs: Expr) -> Expr:
-        wide = (expr.convert(x, expr.FLOAT32) if expr.is_half(x.dtype) else x for x in xs)
+        wide = (expr.convert(x, expr.computed_in(x.dtype)) for x in xs)
         return expr.convert(formula(*wide), xs[0].dtype)
 
     return in_float32
@@ -106,10 +110,10 @@ def _over(divisor: float, name: str) -> Callable[..., Expr]:
 
 _SAME_NAME = {
     _ARITHMETIC: "add sub mul div rem neg abs sign max min eq ne lt le floor ceil shift_left shift_right_logical "
-    "shift_right_arithmetic population_count clz mulhi nextafter",
+    "shift_right_arithmetic population_count clz mulhi nextafter complex real imag conj",
     _VECTOR: "exp exp2 expm1 log log1p log2 tanh logistic erf erfc sqrt cbrt sin cos tan asin acos atan atan2 "
-    "sinh cosh asinh acosh atanh",
-    _SCALAR: "erf_inv fma lgamma digamma bessel_i1e polygamma zeta sinpi cospi",
+    "sinh cosh asinh acosh atanh erf_inv",
+    _SCALAR: "fma lgamma digamma bessel_i1e polygamma zeta sinpi cospi",
 }
 _FORMULAS: dict[str, dict[str, Any]] = {
     _ARITHMETIC: {
@@ -168,24 +172,30 @@ _define(
 
 @rule("bitcast_convert_type", _ARITHMETIC, fuses=True)
 def _bitcast(b: Builder, eqn: Any, x: Tile) -> Tile:
-    result = eqn.outvars[0].aval
-    old, new = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, result.dtype))
+    return bitcast(x, eqn.outvars[0].aval.dtype, eqn.outvars[0].aval.shape)
+
+
+def bitcast(x: Tile, dtype: np.dtype, shape: Sequence[int]) -> Tile:
+    """The narrower type has a further last axis."""
+    old, new = (np.dtype(f"u{each.itemsize}") for each in (x.dtype, dtype))
+    old_bits, new_bits = map(jax.dtypes.itemsize_bits, (x.dtype, dtype))
 
     def at(point: Point) -> Expr:
-        if new.itemsize < old.itemsize:
-            shift = expr.convert((point[-1] * (8 * new.itemsize)).expr(), old)
+        if new_bits < old_bits:
+            shift = expr.convert((point[-1] * new_bits).expr(), old)
             bits = expr.convert(apply("shift_right_logical", expr.bit_cast(x.at(point[:-1]), old), shift), new)
-        elif new.itemsize > old.itemsize:
+            bits = apply("bit_and", bits, const(2**new_bits - 1, new)) if new_bits < 8 else bits
+        elif new_bits > old_bits:
             parts = [expr.convert(expr.bit_cast(x.at((*point, expr.Index(k))), old), new) for k in range(x.shape[-1])]
-            shifted = (apply("shift_left", part, const(8 * old.itemsize * k, new)) for k, part in enumerate(parts))
+            shifted = (apply("shift_left", part, const(old_bits * k, new)) for k, part in enumerate(parts))
             bits = functools.reduce(functools.partial(apply, "bit_or"), shifted)
         else:
             bits = x.at(point)
-        return expr.bit_cast(bits, result.dtype)
+        return expr.bit_cast(bits, dtype)
 
-    return derive(result.shape, result.dtype, at, [x])
+    return derive(shape, dtype, at, [x])
 
 
 @rule(_compat.DECOMPOSED, "Math that JAX defines in simpler operations")
 def _decomposed(b: Builder, eqn: Any, *tiles: Tile) -> list[Any]:
-    return lower_function(b, _compat.decomposition(eqn), tiles)
+    return lower_function(b, eqn, _compat.decomposition(eqn), tiles)

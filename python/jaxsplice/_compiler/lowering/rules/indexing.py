@@ -1,5 +1,6 @@
 """Indexing values with other values. As in XLA, an index out of range is clamped, filled or dropped."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ from jax import lax
 
 from ... import ir
 from ...ir import expr
-from ...ir.algebra import all_of, apply, is_below
+from ...ir.algebra import all_of, apply, compare, is_below
 from ...ir.expr import Expr, Index, Point
 from ..builder import Builder
-from ..jaxprs import rule
+from ..jaxprs import lower_jaxpr, rule
 from ..tile import Tile, derive
 
 _GROUP = "Indexing values"
+_MAX_SELECTED = 8  # elements to choose among, so that a small array need not leave its registers
 
 
 def _window(b: Builder, starts: Sequence[Tile], whole: Sequence[int], part: Sequence[int]) -> Any:
@@ -53,13 +55,27 @@ def _locate(
     return place, inside
 
 
+def _by_selects(x: Tile, place: Sequence[Index]) -> Expr:
+    """Picks among the elements along each short axis whose index depends on data."""
+    is_loaded = lambda k: x.shape[k] <= _MAX_SELECTED and any(term.reads for term in place[k].terms)
+    if (k := next(filter(is_loaded, range(len(place))), None)) is None:
+        return x.at(tuple(place))
+    result, *others = (_by_selects(x, [*place[:k], Index(i), *place[k + 1 :]]) for i in range(x.shape[k]))
+    for i, other in enumerate(others, 1):
+        result = apply("select", compare("eq", place[k], i), other, result)
+    return result
+
+
 @rule("gather", _GROUP, fuses=True)
 def _gather(b: Builder, eqn: Any, x: Tile, indices: Tile) -> Tile:
     x, fills = b.cheap(x), eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
 
+    mapped = eqn.params["dimension_numbers"].start_index_map
+    is_in_registers = b.is_computed(x) and math.prod(x.shape[k] for k in mapped) <= _MAX_SELECTED
+
     def at(point: Point) -> Expr:
         place, inside = _locate(point, x.shape, eqn.params["slice_sizes"], indices, eqn.params["dimension_numbers"])
-        value = x.at(tuple(place))
+        value = _by_selects(x, place) if is_in_registers else x.at(tuple(place))
         return (
             apply("select", inside, value, expr.const(np.asarray(eqn.params["fill_value"]), x.dtype))
             if fills
@@ -73,8 +89,6 @@ def _gather(b: Builder, eqn: Any, x: Tile, indices: Tile) -> Tile:
 def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Tile:
     op, numbers = eqn.primitive.name[len("scatter-") :], eqn.params["dimension_numbers"]
     result, (indices, updates) = b.take(x, [indices, updates])
-    if not op and eqn.params["update_jaxpr"] is not None:
-        raise b.unsupported("a scatter that applies a function")
     lengths = iter(updates.shape[k] for k in numbers[0])
     sizes = [1 if k in (*numbers[1], *numbers[3]) else next(lengths) for k in range(len(x.shape))]
 
@@ -84,5 +98,19 @@ def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Til
         mask = None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside
         return [ir.Store(result.buffer, result.locate(tuple(place)), value, None if mask is expr.TRUE else mask)]
 
-    b.each(updates.shape, stores, ordered=True)
+    def apply_at(point: Point) -> None:
+        if len(point) < len(updates.shape):
+            with b.loop(updates.shape[len(point)]) as i:
+                return apply_at((*point, i))
+        place, inside = _locate(point, x.shape, sizes, indices, numbers)
+        with b.when(expr.TRUE if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside):
+            cell = result.view((), lambda _: place)
+            operands = [*(b.constant(np.asarray(c)) for c in eqn.params["update_consts"]), b.materialize(cell.tile())]
+            (value,) = lower_jaxpr(b, eqn.params["update_jaxpr"], [*operands, updates.remap((), lambda _: point)])
+            return b.store([(cell, value)])
+
+    if op or eqn.params["update_jaxpr"] is None:
+        b.each(updates.shape, stores, ordered=True)
+    elif updates.size:
+        apply_at(())
     return result.tile()

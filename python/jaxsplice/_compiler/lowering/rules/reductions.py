@@ -24,7 +24,7 @@ _OPS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "bit_and
 
 
 def _widened(x: Tile) -> Tile:
-    return x.astype(expr.FLOAT32) if expr.is_half(x.dtype) else x
+    return x.astype(expr.computed_in(x.dtype))
 
 
 def _without(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:

@@ -1,37 +1,48 @@
 """Reading and writing refs. An element that is out of range, and not masked off, fails the call."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
+
+from .... import _compat
 from ... import ir
 from ...ir import expr
 from ...ir.algebra import all_of, apply, compare, is_below, negated
 from ...ir.expr import Access, Expr, Index, Point
-from ..builder import Builder
+from ..builder import NUMBER, Builder
 from ..jaxprs import rule
 from ..tile import Ref, Tile, derive, elementwise, reshaping, uniform
+from .elementwise import bitcast
 
 _GROUP = "Refs"
 REMEDY = "Keep it in range, or mask it off"
-Limit = tuple[Index, int]  # an index, and the size that it must be below
+Limit = tuple[Index, int, Index]  # an index, the size that it must be below, and the index as the user wrote it
 Step = Callable[[Point, list[Limit]], Point]
 
 
 @dataclass
-class _Access:
+class Selection:
     """The elements of a ref that a chain of views selects."""
 
     base: Ref
     shape: tuple[int, ...]
     steps: list[Step] = field(default_factory=list)
     sources: list[Tile] = field(default_factory=list)  # index arrays; with any, elements may repeat
+    dynamic: dict[int, Index] = field(default_factory=dict)  # by axis: a length that `shape` only bounds
+
+    @property
+    def lengths(self) -> list[Index]:
+        return [self.dynamic.get(axis, Index(size)) for axis, size in enumerate(self.shape)]
 
     def resolve(self, point: Point) -> tuple[Point, list[Limit]]:
         limits: list[Limit] = []
         for step in reversed(self.steps):
             point = step(point, limits)
-        return point, [(index, size) for index, size in limits if not index.is_inside(size)]
+        return point, [limit for limit in limits if not limit[0].is_inside(limit[1])]
 
     @property
     def ref(self) -> Ref:
@@ -51,33 +62,38 @@ class _Access:
         return derive(self.shape, self.base.dtype, at, sources, 4 * bool(self.sources or mask))
 
 
-def _index_step(b: Builder, access: _Access, indexer: Any) -> tuple[tuple[int, ...], Step]:
+def _index_step(b: Builder, access: Selection, indexer: Any) -> tuple[tuple[int, ...], Step]:
     sizes, group = access.shape, tuple(indexer.int_indexer_shape)
     integers = [k for k, item in enumerate(indexer.indices) if not hasattr(item, "stride")]
     parts: list[Any] = []
     for item, size in zip(indexer.indices, sizes, strict=True):
         if hasattr(item, "stride"):
-            if isinstance(item.size, Tile):
-                raise b.unsupported("a slice whose size is known only at run time")
             parts.append((b.index(item.start) if isinstance(item.start, Tile) else Index(item.start), item.stride))
             continue
         tile = item if isinstance(item, Tile) else uniform(expr.const(item, expr.INT64))
-        parts.append(_wrapped(b.index(tile), size) if tile.size == 1 else b.cheap(tile, 0 if tile.reads else 8))
+        parts.append(b.index(tile) if tile.size == 1 else b.cheap(tile, 0 if tile.reads else 8))
         if isinstance(parts[-1], Tile):
             if access.base.buffer in parts[-1].reads:
                 parts[-1] = b.materialize(parts[-1])
             access.sources.append(parts[-1])
     # As in NumPy, the integer indices' axes take their place if they are neighbours, and else go first.
     first = integers[0] if integers and integers[-1] - integers[0] < len(integers) else 0
-    sliced = [int(item.size) for item in indexer.indices if hasattr(item, "stride")]
+    slices = [(item, size) for item, size in zip(indexer.indices, sizes, strict=True) if hasattr(item, "stride")]
+    sliced = [size if isinstance(item.size, Tile) else int(item.size) for item, size in slices]
+    access.dynamic = {}
+    for k, (item, size) in enumerate(slices):
+        if isinstance(item.size, Tile):
+            length, problem = b.index(item.size), f"a slice's size, {NUMBER}, does not fit an axis of {size}"
+            b.check(is_below(length, size + 1), problem, numbers=[length.expr()])
+            access.dynamic[k if k < first else k + len(group)] = length.clamp(0, size)
 
     def step(point: Point, limits: list[Limit]) -> Point:
         rest, source = iter((*point[:first], *point[first + len(group) :])), []
         for part, size in zip(parts, sizes, strict=True):
             if isinstance(part, Tile):
-                part = _wrapped(Index.of(part.broadcast(group).at(point[first : first + len(group)])), size)
-            source.append(part[0] + next(rest) * part[1] if isinstance(part, tuple) else part)
-            limits.append((source[-1], size))
+                part = Index.of(part.broadcast(group).at(point[first : first + len(group)]))
+            source.append(part[0] + next(rest) * part[1] if isinstance(part, tuple) else _wrapped(part, size))
+            limits.append((source[-1], size, source[-1] if isinstance(part, tuple) else part))
         return tuple(source)
 
     return (*sliced[:first], *group, *sliced[first:]), step
@@ -89,10 +105,12 @@ def _wrapped(index: Index, size: int) -> Index:
     return Index.of(apply("select", compare("lt", index, 0), (index + size).expr(), index.expr()))
 
 
-def _view_step(b: Builder, access: _Access, transform: Any) -> tuple[tuple[int, ...], Step]:
+def _view_step(b: Builder, access: Selection, transform: Any) -> tuple[tuple[int, ...], Step]:
     kind, old = type(transform).__name__, access.shape
     if kind == "NDIndexer":
         return _index_step(b, access, transform)
+    if access.dynamic:
+        raise b.unsupported("a further view of a slice whose size is known only at run time")
     if kind == "ReshapeTransform":
         return tuple(transform.shape), lambda point, _: reshaping(transform.shape, old)(point)
     if kind == "TransposeTransform":
@@ -103,8 +121,8 @@ def _view_step(b: Builder, access: _Access, transform: Any) -> tuple[tuple[int, 
     raise b.unsupported(f"a view of a ref through {kind}")
 
 
-def _access(b: Builder, ref: Ref, transforms: Sequence[Any], mask: Tile | None = None) -> tuple[_Access, Tile | None]:
-    access = _Access(ref, ref.shape)
+def select(b: Builder, ref: Ref, transforms: Sequence[Any], mask: Tile | None = None) -> tuple[Selection, Tile | None]:
+    access = Selection(ref, ref.shape)
     for transform in transforms:
         access.shape, step = _view_step(b, access, transform)
         access.steps.append(step)
@@ -114,23 +132,53 @@ def _access(b: Builder, ref: Ref, transforms: Sequence[Any], mask: Tile | None =
     return access, mask
 
 
-def _check_range(b: Builder, access: _Access, mask: Tile | None) -> None:
-    axes, point = ir.new_axes(access.shape)
+def _check_range(b: Builder, access: Selection, mask: Tile | None) -> None:
+    axes, point = ir.new_axes(access.lengths)
     limits, variables = access.resolve(point)[1], {variable for variable, _ in axes}
     where = f"a ref of shape {access.base.shape}" + " or a view of it" * (len(access.steps) > 1)
-    problem = f"an index is out of bounds for {where}. {REMEDY}"
-    linear = all(term in variables or term.variables.isdisjoint(variables) for i, _ in limits for term in i.terms)
-    if linear and mask is None:  # the two ends are enough
+    linear = all(term in variables or term.variables.isdisjoint(variables) for i, *_ in limits for term in i.terms)
+    if linear and mask is None and not access.dynamic:  # the two ends are enough
         ends = []
-        for index, size in limits:
+        for index, size, written in limits:
             moving = index.where(variables.__contains__)
-            ends += [is_below(index - moving + end, size) for end in moving.bounds]
-        return b.check(all_of(ends), problem)
-    inside = all_of(is_below(index, size) for index, size in limits)
-    b.check(apply("bit_or", inside, negated(mask.at(point))) if mask else inside, problem, axes)
+            ends += [(index - moving + end, size, written - moving + end) for end in moving.bounds]
+        limits, axes = ends, []
+    inside, culprit = expr.TRUE, expr.const(0, expr.INT64)
+    for index, size, written in reversed(limits):
+        inside = all_of([is_below(index, size), inside])
+        culprit = apply("select", is_below(index, size), culprit, written.expr())
+    allowed = apply("bit_or", inside, negated(mask.at(point))) if mask else inside
+    b.check(allowed, f"the index {NUMBER} is out of bounds for {where}. {REMEDY}", axes, [culprit])
 
 
-def _write(b: Builder, access: _Access, value: Tile, mask: Tile | None) -> Tile:
+def _by_rows(x: Tile, dtype: Any) -> Tile:
+    """Its bits as another type. As on a TPU, the last axis but one takes up any change of width."""
+    old, new = map(jax.dtypes.itemsize_bits, (x.dtype, dtype))
+    if old == new:
+        return bitcast(x, np.dtype(dtype), x.shape)
+    *outer, rows, columns = x.shape
+    swapped, shape = [*range(len(outer) + 1), len(outer) + 2, len(outer) + 1], [*outer, rows * old // new, columns]
+    if old < new:
+        return bitcast(x.part(len(outer), 0, [shape[-2], new // old]).transpose(swapped), np.dtype(dtype), shape)
+    return bitcast(x, np.dtype(dtype), [*x.shape, old // new]).transpose(swapped).reshape(shape)
+
+
+@contextlib.contextmanager
+def through_bitcasts(b: Builder, ref: Ref, transforms: Sequence[Any], writes: bool) -> Iterator[tuple[Ref, Sequence[Any]]]:
+    """The same view without a bitcast. What has one is worked on in a copy."""
+    k = next((k for k, x in enumerate(transforms) if type(x).__name__ == "BitcastTransform"), None)
+    if k is None:
+        yield ref, transforms
+        return
+    original = select(b, ref, transforms[:k])[0]
+    copy = b.lend(b.copy(_by_rows(original.read(), transforms[k].dtype)))
+    with through_bitcasts(b, copy, transforms[k + 1 :], writes) as view:
+        yield view
+    if writes:
+        _write(b, original, _by_rows(copy.tile(), ref.dtype), None)
+
+
+def _write(b: Builder, access: Selection, value: Tile, mask: Tile | None) -> Tile:
     old = access.read(mask)
     if mask:
         old = elementwise(lambda *xs: apply("select", *xs), [mask, old, value], old.dtype)
@@ -142,18 +190,20 @@ def _write(b: Builder, access: _Access, value: Tile, mask: Tile | None) -> Tile:
 
 @rule("get", _GROUP)
 def _get(b: Builder, eqn: Any, ref: Ref, *indices: Tile) -> Tile:
-    return _access(b, ref, eqn.params["tree"].unflatten(indices))[0].read()
+    with through_bitcasts(b, ref, eqn.params["tree"].unflatten(indices), writes=False) as view:
+        return select(b, *view)[0].read()
 
 
 @rule("swap", _GROUP)
 def _swap(b: Builder, eqn: Any, ref: Ref, value: Tile, *indices: Tile) -> Tile:
-    return _write(b, _access(b, ref, eqn.params["tree"].unflatten(indices))[0], value, None)
+    with through_bitcasts(b, ref, eqn.params["tree"].unflatten(indices), writes=True) as view:
+        return _write(b, select(b, *view)[0], value, None)
 
 
 @rule("masked_load", _GROUP)
 def _masked_load(b: Builder, eqn: Any, *operands: Any) -> Tile:
     ref, transforms, mask, other = eqn.params["args_tree"].unflatten(operands)
-    access, mask = _access(b, ref, transforms, mask)
+    access, mask = select(b, ref, transforms, mask)
     if mask is None or other is None:
         return access.read(mask)
     return elementwise(lambda *xs: apply("select", *xs), [mask, access.read(mask), other.astype(ref.dtype)], ref.dtype)
@@ -162,7 +212,7 @@ def _masked_load(b: Builder, eqn: Any, *operands: Any) -> Tile:
 @rule("masked_swap", _GROUP)
 def _masked_swap(b: Builder, eqn: Any, *operands: Any) -> Tile:
     ref, transforms, value, mask = eqn.params["args_tree"].unflatten(operands)
-    access, mask = _access(b, ref, transforms, mask)
+    access, mask = select(b, ref, transforms, mask)
     return _write(b, access, value, mask)
 
 
@@ -174,14 +224,14 @@ def _apart(b: Builder, ref: Ref, *tiles: Tile | None) -> list[Any]:
 
 @rule("addupdate", _GROUP)
 def _add_update(b: Builder, eqn: Any, ref: Ref, value: Tile, *indices: Tile) -> list[Tile]:
-    access, _ = _access(b, ref, eqn.params["tree"].unflatten(indices))
+    access, _ = select(b, ref, eqn.params["tree"].unflatten(indices))
     value = _apart(b, ref, value)[0].broadcast(access.shape)
     stores = lambda p: [ir.Store(ref.buffer, access.ref.locate(p), apply("add", access.read().at(p), value.at(p)))]
     b.each(access.shape, stores, ordered=bool(access.sources))
     return []
 
 
-def _atomic(b: Builder, access: _Access, mask: Tile | None, update: Callable[[Expr, Point], Expr]) -> Tile:
+def _atomic(b: Builder, access: Selection, mask: Tile | None, update: Callable[[Expr, Point], Expr]) -> Tile:
     dtype = access.base.dtype
     old, before = expr.var(dtype), b.copy(uniform(expr.const(0, dtype), access.shape))
 
@@ -197,7 +247,7 @@ def _atomic(b: Builder, access: _Access, mask: Tile | None, update: Callable[[Ex
 def _atomic_rmw(b: Builder, eqn: Any, *operands: Any) -> Tile:
     ref, transforms, value, mask = eqn.params["args_tree"].unflatten(operands)
     value, mask = _apart(b, ref, value, mask)
-    access, mask = _access(b, ref, transforms, mask)
+    access, mask = select(b, ref, transforms, mask)
     value, op = value.astype(ref.dtype).broadcast(access.shape), eqn.params["atomic_type"].value
     op = f"bit_{op}" if op in ("and", "or", "xor") else op
     return _atomic(
@@ -209,7 +259,7 @@ def _atomic_rmw(b: Builder, eqn: Any, *operands: Any) -> Tile:
 def _atomic_cas(b: Builder, eqn: Any, ref: Ref, expected: Tile, value: Tile) -> Tile:
     expected, value = (tile.broadcast(ref.shape) for tile in _apart(b, ref, expected, value))
     update = lambda old, point: apply("select", apply("eq", old, expected.at(point)), value.at(point), old)
-    return _atomic(b, _Access(ref, ref.shape), None, update)
+    return _atomic(b, Selection(ref, ref.shape), None, update)
 
 
 @rule("new_ref empty_ref", _GROUP)
@@ -224,4 +274,4 @@ def _freeze(b: Builder, eqn: Any, ref: Ref) -> Tile:
 
 def allocate(b: Builder, aval: Any) -> Ref:
     """Zeroed, so that results cannot depend on what used the memory before."""
-    return b.lend(b.copy(uniform(expr.const(0, aval.dtype), aval.shape)))
+    return b.lend(b.copy(uniform(expr.const(0, _compat.physical(aval).dtype), aval.shape)))

@@ -1,6 +1,7 @@
 """Operations that move elements. Most only change how an index is read."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from ...ir import expr
@@ -119,10 +120,16 @@ def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
 
 @rule("pad", _GROUP)
 def _pad(b: Builder, eqn: Any, x: Tile, value: Tile) -> Tile:
-    result = b.temporary(_shape(eqn), x.dtype, fixed=True)
+    return pad(b, x, value, [tuple(map(int, entry)) for entry in eqn.params["padding_config"]])
+
+
+def pad(b: Builder, x: Tile, value: Tile, padding: Sequence[Sequence[int]]) -> Tile:
+    """`padding` has the numbers of elements before, after and between, for each axis."""
+    lows, steps = [low for low, _, _ in padding], [interior + 1 for _, _, interior in padding]
+    pairs = zip(x.shape, padding, strict=True)
+    shape = [max(low + size + max(size - 1, 0) * interior + high, 0) for size, (low, high, interior) in pairs]
+    result = b.temporary(shape, x.dtype, fixed=True)
     b.store([(result, value.broadcast(result.shape))])
-    lows = [int(low) for low, _, _ in eqn.params["padding_config"]]
-    steps = [int(interior) + 1 for _, _, interior in eqn.params["padding_config"]]
     # Negative padding cuts elements off either end.
     firsts = [max(0, -(low // step)) for low, step in zip(lows, steps, strict=True)]
     ends = [min(x.shape[k], -((lows[k] - size) // steps[k])) for k, size in enumerate(result.shape)]
