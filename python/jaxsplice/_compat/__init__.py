@@ -31,7 +31,9 @@ from .effects import (
 from .expanding import KEPT, Lowered, lower_alone, on_physical, untyped_tracing
 from .exports import parsed_export, with_effects
 from .jaxprs import (
+    CALLS,
     DECOMPOSED,
+    is_call,
     closed_like,
     decomposition,
     expansion,

@@ -30,6 +30,14 @@ def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
 
 
+CALLS = "jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call custom_vmap_call jaxsplice_fuse"
+
+
+def is_call(eqn: Any) -> bool:
+    """Whether all that it does, once it has been transformed, is to run its jaxpr."""
+    return eqn.primitive.name in CALLS.split()
+
+
 def jaxprs_in(eqn: Any) -> list[Any]:
     return list(jaxprs_in_params(eqn.params))
 

@@ -7,7 +7,7 @@ from .ir.program import Program
 from .lowering.builder import Builder, Calls, UncompilableError
 from .lowering.functions import lower_equations
 from .pipeline import compile_program
-from .scheduling.rivals import is_faster_in_xla
+from .scheduling.rivals import faster_in_xla, holds_library
 from .target import Target, standalone, target_for
 
 __all__ = [
@@ -22,7 +22,8 @@ __all__ = [
     "build_image",
     "compile_program",
     "in_parts",
-    "is_faster_in_xla",
+    "faster_in_xla",
+    "holds_library",
     "lower_equations",
     "recipe_for",
     "standalone",

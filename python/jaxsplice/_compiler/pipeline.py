@@ -17,6 +17,7 @@ from .scheduling.scheduler import schedule
 from .simplifying.copies import remove_copies
 from .simplifying.dead_code import remove_dead_code
 from .simplifying.invariants import hoist_invariants
+from .simplifying.layouts import keep_last_rows, put_long_axes_last, transpose_invariants
 from .simplifying.products import fuse_products
 from .simplifying.scalars import to_scalars
 from .target import Target
@@ -45,11 +46,13 @@ def _run_stages(program: Program, target: Target, given_bytes: int | None, debug
     program = to_plain_types(program)
     body, results, temporaries = program.body, program.written, program.temporaries
 
-    # Simplifying, which changes no loop.
+    # Simplifying, which changes no loop's trips.
     body = after("lowering", remove_dead_code(body, results))
     body = after("removing copies", remove_copies(body, temporaries(body), results))
     body = after("fusing products", fuse_products(body))
     body = after("hoisting invariants", hoist_invariants(body, temporaries(body)))
+    body = after("dropping rows", keep_last_rows(body, temporaries(body)))
+    body = after("choosing layouts", transpose_invariants(put_long_axes_last(body, temporaries(body))))
     simplified = replace(program, body=body)  # what it uses is the same for every target
 
     # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.

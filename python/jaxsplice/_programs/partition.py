@@ -8,19 +8,17 @@ import enum
 import itertools
 import math
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
 
 from .. import _compat, _compiler
 from .._errors import FallbackWarning
 from .pieces import Pieces
 from .routines import FOLDED_BYTES
 
-_HOLDERS = """cond while scan shard_map jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call
-    custom_vmap_call jaxsplice_fuse jaxsplice_each"""
+_HOLDERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
 # XLA does these for nothing, as part of whatever uses their results.
 _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
 
@@ -40,6 +38,13 @@ class Cut(NamedTuple):
         return self.what + (", at {}:{}".format(*self.source) if self.source else "")
 
 
+class _Place(NamedTuple):
+    """What holds for the equations of one jaxpr."""
+
+    devices: int  # that XLA may spread them over
+    for_speed: bool
+
+
 class Partition:
     """`jaxpr` computes what `closed` does. With `for_speed`, XLA also gets what it is faster at."""
 
@@ -48,12 +53,11 @@ class Partition:
     ) -> None:
         self.name, self.pieces = name, Pieces(name, target)
         self.cuts: list[Cut] = []
-        self._target, self._for_speed = target, for_speed
         self.jaxpr = _compat.without_dead_code(closed)
         if symbolic := next(_with_symbols(_compat.open_jaxpr(self.jaxpr)[0]), None):
             self.cuts.append(Cut("all of it, for a symbolic shape", _compat.source_of(symbolic), Why.UNSUPPORTED))
         else:
-            self.jaxpr = self._divided(self.jaxpr, devices)
+            self.jaxpr = self._divided(self.jaxpr, _Place(devices, for_speed))
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Once, of those that are for want of support."""
@@ -66,7 +70,7 @@ class Partition:
             )
             warnings.warn_explicit(message, FallbackWarning, *(unsupported[0].source or ("jaxsplice", 0)))
 
-    def _divided(self, closed: Any, devices: int) -> Any:
+    def _divided(self, closed: Any, place: _Place) -> Any:
         jaxpr, constants = _compat.open_jaxpr(closed)
         small = ((v, x) for v, x in zip(jaxpr.constvars, constants, strict=False) if _is_small(v))
         known = {v: _compat.constant_data(x, v.aval) for v, x in small}
@@ -76,9 +80,9 @@ class Partition:
         def piece(run: Sequence[int]) -> Any:
             eqns = [jaxpr.eqns[i] for i in run]
             outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
-            return self.pieces.add(eqns, outputs, known, devices)
+            return self.pieces.add(eqns, outputs, known, place.devices)
 
-        eqns, left = [], self._left_at_sight(jaxpr)
+        eqns, left = [], self._left_at_sight(jaxpr, place)
         for is_left, group in itertools.groupby(range(len(jaxpr.eqns)), left.__contains__):
             run = list(group)
             while run and not is_left:
@@ -88,62 +92,59 @@ class Partition:
                 except _compiler.UncompilableError as error:
                     k = next(k for k, i in enumerate(run) if jaxpr.eqns[i] is error.equation)
                     eqns += [piece(run[:k])] if k else []
-                    eqns.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), devices))
+                    eqns.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), place))
                     run = run[k + 1 :]
-            eqns += [self._left(jaxpr.eqns[i], left[i], devices) for i in run]
+            eqns += [self._left(jaxpr.eqns[i], left[i], place) for i in run]
         divided = jaxpr.replace(eqns=eqns)
         return divided if jaxpr is closed else ClosedJaxpr(divided, constants)
 
-    def _left_at_sight(self, jaxpr: Any) -> dict[int, Cut | None]:
+    def _left_at_sight(self, jaxpr: Any, place: _Place) -> dict[int, Cut | None]:
         """By their places, the equations that are XLA's whether or not the compiler would take them."""
+        faster = _compiler.faster_in_xla(jaxpr.eqns) if place.for_speed else set()
         left: dict[int, Cut | None] = {}
         needed = set(_variables(jaxpr.outvars))  # by anything but those equations
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
-            if cut := self._reason_to_leave(eqn):
-                left[i] = cut
+            if other := _involving_devices(eqn):
+                left[i] = Cut(f"the primitive {other.primitive.name}", _compat.source_of(other), Why.DEVICES)
+            elif i in faster:
+                left[i] = Cut(f"the primitive {eqn.primitive.name}", _compat.source_of(eqn), Why.FASTER)
             elif eqn.primitive.name in _VIEWS and needed.isdisjoint(eqn.outvars):
                 left[i] = None
             else:
                 needed.update(_variables(eqn.invars))
         return left
 
-    def _reason_to_leave(self, eqn: Any, for_speed: bool = True) -> Cut | None:
-        name = eqn.primitive.name
-        if name in _HOLDERS.split() and name != "shard_map":
-            inner = (x for jaxpr in _compat.jaxprs_in(eqn) for x in jaxpr.eqns)
-            whole = for_speed and name != "jaxsplice_each"  # there, XLA would take one element at a time
-            return next(filter(None, (self._reason_to_leave(x, whole) for x in inner)), None)
-        if name == "shard_map" or (_compat.named_axes(eqn) and name != "pallas_call"):
-            return Cut(f"the primitive {name}", _compat.source_of(eqn), Why.DEVICES)
-        if self._for_speed and for_speed and _compiler.is_faster_in_xla(eqn, self._target):
-            return Cut(f"the primitive {name}", _compat.source_of(eqn), Why.FASTER)
-        return None
-
-    def _left(self, eqn: Any, cut: Cut | None, devices: int) -> Any:
-        count = len(self.cuts)
-        if eqn.primitive.name == "shard_map":
+    def _left(self, eqn: Any, cut: Cut | None, place: _Place) -> Any:
+        name, count = eqn.primitive.name, len(self.cuts)
+        if name == "shard_map":
             manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
-            devices //= math.gcd(devices, math.prod(eqn.params["mesh"].shape[name] for name in manual))
-        if eqn.primitive.name in _HOLDERS.split():
-            eqn = eqn.replace(params={key: self._inside(value, devices) for key, value in eqn.params.items()})
-        if eqn.primitive.name == "jaxsplice_fuse":  # it must not be divided again
-            eqn = eqn.replace(
-                primitive=jax.extend.core.primitives.closed_call_p, params=_only(eqn.params, ["call_jaxpr"])
-            )
+            mapped = math.prod(eqn.params["mesh"].shape[axis] for axis in manual)
+            place = place._replace(devices=place.devices // math.gcd(place.devices, mapped))
+        if name == "jaxsplice_each":  # there, XLA would take one element at a time
+            place = place._replace(for_speed=False)
+        is_all_xlas = cut is not None and cut.why is Why.FASTER and not _compiler.holds_library(eqn)
+        if name in _HOLDERS and not is_all_xlas:
+            eqn = eqn.replace(params={key: self._inside(value, place) for key, value in eqn.params.items()})
+        if name == "jaxsplice_fuse":  # it must not be divided again
+            eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})
         if cut and len(self.cuts) == count:
             self.cuts.append(cut)
         # What is inside one of JAX's own functions has no line of the user's.
         self.cuts[count:] = [cut._replace(source=cut.source or _compat.source_of(eqn)) for cut in self.cuts[count:]]
         return eqn
 
-    def _inside(self, value: Any, devices: int) -> Any:
+    def _inside(self, value: Any, place: _Place) -> Any:
         if isinstance(value, tuple) and value and all(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
-            return tuple(self._divided(x, devices) for x in value)
-        return self._divided(value, devices) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+            return tuple(self._divided(x, place) for x in value)
+        return self._divided(value, place) if isinstance(value, Jaxpr | ClosedJaxpr) else value
 
 
-def _only(params: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    return {key: params[key] for key in keys}
+def _involving_devices(eqn: Any) -> Any:
+    """The equation itself, or one inside it, if any does."""
+    if eqn.primitive.name in _HOLDERS and eqn.primitive.name != "shard_map":
+        return next(filter(None, (_involving_devices(x) for jaxpr in _compat.jaxprs_in(eqn) for x in jaxpr.eqns)), None)
+    is_collective = _compat.named_axes(eqn) and eqn.primitive.name not in ("pallas_call", "mpmd_map")
+    return eqn if eqn.primitive.name == "shard_map" or is_collective else None
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from .. import ir
 from ..ir import expr
+from ..ir.algebra import MATH
 from ..ir.expr import Access, Buffer, Index
 from ..ir.rewrite import Rewriter
 from ..simplifying.scalars import SHORT_AXIS
@@ -13,6 +14,7 @@ from .nests import coalesce
 _UNKNOWN_TRIPS = 30
 # Work that is the same for every place may be repeated for each, if it is at most this many times a place's own.
 _REPEATED_WORK = 4
+_MUCH_MATH = 12  # calls of long functions
 _LANES = 16  # that can be expected to share such work, in an outermost loop
 
 
@@ -44,10 +46,16 @@ def as_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps_loops:
     kept = {s for s in body if keeps_loops and isinstance(s, ir.Loop) and not s.independent}
     families, made = Families(body), set[ir.Statement](kept)
     for family in _by_promise(families):
-        if family.extent.most > SHORT_AXIS or is_outermost:
+        if family.extent.most > SHORT_AXIS or is_outermost or _has_much_math(family):
             body = _with_loops(body, local, families, family, made, is_outermost)
     nests = (made - kept) | given
     return [_deepened(s, own) if isinstance(s, ir.Loop) and s in nests else s for s, own in ir.with_locals(body, local)]
+
+
+def _has_much_math(family: Family) -> bool:
+    """Whether even a short axis is worth a vector, with the other lanes idle."""
+    calls = sum(s.points * sum(x.op in MATH for x in s.nodes) for s in family.statements)
+    return family.extent.most > 2 and calls >= _MUCH_MATH
 
 
 def _by_promise(families: Families) -> list[Family]:
@@ -133,7 +141,7 @@ class _Run:
     def is_worth_a_loop(self, is_outermost: bool) -> bool:
         if all(isinstance(s, ir.Loop) and s.independent for s in self.inside):  # they will take it in themselves
             return False
-        if self.family.extent.most <= SHORT_AXIS:  # only for the sake of threads
+        if self.family.extent.most <= SHORT_AXIS and not _has_much_math(self.family):  # only for the sake of threads
             return any(isinstance(s, ir.Loop) for s in self.inside) and work(self.inside) > 1e6
         return self.repeats_little(self.inside, _LANES if is_outermost else 1)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ir
+from ..ir.algebra import MATH
 from ..ir.expr import BOOL, Buffer, Expr
-from ..scheduling.cost import MATH
 from ..target import Target
 from . import polling
 from .code import Line, Name, Tasks, Text, call, text

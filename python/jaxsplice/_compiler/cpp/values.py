@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..ir import expr
-from ..ir.algebra import UNROUNDED
+from ..ir.algebra import MATH, UNROUNDED
 from ..ir.expr import BOOL, INT32, INT64, Access, Buffer, Expr, Index, Lanes
-from ..scheduling.cost import MATH
 from . import operations
 from .code import Line, Name, Text, call, text
 from .types import SCALAR_TYPES, literal, stored_dtype, value_type

@@ -15,6 +15,13 @@ from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, In
 
 # A product that goes whole into a fused multiply-add. It may only be one side of a sum or a difference.
 UNROUNDED = "unrounded_mul"
+# Instructions in each function of the headers. About half of them depend on each other.
+MATH = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
+    **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
+    **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
+    **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
+}
 _MAX_TERMS = 6  # of a sum of integers that is kept as an Index
 _FOLDED: dict[str, Any] = {
     "add": np.add,

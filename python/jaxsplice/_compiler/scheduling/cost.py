@@ -13,6 +13,7 @@ from .. import ir
 from ..axes.families import free_axes
 from ..axes.loops import has_product, trips
 from ..ir import expr
+from ..ir.algebra import MATH
 from ..ir.expr import Access, Buffer, Expr, Index
 from ..target import Target
 from .divergence import Divergence
@@ -31,13 +32,6 @@ _CALL = 40  # of the micro-kernels, or of a thunk
 _SPILLING = 1.3  # slowdown of a loop that carries more than fits in the registers
 _WAITING = 0.07  # share of time lost to the slowest lane, for each doubling of the lanes
 _PRODUCT_ROWS = 6
-# Instructions in each function of the headers. About half of them depend on each other.
-MATH = {
-    **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
-    **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
-    **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
-    **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
-}
 _INSTRUCTIONS = {**MATH, "div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
 _ONE_AT_A_TIME = ("lgamma", "digamma", "bessel_i1e", "polygamma", "zeta", "sinpi", "cospi", "nextafter")
 _ONE_AT_A_TIME_CYCLES = 100

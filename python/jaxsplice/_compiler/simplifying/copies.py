@@ -15,6 +15,9 @@ def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]
         for buffer in s.buffers:
             places.setdefault(buffer, []).append(k)
         last_write |= dict.fromkeys(s.writes, k)
+    # What a loop sweeps again and again may yet move to registers, or get another layout, unless it is a result.
+    loops = [s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent]
+    swept = {x for loop in loops for s in ir.leaves(loop.body) for x in s.writes & loop.reads if 2 * s.points >= x.size}
     homes: dict[Buffer, Buffer] = {}
     kept: ir.Body = []
     for k, s in enumerate(body):
@@ -25,6 +28,7 @@ def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]
                 source is not None
                 and source in local
                 and source not in homes
+                and source not in swept
                 and last_write[source] < k
                 and store.buffer in results
                 and places[store.buffer] == [k]

@@ -1,6 +1,7 @@
 """Calls, branches and loops."""
 
 import itertools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +21,7 @@ _GROUP = "Control flow"
 _CHEAP = 3
 
 
-@rule(
-    "jit closed_call core_call remat2 custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jaxsplice_fuse",
-    _GROUP,
-    fuses=True,
-    takes_keys=True,
-)
+@rule(_compat.CALLS, _GROUP, fuses=True, takes_keys=True)
 def _call(b: Builder, eqn: Any, *operands: Any) -> list[Any]:
     return lower_jaxpr(
         b, next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params), operands
@@ -146,6 +142,26 @@ def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
     return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
 
 
+def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: int) -> dict[int, Tile]:
+    """By their places from `first` on, those that every trip would stack the same, as some residuals are."""
+    jaxpr, constants = _compat.open_jaxpr(closed)
+    given = {v: x for v, x in zip(jaxpr.invars, consts, strict=False) if isinstance(x, Tile)}
+    known, eqns = {*jaxpr.constvars, *given}, []
+    is_known = lambda v: isinstance(v, Literal) or v in known
+    for eqn in jaxpr.eqns:
+        if not eqn.effects and all(map(is_known, eqn.invars)):
+            eqns.append(eqn)
+            known.update(eqn.outvars)
+    chosen = {k: v for k, v in enumerate(jaxpr.outvars) if k >= first and is_known(v)}
+    if not chosen:
+        return {}
+    part = types.SimpleNamespace(constvars=jaxpr.constvars, invars=list(given), outvars=list(chosen.values()), eqns=eqns)
+    with b.apart() as body:  # so that nothing that the loop needs is updated in place
+        results = lower_jaxpr(b, types.SimpleNamespace(jaxpr=part, consts=constants), list(given.values()))
+    b.body += body
+    return dict(zip(chosen, map(b.cheap, results), strict=True))
+
+
 @rule("scan", _GROUP, takes_keys=True)
 def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     (num_consts, num_carries), length = _compat.scan_counts(eqn), eqn.params["length"]
@@ -163,7 +179,8 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     carries = dict(zip(stored, refs, strict=True))
     consts = _capture(b, eqn, values[:num_consts], repeated=True)
     xs = _capture(b, eqn, values[num_consts + num_carries :], repeated=False)
-    ys = [b.result(v.aval) for v in eqn.outvars[num_carries:]]
+    repeated = _unchanging_results(b, eqn.params["jaxpr"], consts, num_carries) if length > 1 else {}
+    ys = {k: b.result(v.aval) for k, v in enumerate(eqn.outvars) if k >= num_carries and k not in repeated}
 
     def carried(trip: Index) -> list[Tile]:
         def counter(k: int) -> Tile:
@@ -180,9 +197,10 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
             of_row = lambda point: (row, *point)
             rows = [(x.view if isinstance(x, Ref) else x.remap)(x.shape[1:], of_row) for x in xs]
             results = lower_jaxpr(b, eqn.params["jaxpr"], [*consts, *carried(trip), *rows])
-            targets = [*carries.values(), *(y.view(y.shape[1:], of_row) for y in ys)]
-            _assign(b, targets, [*(results[k] for k in carries), *results[num_carries:]])
-    return [*carried(Index(length)), *(y.tile() for y in ys)]
+            targets = [*carries.values(), *(y.view(y.shape[1:], of_row) for y in ys.values())]
+            _assign(b, targets, [results[k] for k in (*carries, *ys)])
+    stacks = {k: y.tile() for k, y in ys.items()} | {k: x.broadcast((length, *x.shape)) for k, x in repeated.items()}
+    return [*carried(Index(length)), *(stacks[k] for k in sorted(stacks))]
 
 
 @rule("jaxsplice_each", _GROUP, takes_keys=True)
