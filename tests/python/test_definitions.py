@@ -27,6 +27,11 @@ def matrices(*shape, dtype=np.float32):
     return (real + 1j * random(*shape, seed=1) if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
 
+def multiply_by_q(a, left, transpose):
+    reflections, factors = jnp.linalg.qr(a, "raw")
+    return lax.linalg.ormqr(reflections.mT, factors, a[..., ::-1], left=left, transpose=transpose)
+
+
 def factorise(a):
     eye = jnp.eye(a.shape[-1], dtype=a.dtype)
     positive, tall = a @ a.mT.conj() + eye, jnp.concatenate([a, a[..., :1, :] ** 2], -2)
@@ -37,6 +42,7 @@ def factorise(a):
     return {
         "lu": (lax.linalg.lu(tall), lax.linalg.lu(tall.mT)),
         "qr": (jnp.linalg.qr(tall, "complete"), jnp.linalg.qr(tall.mT)),
+        "ormqr": [multiply_by_q(a, left, turned) for left in (True, False) for turned in (True, False)],
         "cholesky": jnp.linalg.cholesky(positive),
         "solve": (solves, jnp.linalg.solve(positive, a), jnp.linalg.slogdet(a)),
     }

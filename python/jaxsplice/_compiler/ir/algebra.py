@@ -27,6 +27,7 @@ _FOLDED: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "sqrt": np.sqrt,
     "neg": np.negative,
     "abs": np.abs,
     "eq": np.equal,
@@ -58,18 +59,23 @@ def apply(op: str, *args: Expr) -> Expr:
 
 
 def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
-    function, dtype = _FOLDED.get("mul" if op == UNROUNDED else op), args[0].dtype
+    dtype = args[0].dtype
+    function = np.divide if op == "div" and dtype.kind == "f" else _FOLDED.get("mul" if op == UNROUNDED else op)
     if function is None or expr.is_half(dtype):
         return None
     with np.errstate(all="ignore"):
         result = function(*(x.value for x in args))
     if dtype.kind == "f":
         values = [float(value) for value in (*(x.value for x in args), result)]
-        if not all(value == 0 or np.finfo(dtype).tiny <= abs(value) < np.inf for value in values):
+        if not all(value == 0 or _is_normal(dtype.type(value)) for value in values):
             return None  # subnormals are flushed when the code runs
         if op == UNROUNDED and Fraction(values[0]) * Fraction(values[1]) != Fraction(values[2]):
             return None
     return const(result, result.dtype)
+
+
+def _is_normal(value: np.floating) -> bool:
+    return bool(np.finfo(value.dtype).tiny <= abs(value) < np.inf)
 
 
 def _is(x: Expr, number: int) -> bool:

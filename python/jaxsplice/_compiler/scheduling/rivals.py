@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ... import _compat
-from ..lowering.definitions.factors import UNROLLED
+from ..lowering.definitions.factors import is_small
 from ..lowering.jaxprs import RULES
 
 _LARGE = 1 << 15  # elements. Leaving generated code and coming back takes about as long as a pass over so many
@@ -19,7 +19,7 @@ _LONG = 32  # elements of an axis
 _FEW = 2  # equations on batches of small arrays, for whose sake no run is compiled
 _LIBRARIES = """conv_general_dilated fft top_k approx_top_k reduce_window reduce_window_sum reduce_window_max
     reduce_window_min select_and_scatter_add select_and_gather_add"""
-_LAPACK = "cholesky lu triangular_solve qr geqrf householder_product eigh svd eig"
+_LAPACK = "cholesky lu triangular_solve qr geqrf householder_product ormqr eigh svd eig"
 _PLAIN = ("Arithmetic, logic and casts", "Vectorised math", "Shapes", "Without effect on a CPU", "Indexing values")
 _VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
 
@@ -64,7 +64,7 @@ def _has_library(eqn: Any) -> bool:
         sides = (math.prod(shape) // max(depth * count, 1) for shape in (left, right))
         return bool(math.prod(result) * depth >= _LARGE_PRODUCT and min(depth, *sides) >= _LONG)
     if name in _LAPACK.split():
-        return _is_large(eqn) and max(_shapes(eqn)[0][-2:]) > UNROLLED
+        return _is_large(eqn) and not is_small(_shapes(eqn)[0])
     if name == "fft":
         return _is_large(eqn) or math.prod(eqn.params["fft_lengths"]) >= _LARGE // 16
     return name in _LIBRARIES.split() and _is_large(eqn)

@@ -12,7 +12,7 @@ from .scalars import SHORT_AXIS
 
 _LONG_AXIS = 16
 _MIN_TRIPS = 16  # that pay for a transposed copy
-_LONG_SUM = 128  # along which the last step, folding a vector, no longer counts
+_LONG_ROW = 128  # which is summed in vectors of its own, so that the last step of folding one no longer counts
 _MAX_COPIED_BYTES = 8 << 20
 
 
@@ -55,7 +55,7 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
 
 
 def transpose_invariants(body: ir.Body) -> ir.Body:
-    """A loop gets a transposed copy of each matrix whose rows it only sums along. A vector then holds several sums."""
+    """A loop gets a transposed copy of each matrix that it would read by columns, as for a product with a vector."""
     result: ir.Body = []
     for s in body:
         if isinstance(s, ir.Loop) and not s.independent and trips(s) >= _MIN_TRIPS:
@@ -71,16 +71,14 @@ def transpose_invariants(body: ir.Body) -> ir.Body:
 def _with_copies(s: ir.Statement, changing: Set[Buffer], homes: dict[Buffer, tuple[Buffer, int]]) -> ir.Statement:
     if isinstance(s, ir.Region):
         return s.replace(body=[_with_copies(inner, changing, homes) for inner in s.body])
-    if not isinstance(s, ir.Reduce) or not s.axes or len(s.inner) != 1:
+    if not isinstance(s, ir.Map | ir.Reduce) or not s.axes or s.axes[-1][1].most <= SHORT_AXIS:
         return s
-    (column, width), (summed, depth) = s.axes[-1], s.inner[0]
-    if width.most <= SHORT_AXIS or (depth.most > _LONG_SUM and len(s.axes) == 1):
-        return s
-    chosen = {}
-    for buffer, point in (x.data for x in s.nodes if x.op == "load" and x.data.point):
-        axis = next((k for k, index in enumerate(point[:-1]) if index == Index(0, {column: 1})), None)
+    column, chosen = Index(0, {s.axes[-1][0]: 1}), {}
+    for buffer, point in (x.data for x in s.nodes if x.op == "load" and column in x.data.point[:-1]):
         is_reused = all(index.variables <= s.defines for index in point) and buffer not in changing
-        if axis is not None and summed in point[-1].terms and is_reused and buffer.nbytes <= _MAX_COPIED_BYTES:
+        is_slow = buffer.shape[-1] <= _LONG_ROW or len(s.axes) > 1
+        if is_reused and is_slow and point[-1] != column and buffer.nbytes <= _MAX_COPIED_BYTES:
+            axis = point.index(column)
             home = Buffer("transposed", buffer.dtype, _with_last(buffer.shape, axis), fixed=True)
             chosen[buffer] = homes.setdefault(buffer, (home, axis))
     return _moved(chosen).statement(s)[0] if chosen else s

@@ -4,7 +4,7 @@ Each step works on whole rows and columns under masks. For a small matrix the st
 constants and fold away.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +12,11 @@ import numpy as np
 from jax import lax
 
 UNROLLED = 12  # steps, at most
+
+
+def is_small(shape: Sequence[int]) -> bool:
+    """Whether factorising a matrix takes less time here than a call of LAPACK does. A thin one may be long."""
+    return min(shape[-2:]) <= UNROLLED and shape[-2] * shape[-1] <= 4 * UNROLLED**2
 
 
 def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -166,6 +171,17 @@ def householder_product(a: Any, factors: Any) -> Any:
         return jnp.where(places(a.shape[1]) >= k, reflect(q, line(a, k, 1), line(factors, k), k), q)
 
     return repeat(len(factors), step, jnp.eye(*a.shape, dtype=a.dtype))
+
+
+def ormqr(a: Any, factors: Any, c: Any, left: bool, transpose: bool) -> Any:
+    """Multiplies `c` by the product of the reflections, or by its conjugate transpose."""
+    is_adjoint = transpose == left
+
+    def step(i: Any, c: Any) -> Any:
+        k = i if is_adjoint else len(factors) - 1 - i
+        return reflect(c, line(a, k, 1), jnp.conj(line(factors, k)) if is_adjoint else line(factors, k), k)
+
+    return repeat(len(factors), step, c) if left else jnp.conj(repeat(len(factors), step, jnp.conj(c.T)).T)
 
 
 def tridiagonal_solve(below: Any, diagonal: Any, above: Any, b: Any) -> Any:

@@ -50,7 +50,7 @@ def _algebra(name: str, function: Callable[..., Any], *parameters: str, is_small
 
 
 def _is_unrolled(b: Builder, eqn: Any) -> bool:
-    return bool(max(eqn.invars[0].aval.shape[-2:]) <= factors.UNROLLED)
+    return factors.is_small(eqn.invars[0].aval.shape)
 
 
 def _has_no_vectors(b: Builder, eqn: Any) -> bool:
@@ -65,6 +65,7 @@ _algebra("lu", factors.lu, is_small=_is_unrolled)
 _algebra("triangular_solve", factors.triangular_solve, *_SOLVING, is_small=_is_unrolled)
 _algebra("geqrf", factors.geqrf, is_small=_is_unrolled)
 _algebra("householder_product", factors.householder_product, is_small=_is_unrolled)
+_algebra("ormqr", factors.ormqr, "left", "transpose", is_small=_is_unrolled)
 _algebra("tridiagonal_solve", factors.tridiagonal_solve, is_small=lambda *_: True)
 _algebra("eigh", spectra.eigh, "lower", is_small=_has_no_vectors)
 _algebra("svd", spectra.svd, "full_matrices", "compute_uv", is_small=_has_no_vectors)

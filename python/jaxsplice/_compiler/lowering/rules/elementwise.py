@@ -50,6 +50,14 @@ def _integer_pow(x: Expr, y: int) -> Expr:
     return apply("mul", square, x) if y % 2 else square
 
 
+def _divide(x: Expr, y: Expr) -> Expr:
+    """By a constant, it multiplies by the reciprocal, as XLA does."""
+    is_constant = y.op == "const" and x.op != "const" and y.dtype in (np.float32, np.float64)
+    if is_constant and (reciprocal := apply("div", _number(1, y), y)).op == "const":
+        return apply("mul", x, reciprocal)
+    return apply("div", x, y)
+
+
 def _pow(x: Expr, y: Expr) -> Expr:
     return apply("pow", x, expr.convert(y, x.dtype))
 
@@ -109,7 +117,7 @@ def _over(divisor: float, name: str) -> Callable[..., Expr]:
 
 
 _SAME_NAME = {
-    _ARITHMETIC: "add sub mul div rem neg abs sign max min eq ne lt le floor ceil shift_left shift_right_logical "
+    _ARITHMETIC: "add sub mul rem neg abs sign max min eq ne lt le floor ceil shift_left shift_right_logical "
     "shift_right_arithmetic population_count clz mulhi nextafter complex real imag conj",
     _VECTOR: "exp exp2 expm1 log log1p log2 tanh logistic erf erfc sqrt cbrt sin cos tan asin acos atan atan2 "
     "sinh cosh asinh acosh atanh erf_inv",
@@ -121,6 +129,7 @@ _FORMULAS: dict[str, dict[str, Any]] = {
         "or": functools.partial(apply, "bit_or"),
         "xor": functools.partial(apply, "bit_xor"),
         "not": functools.partial(apply, "bit_not"),
+        "div": _divide,
         "add_any": functools.partial(apply, "add"),
         "gt": lambda x, y: apply("lt", y, x),
         "ge": lambda x, y: apply("le", y, x),
