@@ -136,7 +136,8 @@ class Nest:
 
     def _tile_size(self, k: int, most: int) -> int:
         """Tiles of even size, which is a multiple of the micro-kernels' block."""
-        extent, step = self._extents[k], 6 if most % 6 == 0 else min(most, 64)
+        is_row = most % 6 == 0 and self._distance(self.loops[k][0]) != 1
+        extent, step = self._extents[k], 6 if is_row else min(most, 64)
         return min(math.ceil(extent / math.ceil(extent / most) / step) * step, extent) if extent else 0
 
 

@@ -21,20 +21,31 @@ def hoist_invariants(body: ir.Body, local: Set[Buffer]) -> ir.Body:
 
 
 def _split(loop: ir.Loop, local: Set[Buffer]) -> tuple[ir.Body, ir.Loop]:
-    writers = collections.Counter(buffer for s in loop.body for buffer in s.writes)
-    changing, defined = set(writers), {loop.variable}
-    before: ir.Body = []
-    inside: ir.Body = []
-    for s in loop.body:
-        is_invariant = s.variables.isdisjoint(defined) and s.reads.isdisjoint(changing)
-        is_only_writer = all(buffer in local and writers[buffer] == 1 for buffer in s.writes)
-        if isinstance(s, ir.Map | ir.Reduce | ir.Let) and is_invariant and is_only_writer and _is_safe(s):
-            before.append(s)
+    writers: dict[Buffer, list[int]] = collections.defaultdict(list)
+    first_reader: dict[Buffer, int] = {}
+    for k, s in enumerate(loop.body):
+        for buffer in s.writes:
+            writers[buffer].append(k)
+        for buffer in s.reads:
+            first_reader.setdefault(buffer, k)
+    changing, defined = set(writers), {loop.variable, *(v for s in loop.body for v in s.defines)}
+
+    def is_invariant(s: ir.Statement) -> bool:
+        is_same = s.variables.isdisjoint(defined) and s.reads.isdisjoint(changing)
+        return isinstance(s, ir.Map | ir.Reduce | ir.Let) and is_same and s.writes <= local and _is_safe(s)
+
+    moved: list[int] = []
+    for k, s in enumerate(loop.body):
+        # A temporary that is written in parts, as by a concatenation, moves when its last part is reached.
+        parts = sorted({k, *(other for buffer in s.writes for other in writers[buffer])})
+        is_whole = parts[-1] == k and all(loop.body[part].writes == s.writes for part in parts)
+        is_unread = all(first_reader.get(buffer, k + 1) > k for buffer in s.writes)
+        if is_whole and is_unread and all(is_invariant(loop.body[part]) for part in parts):
+            moved += parts
             changing -= s.writes
-        else:
-            inside.append(s)
-            defined |= s.defines
-    return before, loop.replace(body=inside)
+            defined -= s.defines
+    inside = [s for k, s in enumerate(loop.body) if k not in moved]
+    return [loop.body[k] for k in moved], loop.replace(body=inside)
 
 
 def _is_safe(s: ir.Statement) -> bool:
