@@ -1,4 +1,4 @@
-"""Whole JAX functions through the compiler, and cases that a compiler easily gets badly wrong. XLA is the peer."""
+"""Cases that a compiler easily gets badly wrong, and JAX's own Pallas kernels. XLA is the peer."""
 
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from harness import faster, race
 from jax import lax
-from program_workloads import WORKLOADS
 
 import jaxsplice as js
 
@@ -91,9 +90,6 @@ def _library_kernels() -> Iterator[str]:
 
 
 def rows() -> Iterator[str]:
-    for name, target, function, shapes in WORKLOADS:
-        arrays = [normal(*shape) + k for k, shape in enumerate(shapes)]
-        yield against_xla(f"{name} in a Pallas call", in_kernel(function), function, arrays, target / 2)
     for name, wrap, function, shapes in [
         ("40,000 updates in place", in_kernel, running_table, [(40_000,)]),
         ("(1e6, 16) @ (16, 2)", in_kernel, jnp.matmul, [(1_000_000, 16), (16, 2)]),

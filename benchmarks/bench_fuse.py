@@ -22,7 +22,9 @@ class Race(NamedTuple):
     their_first_call: float
 
 
-def against_jit(function: Function, arguments: Sequence[Any], fused: Function | None = None, error: float = 1e-3) -> Race:
+def against_jit(
+    function: Function, arguments: Sequence[Any], fused: Function | None = None, error: float = 1e-3
+) -> Race:
     """Checks the result too, to within this share of its largest element."""
     functions, results, firsts = (jax.jit(fused or js.fuse(function)), jax.jit(lambda *xs: function(*xs))), [], []
     jax.eval_shape(function, *arguments)  # so that neither pays for the libraries' own first calls
@@ -41,28 +43,36 @@ def _workload(label: str, workload: w.Workload, share: float = 1, dtype: Any = n
     return faster(f"{workload.name}{label}", timed.ours, timed.theirs, share * workload.target)
 
 
-VARIATIONS = {
-    ", 37": w.ode_ensemble(37, 10_000),
-    ", x10": w.ode_ensemble(2560, 10_000),
-    ", 2x2": w.kalman(5000, 1),
-    ", 6x6": w.kalman(5000, 3),
-    ", 12x12": w.kalman(2000, 6),
-    ", 8x8": w.kalman_gradient(2000, 4),
-    ", 5 states": w.hidden_markov(20_000, 5),
-    ", 40 states": w.hidden_markov(5000, 40),
-    ", 20 wide": w.gru_gradient(5000, 20),
-    ", 2x2 ": w.small_solves(100_001, 2),
-    ", 7x7": w.small_solves(30_001, 7),
-    ", 12x12 ": w.small_solves(10_001, 12),
-    ", x10 ": w.small_solves(1_000_000, 4),
-    ", 3x12": w.langevin_chains(3, 5000, 12),
-    ", 1,001 of 4": w.jointed_arm(1001, 4),
-    ", x10  ": w.uneven_newton(5_000_000),
-}
+VARIATIONS = [
+    ("37", w.ode_ensemble(37, 10_000)),
+    ("2x2", w.kalman(5000, 1)),
+    ("6x6", w.kalman(5000, 3)),
+    ("12x12", w.kalman(2000, 6)),
+    ("8x8", w.kalman_gradient(2000, 4)),
+    ("5 states", w.hidden_markov(20_000, 5)),
+    ("40 states", w.hidden_markov(5000, 40)),
+    ("20 wide", w.gru_gradient(5000, 20)),
+    ("2x2", w.small_solves(100_001, 2)),
+    ("7x7", w.small_solves(30_001, 7)),
+    ("12x12", w.small_solves(10_001, 12)),
+    ("3x12", w.langevin_chains(3, 5000, 12)),
+    ("1,001 of 4", w.jointed_arm(1001, 4)),
+    ("x10", w.ode_ensemble(2560, 10_000)),
+    ("x10", w.kalman(50_000, 2)),
+    ("x10", w.kalman_gradient(50_000, 2)),
+    ("x10", w.hidden_markov(200_000, 12)),
+    ("x10", w.small_solves(1_000_000, 4)),
+    ("x10", w.uneven_newton(5_000_000)),
+    ("x10", w.langevin_chains(640, 5000, 5)),
+]
 
 
 def _calls() -> Iterator[str]:
-    source = '#include <jaxsplice/kernel.h>\nvoid f(float x, float& y) { y = 0.5f * x + 1; }\nJAXSPLICE_KERNEL(f, "()->()", f);'
+    source = """
+        #include <jaxsplice/kernel.h>
+        void f(float x, float& y) { y = 0.5f * x + 1; }
+        JAXSPLICE_KERNEL(f, "()->()", f);
+    """
     kernel, count = js.cpp.load_inline(source).f, 1_000_000
     loop = js.fuse(lambda x: jax.lax.fori_loop(0, count, lambda _, x: kernel(x), x))
     (ours,), (unfused,) = race(lambda: loop(1.0)), per_step((kernel, 10_000))
@@ -72,8 +82,8 @@ def _calls() -> Iterator[str]:
 def rows() -> Iterator[str]:
     for workload in w.WORKLOADS:
         yield _workload("", workload)
-    for label, workload in VARIATIONS.items():
-        yield _workload(label.rstrip(), workload, share=0.5)
+    for label, workload in VARIATIONS:
+        yield _workload(f", {label}", workload, share=0.5)
     for workload in w.WORKLOADS[:9]:
         yield _workload(", float64", workload, share=0.5, dtype=np.float64)
     path, starts = lambda y: w.lorenz_path(y + 3, 10_000)[-1], w.arguments(w.WORKLOADS[0])

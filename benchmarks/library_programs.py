@@ -1,4 +1,4 @@
-"""Programs from public libraries, written as their documentation would have them. Each returns a function and its arguments."""
+"""Programs from public libraries, in their documented style. Each returns a function and its arguments."""
 
 import blackjax
 import diffrax
@@ -129,7 +129,9 @@ def eight_schools():
 
     nuts, effects = numpyro.infer.NUTS(model, step_size=0.2, adapt_step_size=False), 9 + 10 * normal(8)
     step = lambda state, _: (new := nuts.sample(state, (effects,), {}), new.z["mean"])
-    return lambda state: lax.scan(step, state, length=500)[1][:5], [nuts.init(jax.random.key(0), 0, model_args=(effects,))]
+    return lambda state: lax.scan(step, state, length=500)[1][:5], [
+        nuts.init(jax.random.key(0), 0, model_args=(effects,))
+    ]
 
 
 @program

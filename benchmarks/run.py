@@ -13,12 +13,16 @@ import jax
 from harness import cpu_name
 
 GROUPS = (
+    "fuse",
+    "libraries",
+    "numba",
     "calls",
     "callbacks",
     "kernels",
     "scaling",
     "programs",
     "standalone",
+    "models",
     "pallas",
     "floors",
     "compiler",

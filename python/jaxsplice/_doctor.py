@@ -29,6 +29,7 @@ def examine() -> bool:
         ("exports", True, _trials.exports),
         ("compiler", True, _compiler),
         ("kernels", True, _trials.kernels),
+        ("fuse", True, lambda: _trials.with_empty_cache(_trials.fused_functions)),
         ("Pallas", True, lambda: _trials.with_empty_cache(_trials.pallas_kernels)),
         ("programs", True, lambda: _trials.with_empty_cache(_trials.programs)),
         ("libraries", True, lambda: _trials.with_empty_cache(_trials.libraries)),

@@ -19,6 +19,7 @@ from ._callbacks.host_op import host_op
 from ._callbacks.streaming import recv, send
 from ._derivatives import with_derivatives
 from ._errors import Error
+from ._fuse.api import fuse
 
 _KERNEL = '#include <jaxsplice/kernel.h>\nvoid f(float x, float& y) { y = x + 1; }\nJAXSPLICE_KERNEL(f, "()->()", f);'
 _X = np.array([1, 2, 3], np.float32)
@@ -77,6 +78,12 @@ def derivatives() -> str:
 def kernels() -> str:
     _adds_one(cpp.load_inline(_KERNEL).f)
     return "a C++ kernel ran inside jax.jit"
+
+
+def fused_functions() -> str:
+    cube = fuse(lambda x: lax.fori_loop(0, 2, lambda _, y: x * y, x), strict=True)
+    _expect(jax.vmap(jax.grad(cube))(_X), 3 * _X**2)
+    return "a fused loop ran under jax.grad and jax.vmap"
 
 
 def _add_one(x_ref: Any, out_ref: Any) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import only_xla, HEADER, ROOT, close, f32, mesh, offset_kernel, random, run
+from support import HEADER, ROOT, close, f32, mesh, offset_kernel, only_xla, random, run
 
 import jaxsplice as js
 from jaxsplice import thunks

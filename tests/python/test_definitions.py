@@ -50,7 +50,13 @@ def factorise(a):
 
 @pytest.mark.parametrize(
     "shape, dtype, has_lapack",
-    [((19, 3, 3), "f4", True), ((1, 1), "f4", True), ((2, 2), "c8", True), ((2, 14, 14), "f4", True), ((15, 15), "c8", False)],
+    [
+        ((19, 3, 3), "f4", True),
+        ((1, 1), "f4", True),
+        ((2, 2), "c8", True),
+        ((2, 14, 14), "f4", True),
+        ((15, 15), "c8", False),
+    ],
 )
 def test_factorisations_follow_lapack(shape, dtype, has_lapack):
     a = matrices(*shape, dtype=dtype)
@@ -101,7 +107,9 @@ def test_spectra_without_lapack(shape, dtype):
     assert_same([w, s], [np.linalg.eigvalsh(square), np.linalg.svdvals(a)])
     assert_same([(v * w[:, None]) @ v.mT.conj(), (u[..., :count] * s[:, None]) @ vh[:, :count]], [square, a])
     for basis in v, u, vh:
-        np.testing.assert_allclose(basis @ basis.mT.conj(), np.broadcast_to(np.eye(basis.shape[-1]), basis.shape), atol=1e-5)
+        np.testing.assert_allclose(
+            basis @ basis.mT.conj(), np.broadcast_to(np.eye(basis.shape[-1]), basis.shape), atol=1e-5
+        )
 
 
 def test_fourier_transforms_of_any_length():
@@ -144,7 +152,11 @@ def test_convolutions_and_pooling_with_their_gradients():
 
     check(f, random(2, 11, 9, 6), random(3, 3, 3, 16), random(2, 3, 1, 16), under=lambda f: jax.grad(f, (0, 1, 2)))
     bytes_of = lambda *shape: np.random.default_rng(0).integers(-128, 128, shape, np.int8)
-    check(lambda x, w: lax.conv(x, w, (1, 1), "SAME", preferred_element_type=np.int32), bytes_of(1, 5, 9, 9), bytes_of(8, 5, 3, 3))
+    check(
+        lambda x, w: lax.conv(x, w, (1, 1), "SAME", preferred_element_type=np.int32),
+        bytes_of(1, 5, 9, 9),
+        bytes_of(8, 5, 3, 3),
+    )
 
 
 def test_code_does_not_grow_with_the_arrays():
@@ -184,7 +196,9 @@ def test_distributions(listed):
         limits = {"minval": -3, "maxval": 1000} if name == "randint" else {}
         return getattr(jax.random, name)(key, *map(float, parameters), **SHAPE, **limits)
 
-    check(lambda key: {entry: draw(key, *entry.split(",")) for entry in listed.split()}, jax.random.key(1), tolerance=1e-4)
+    check(
+        lambda key: {entry: draw(key, *entry.split(",")) for entry in listed.split()}, jax.random.key(1), tolerance=1e-4
+    )
 
 
 def test_distributions_of_several_values():

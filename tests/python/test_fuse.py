@@ -247,7 +247,8 @@ PROGRAM = """
     import hashlib, os
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
     step = lambda y, _: (y + 0.1 * jnp.sin(y @ y.T @ y), None)
-    f = js.fuse(lambda x: (jax.vmap(lambda y: jax.lax.scan(step, y, length=20)[0])(x).sum(0), jax.scipy.special.gammaln(x).sum()))
+    settle = jax.vmap(lambda y: jax.lax.scan(step, y, length=20)[0])
+    f = js.fuse(lambda x: (settle(x).sum(0), jax.scipy.special.gammaln(x).sum()))
     print(hashlib.sha256(b"".join(x.tobytes() for x in f(np.random.default_rng(0).random((9999, 2, 2))))).hexdigest())
 """
 
@@ -282,7 +283,8 @@ def test_ctrl_c_stops_a_long_loop():
         import os, signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         endless = lambda x: jax.lax.while_loop(lambda y: y > 0, lambda y: y + jnp.sin(y) ** 2, x)
-        counted = lambda x: jax.lax.fori_loop(0, 30_000 * x.astype(int), lambda _, y: jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), y), x)
+        inner = lambda _, y: jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), y)
+        counted = lambda x: jax.lax.fori_loop(0, 30_000 * x.astype(int), inner, x)
         for f, x in [(endless, 1.0), (counted, 1.0), (jax.vmap(endless), np.ones(100_000, np.float32))]:
             f = js.fuse(f)
             f(0 * x).block_until_ready()

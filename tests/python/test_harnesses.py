@@ -42,7 +42,9 @@ def test_harnesses(part):
     arguments = [harness.dyn_args_maker(np.random.RandomState(0)) for harness in part]
     run = lambda arguments: [harness.dyn_fun(*own) for harness, own in zip(part, arguments, strict=True)]
     wrong = []
-    for harness, given, *results in zip(part, arguments, js.fuse(run, strict=True)(arguments), jax.jit(run)(arguments), strict=True):
+    for harness, given, *results in zip(
+        part, arguments, js.fuse(run, strict=True)(arguments), jax.jit(run)(arguments), strict=True
+    ):
         if harness.group_name == "approx_top_k":  # XLA puts equal elements in any order
             results = [values for values, _ in results]
         try:

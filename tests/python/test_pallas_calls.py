@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from pallas_support import independent_steps, masked_load, masked_store
-from support import only_xla, ROOT, close, f32, fails, mesh, random
+from support import ROOT, close, f32, fails, mesh, only_xla, random
 
 import jaxsplice as js
 from jaxsplice._compiler.lowering.jaxprs import RULES
@@ -246,7 +246,9 @@ def test_mistakes():
     with fails(r"index map of args\[0\] chose a block outside its shape, \(8,\)"):
         compiled(double, f32(4), grid=(2,), in_specs=[spec])(jnp.ones(8)).block_until_ready()
     refused = lambda x_ref, o_ref: o_ref.__setitem__(..., only_xla(x_ref[...]))
-    with pytest.raises(js.UnsupportedError, match=f"the primitive only_xla .*{__file__}:{refused.__code__.co_firstlineno}"):
+    with pytest.raises(
+        js.UnsupportedError, match=f"the primitive only_xla .*{__file__}:{refused.__code__.co_firstlineno}"
+    ):
         compiled(refused, f32(4))(jnp.ones(4))
     with pytest.raises(js.UnsupportedError, match="float8_e8m0fnu"):
         compiled(double, jnp.ones(2, jnp.float8_e8m0fnu))(jnp.ones(2, jnp.float8_e8m0fnu))

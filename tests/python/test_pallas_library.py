@@ -68,7 +68,9 @@ def test_random_bits(bits):
         np.testing.assert_array_equal(compiled(key), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"inline_seq_dim": False, "megacore_mode": "kv_head"}], ids=["inline", "cores"])
+@pytest.mark.parametrize(
+    "options", [{}, {"inline_seq_dim": False, "megacore_mode": "kv_head"}], ids=["inline", "cores"]
+)
 def test_paged_attention(options):
     lengths, pages = np.int32([5, 64, 33]), np.random.default_rng(0).permutation(12).reshape(3, 4).astype(np.int32)
 
@@ -77,7 +79,9 @@ def test_paged_attention(options):
         return attend(q.reshape(3, 2, 4, 128), k, v, np.arange(64) < lengths[:, None, None, None]).reshape(q.shape)
 
     kernel = lambda *xs: paged_attention.paged_attention(*xs, lengths, pages, pages_per_compute_block=2, **options)
-    k, v = (random(2, 12, 16, 128, dtype=jnp.bfloat16, seed=seed).astype(np.float32) for seed in (0, 1))  # it rounds them
+    k, v = (
+        random(2, 12, 16, 128, dtype=jnp.bfloat16, seed=seed).astype(np.float32) for seed in (0, 1)
+    )  # it rounds them
     check_library_kernel(kernel, reference, random(3, 8, 128) / 9, k, v)
 
 

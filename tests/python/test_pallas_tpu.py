@@ -95,7 +95,9 @@ def test_meshes_of_cores():
         pltpu.sync_copy(buffer, o.at[rows])
 
     def both(x):
-        ref = jax.new_ref(pl.kernel(body, f32(32, 128), mesh=mesh, scratch_types=[pltpu.VMEM((16, 128), np.float32)])(x))
+        ref = jax.new_ref(
+            pl.kernel(body, f32(32, 128), mesh=mesh, scratch_types=[pltpu.VMEM((16, 128), np.float32)])(x)
+        )
 
         @pl.core_map(mesh)
         def _():
@@ -109,7 +111,9 @@ def test_meshes_of_cores():
     close(js.fuse(both, strict=True)(X), expected)
 
 
-FLOATS = "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+FLOATS = (
+    "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+)
 
 
 def test_narrow_floats_convert_as_ml_dtypes_does():
@@ -119,14 +123,18 @@ def test_narrow_floats_convert_as_ml_dtypes_does():
     wide = np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, np.inf)])
     wide = wide[(wide == 0) | (np.abs(wide) > 1e-30)]
     convert = lambda codes, wide: ([x.astype(np.float32) for x in codes], [wide.astype(dtype) for dtype in dtypes])
-    for actual, expected in zip(*map(jax.tree.leaves, (js.fuse(convert, strict=True)(codes, wide), convert(codes, wide))), strict=True):
+    for actual, expected in zip(
+        *map(jax.tree.leaves, (js.fuse(convert, strict=True)(codes, wide), convert(codes, wide))), strict=True
+    ):
         assert actual.dtype == expected.dtype
         np.testing.assert_array_equal(np.asarray(actual).astype(np.float32), expected.astype(np.float32))
 
 
 def test_quantised_weights():
     def kernel(x, fours, eights, o, negated):
-        o[...] = x[...] @ fours[...].astype(np.float32) + jnp.dot(eights[...], eights[...].T, preferred_element_type=np.float32)
+        o[...] = x[...] @ fours[...].astype(np.float32) + jnp.dot(
+            eights[...], eights[...].T, preferred_element_type=np.float32
+        )
         negated[...] = -fours[...] + jnp.asarray(1, jnp.int4)
 
     fours = np.random.default_rng(0).integers(-8, 8, (128, 32)).astype(ml_dtypes.int4)

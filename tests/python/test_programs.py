@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import only_xla, ROOT, close, f32, fails, random, run, run_python
+from support import ROOT, close, f32, fails, only_xla, random, run, run_python
 
 import jaxsplice as js
 from jaxsplice import thunks

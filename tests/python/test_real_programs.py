@@ -95,7 +95,9 @@ MODELS = {Convolutional: random(1, 12, 12, 3), Recurrent: random(1, 9, 5), Trans
 
 def weights_of(model, x):
     shapes = jax.eval_shape(model.init, KEY, x)
-    return jax.tree.map(lambda spec: np.abs(random(*spec.shape)) / 9 if spec.ndim == 1 else random(*spec.shape) / 4, shapes)
+    return jax.tree.map(
+        lambda spec: np.abs(random(*spec.shape)) / 9 if spec.ndim == 1 else random(*spec.shape) / 4, shapes
+    )
 
 
 @pytest.mark.parametrize("kind", MODELS)

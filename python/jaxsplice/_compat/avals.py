@@ -55,8 +55,10 @@ def is_key(aval: Any) -> bool:
 
 
 def physical(aval: Any) -> Any:
-    """The type of an array as it is in memory. A PRNG key has further axes, a float0 is a bool, and a semaphore counts."""
-    if isinstance(aval, jax.ref.AbstractRef) and re.search("semaphore|dma_sem", str(getattr(aval.inner_aval, "dtype", ""))):
+    """An array's type in memory. A PRNG key has further axes, a float0 is a bool, and a semaphore counts."""
+    if isinstance(aval, jax.ref.AbstractRef) and re.search(
+        "semaphore|dma_sem", str(getattr(aval.inner_aval, "dtype", ""))
+    ):
         return jax.ref.AbstractRef(Aval(aval.shape, np.dtype(np.int32)))
     if not isinstance(aval, Aval):
         return aval

@@ -58,7 +58,7 @@ def lower_alone(eqn: Any, is_kept: Container[str]) -> Lowered:
         kept.append(on_physical(_as_function(primitive, params, ctx.avals_in, ctx.avals_out, info), ctx.avals_in))
         types = [private_mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
         number = mlir.ir_attribute(str(len(kept) - 1))
-        return hlo.CustomCallOp(types, operands, mlir.ir_attribute(KEPT), backend_config=number).results
+        return hlo.CustomCallOp(types, operands, KEPT, backend_config=number).results
 
     known = {*private_mlir._lowerings, *private_mlir._platform_specific_lowerings["cpu"]} - {eqn.primitive}
     rules: Any = tuple((p, functools.partial(keep, p)) for p in known if p.name in is_kept and p.name != "jit")

@@ -58,7 +58,7 @@ def fuse(
 
 def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:
     """The traced values that the function captures become operands. A ref is read before, and written after."""
-    trees = []
+    trees: list[Any] = []
 
     def flat() -> list[Any]:
         leaves, tree = jax.tree.flatten(function())

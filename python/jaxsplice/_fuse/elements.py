@@ -27,7 +27,7 @@ def needs_batch(closed: Any, axis: Any) -> bool:
 def map_apart(
     closed: Any, axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], varies: Sequence[bool]
 ) -> list[Any]:
-    """The results that `varies` marks get a leading axis. What is plainly the same for all elements is computed once."""
+    """The results that `varies` marks get a leading axis. What all elements share is computed once."""
     jaxpr, constants = _compat.open_jaxpr(closed)
     pairs = list(zip(operands, dimensions, strict=True))
     values = [x if k is None else batching.bdim_at_front(x, k, axis.size, axis.explicit_mesh_axis) for x, k in pairs]
@@ -61,23 +61,19 @@ def _first(x: Any) -> Any:
     return x.at[0].get(out_sharding=jax.P(*sharding.spec[1:])) if any(sharding.spec[:1]) else x[0]
 
 
-@each_p.def_effectful_abstract_eval
 def _result_avals(*_: Any, call_jaxpr: Any, size: int, mesh_axis: Any, mapped: Any) -> tuple[list[Any], Any]:
-    return [
-        jax.extend.core.unmapped_aval(size, 0, aval, mesh_axis) for aval in call_jaxpr.out_avals
-    ], call_jaxpr.effects
+    avals = [jax.extend.core.unmapped_aval(size, 0, aval, mesh_axis) for aval in call_jaxpr.out_avals]
+    return avals, call_jaxpr.effects
 
 
-@each_p.def_impl
 def _one_by_one(*operands: Any, call_jaxpr: Any, mapped: Sequence[bool], size: int, mesh_axis: Any) -> list[Any]:
     def step(_: None, rows: list[Any]) -> tuple[None, list[Any]]:
         values = [row if is_mapped else x for x, row, is_mapped in zip(operands, rows, mapped, strict=True)]
         return None, _compat.evaluate(call_jaxpr, values)
 
     def run(*values: Any) -> list[Any]:
-        return lax.scan(
-            step, None, [x if is_mapped else None for x, is_mapped in zip(values, mapped, strict=True)], size
-        )[1]
+        rows = [x if is_mapped else None for x, is_mapped in zip(values, mapped, strict=True)]
+        return list(lax.scan(step, None, rows, size)[1])
 
     if mesh_axis is None:
         return run(*operands)
@@ -110,3 +106,5 @@ def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **para
 
 _compat.register_lowering(each_p, mlir.lower_fun(_all_at_once), {"cpu": mlir.lower_fun(_one_by_one)})
 batching.fancy_primitive_batchers[each_p] = _batch
+each_p.def_effectful_abstract_eval(_result_avals)
+each_p.def_impl(_one_by_one)

@@ -19,7 +19,6 @@ fuse_p.def_effectful_abstract_eval(lambda *_, call_jaxpr, **__: (call_jaxpr.out_
 _compat.define_call_rules(fuse_p, maps=False)
 
 
-@fuse_p.def_impl
 def _run(*operands: Any, **params: Any) -> Any:
     if not _compat.checks_floats():
         return xla.apply_primitive(fuse_p, *operands, **params)
@@ -76,5 +75,6 @@ def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **para
     return fuse_p.bind(*operands, **{**params, "call_jaxpr": batched}), found
 
 
+fuse_p.def_impl(_run)
 _compat.register_lowering(fuse_p, _lower_plainly, {"cpu": _lower_for_cpu})
 batching.fancy_primitive_batchers[fuse_p] = _batch

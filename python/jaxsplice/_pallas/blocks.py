@@ -111,7 +111,9 @@ class Block:
     def length(self, dimension: int) -> Index:
         """From the block's start to the array's end, at most."""
         rest = (self.array.extents[dimension] - self.starts[dimension]).clamp(0, self.sizes[dimension])
-        return Index.of(apply("min", rest.expr(), self._bounded[dimension].expr())) if dimension in self._bounded else rest
+        return (
+            Index.of(apply("min", rest.expr(), self._bounded[dimension].expr())) if dimension in self._bounded else rest
+        )
 
     def fill(self, b: Builder) -> None:
         """Much as the interpreter does, so that a kernel that fails to mask the overhang off shows that here too."""

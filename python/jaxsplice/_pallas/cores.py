@@ -17,9 +17,13 @@ def as_pallas_call(*operands: Any, **params: Any) -> list[Any]:
         raise UnsupportedError("jaxsplice cannot compile a Pallas kernel over several meshes of cores. Use one mesh")
     (mesh,), (jaxpr,), results = params["meshes"], params["jaxprs"], params["out_avals"]
     scratch = [v.aval for v in jaxpr.invars[len(operands) + len(results) :]]
+
+    def kernel(*refs: Any) -> None:
+        _compat.evaluate(jaxpr, refs)
+
     return list(
         pl.pallas_call(
-            lambda *refs: _compat.evaluate(jaxpr, refs) or None,
+            kernel,
             [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in results],
             grid=tuple(mesh.shape.items()),
             scratch_shapes=[pl.MemoryRef(aval.inner_aval, aval.memory_space) for aval in scratch],

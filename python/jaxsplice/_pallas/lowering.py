@@ -60,9 +60,13 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
     held_in, held_out = ([aval.update(dtype=carrier(aval.dtype)) for aval in side] for side in (avals_in, avals))
     module = _module_of(kernel, source, image, name, held_in, held_out)
-    values = [_recast(ctx, x, a, b, Leaf(a.dtype).to_carrier) for x, a, b in zip(values, avals_in, held_in, strict=True)]
+    values = [
+        _recast(ctx, x, a, b, Leaf(a.dtype).to_carrier) for x, a, b in zip(values, avals_in, held_in, strict=True)
+    ]
     results = _call.emit(ctx.replace(avals_in=held_in, avals_out=held_out), name, module, values)
-    results = [_recast(ctx, x, a, b, Leaf(b.dtype).from_carrier) for x, a, b in zip(results, held_out, avals, strict=True)]
+    results = [
+        _recast(ctx, x, a, b, Leaf(b.dtype).from_carrier) for x, a, b in zip(results, held_out, avals, strict=True)
+    ]
     if kernel.log:
         ordered = bool(ctx.tokens_in.effects())
         show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])

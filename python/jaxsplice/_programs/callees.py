@@ -135,9 +135,9 @@ def _debug(b: Builder, eqn: Any, *values: Any) -> list[Tile]:
         b.on_debug(eqn, tiles)
         return []
     if "op" not in eqn.params:
-        return _jax_callback(b, eqn, *tiles)
+        return list(_jax_callback(b, eqn, *tiles))
     _require(not eqn.params["op"].partitioned, b, eqn)
-    return _ours(b, eqn, *tiles)
+    return list(_ours(b, eqn, *tiles))
 
 
 @rule("ffi_call", _GROUP)

@@ -51,7 +51,10 @@ class PieceOp(_call.Op):
 
         def on_bytes(*values: Any) -> list[Any]:
             results = run(*(Leaf(x.dtype).to_carrier(x) for x in values))
-            return [Leaf(_compat.physical(aval).dtype).from_carrier(x) for x, aval in zip(results, self.results, strict=True)]
+            return [
+                Leaf(_compat.physical(aval).dtype).from_carrier(x)
+                for x, aval in zip(results, self.results, strict=True)
+            ]
 
         return _compat.lower_untyped(ctx, mesh, on_bytes, operands)
 
@@ -60,7 +63,7 @@ class PieceOp(_call.Op):
         (_, constants), action = steps.lift_constants([self.step], larger_than=0), self.step.action
         operands = [_cut(x, share, parts.count) for x, share in zip(values, parts.shares, strict=False)]
         read, written = ([use.view for use in self.step.uses if use.written == side] for side in (False, True))
-        signature = _call.Signature(*(tuple(view.shape for view in side) for side in (read, written)))
+        signature = _call.Signature(*(tuple(view.shape for view in side) for side in (read, written)))  # type: ignore[arg-type]
         op = _PartsOp(self.name, signature, (), tuple(view.dtype for view in written), (), link, action)
         results = _call.bind(op, *operands, jnp.arange(parts.count, dtype=np.int32), *constants.values())
         return [_joined(x, share) for x, share in zip(results, parts.shares[len(values) :], strict=False)]
@@ -119,11 +122,13 @@ class Pieces:
         parts = _compiler.in_parts(program, devices, sharded) if may_shard else None
         program = parts.program if parts else program
 
-        homes = {buffer: Var(buffer.shape, carrier(buffer.dtype), loops=0) for buffer in (*program.read, *program.written)}
+        homes = {
+            buffer: Var(buffer.shape, carrier(buffer.dtype), loops=0) for buffer in (*program.read, *program.written)
+        }
         self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
         operands = program.read if parts else lowered.inputs
         interface = assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
-        results = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
+        results: list[Any] = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
         op = PieceOp(self._name, self._code, self.steps[-1], interface, [v.aval for v in results], parts)
         return _call.equation(op, inputs, results, like=eqns[0])
 

@@ -123,8 +123,9 @@ class _Batch:
                             raise _MixedError
                         self._variables.add(variable)
                     elif variable in self._variables and buffer.shape[axis] == self.size:
-                        if self.axes.setdefault(buffer, axis) != axis:
+                        if buffer in self.axes:
                             raise _MixedError
+                        self.axes[buffer] = axis
 
     def _check(self, body: ir.Body, local: set[Buffer]) -> None:
         """What is written along the batch must be cut, unless each place has its own."""
@@ -159,7 +160,7 @@ class _Batch:
         if isinstance(s, ir.Let):
             yield from [s.variable] if self._has_sum(s.value) else []
             return
-        values = [store.value for store in s.own_stores if isinstance(s, ir.Map) or isinstance(s, ir.Reduce)]
+        values = [store.value for store in s.own_stores if isinstance(s, ir.Map | ir.Reduce)]
         is_plain = not self._variable_of(s) and getattr(s, "op", "add") == "add"
         if any(self._has_sum(x) and not (is_plain and x in values) for x in s.roots):
             raise _MixedError

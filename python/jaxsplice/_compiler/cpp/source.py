@@ -124,6 +124,7 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
         files[k].append(f"namespace k{i} {{\n{head(function)} {{\n{function.body}}}\n}}\n")
     for i, (name, source) in enumerate(zip(names, sources, strict=True)):
         files[0].append(
-            f"namespace k{i} {{\n{source.entry}}}\nJAXSPLICE_KERNEL({name}, JAXSPLICE_ROUTINE_SIGNATURE, k{i}::entry);\n"
+            f"namespace k{i} {{\n{source.entry}}}\n"
+            f"JAXSPLICE_KERNEL({name}, JAXSPLICE_ROUTINE_SIGNATURE, k{i}::entry);\n"
         )
     return ["\n".join(parts) for parts in files], names

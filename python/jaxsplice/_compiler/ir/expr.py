@@ -169,7 +169,9 @@ def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
         return convert(node("real", np.dtype(f"f{x.dtype.itemsize // 2}"), (x,)), dtype)
     if dtype in NARROW_FLOATS:
         is_rounded_twice = x.dtype.itemsize >= 4 and x.dtype != FLOAT32
-        return node("convert", dtype, (node("round_to_odd", FLOAT32, (x,)) if is_rounded_twice else convert(x, FLOAT32),))
+        return node(
+            "convert", dtype, (node("round_to_odd", FLOAT32, (x,)) if is_rounded_twice else convert(x, FLOAT32),)
+        )
     wide = convert(x, INT32)
     if x.dtype.kind not in "iub":  # a float saturates
         wide = convert(_clamp(wide, ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max), INT32)

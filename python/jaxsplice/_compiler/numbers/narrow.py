@@ -29,8 +29,8 @@ def decode(byte: Term, dtype: np.dtype) -> Term:
     """To an int32 or a float32."""
     bits = byte.to(INT32)
     if dtype in NARROW_INTEGERS:
-        info = ml_dtypes.iinfo(dtype)
-        return ((bits - info.min) & (2**info.bits - 1)) + info.min
+        least, mask = int(ml_dtypes.iinfo(dtype).min), (1 << ml_dtypes.iinfo(dtype).bits) - 1
+        return ((bits - least) & mask) + least
     kind = _Format(dtype)
     code = bits & (kind.sign - 1)
     normal = ((code << kind.dropped) + ((_FLOAT32_BIAS - kind.bias) << _FLOAT32_FRACTION)).bits_as(FLOAT32)
@@ -46,7 +46,7 @@ def decode(byte: Term, dtype: np.dtype) -> Term:
 def encode(value: Term, dtype: np.dtype) -> Term:
     """From what `decode` gives. A float is rounded to the nearest, and an integer wraps."""
     if dtype in NARROW_INTEGERS:
-        return (value & (2 ** ml_dtypes.iinfo(dtype).bits - 1)).to(np.uint8)
+        return (value & ((1 << int(ml_dtypes.iinfo(dtype).bits)) - 1)).to(np.uint8)
     kind, size = _Format(dtype), abs(value)
     bits = size.bits_as(INT32)
     rounded = (bits + ((bits >> kind.dropped) & 1) + (2 ** (kind.dropped - 1) - 1)) >> kind.dropped

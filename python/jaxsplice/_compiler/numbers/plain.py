@@ -31,7 +31,8 @@ def _parts_of(dtype: np.dtype) -> list[np.dtype]:
 
 def to_plain_types(program: Program) -> Program:
     statements = list(ir.nested(program.body))
-    if all(_is_plain(x.dtype) for s in statements for x in (*s.nodes, *s.writes)):
+    dtypes = {x.dtype for s in statements for x in s.nodes} | {x.dtype for s in statements for x in s.writes}
+    if all(map(_is_plain, dtypes)):
         return program
     passed = (buffer for s in statements if isinstance(s, ir.Call) for buffer in s.buffers)
     splitter = _Splitter({*program.read, *program.written, *passed})

@@ -77,7 +77,11 @@ def _is_plain(eqns: Sequence[Any]) -> bool:
     if not all(is_simple(eqn.primitive.name) for eqn in work):
         return False
     large = [eqn for eqn in work if _is_large(eqn)]
-    narrow = [eqn for eqn in large if any(len(x) > 1 and 1 < x[-1] < _LONG // 2 and math.prod(x) >= _LARGE for x in _shapes(eqn))]
+    narrow = [
+        eqn
+        for eqn in large
+        if any(len(x) > 1 and 1 < x[-1] < _LONG // 2 and math.prod(x) >= _LARGE for x in _shapes(eqn))
+    ]
     return len(narrow) <= _FEW and len(work) - len(large) <= _LONG + len(large)
 
 

@@ -1,4 +1,4 @@
-"""Chooses the order of arrays' axes in memory, so that vectors can be loaded whole, and drops rows that nobody reads."""
+"""Chooses the order of arrays' axes in memory, so that vectors can be loaded whole, and drops unread rows."""
 
 import collections
 from collections.abc import Mapping, Set
@@ -94,7 +94,9 @@ def keep_last_rows(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     homes = {}
     for loop in (s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent and s.count):
         for store in (store for s in loop.body if isinstance(s, ir.Map) for store in s.stores if not store.mask):
-            is_stacked = store.point[:1] == (Index(0, {loop.variable: 1}),) and loop.count == Index(store.buffer.shape[0])
+            is_stacked = store.point[:1] == (Index(0, {loop.variable: 1}),) and loop.count == Index(
+                store.buffer.shape[0]
+            )
             if is_stacked and writers[store.buffer] == 1 and store.buffer not in loop.reads:
                 homes[store.buffer] = Buffer(store.buffer.name, store.buffer.dtype, store.buffer.shape[1:])
     move = lambda access: Access(homes[access.buffer], access.point[1:]) if access.buffer in homes else access

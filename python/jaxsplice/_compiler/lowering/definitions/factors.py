@@ -55,8 +55,8 @@ def cholesky(a: Any) -> Any:
         pivot = line(column, k).real
         root = jnp.sqrt(pivot)
         column = jnp.where(rows[:, 0] == k, root, column * (1 / root))[:, None]
-        rest = jnp.where(rows.T == k, column, a - column * jnp.conj(column.T))
-        return jnp.where((rows >= rows.T) & (rows.T >= k), rest, a), has_failed | (pivot <= 0)
+        rest = jnp.where(k == rows.T, column, a - column * jnp.conj(column.T))
+        return jnp.where((rows >= rows.T) & (k <= rows.T), rest, a), has_failed | (pivot <= 0)
 
     a, has_failed = repeat(len(a), step, (a, np.False_))
     return nan_unless(~has_failed, a)
@@ -67,7 +67,7 @@ def _pivot(column: Any, k: Any) -> Any:
     sizes = _size(column)
     if not isinstance(k, int) or len(column) > 2 * UNROLLED:
         return jnp.argmax(jnp.where(places(len(column)) >= k, sizes, -1)).astype(np.int32)
-    best, place = line(sizes, k), np.int32(k)
+    best, place = line(sizes, k), jnp.asarray(k, np.int32)
     for i in range(k + 1, len(column)):
         is_larger = line(sizes, i) > best
         best, place = jnp.where(is_larger, line(sizes, i), best), jnp.where(is_larger, np.int32(i), place)
@@ -170,7 +170,7 @@ def householder_product(a: Any, factors: Any) -> Any:
         k = len(factors) - 1 - i
         return jnp.where(places(a.shape[1]) >= k, reflect(q, line(a, k, 1), line(factors, k), k), q)
 
-    return repeat(len(factors), step, jnp.eye(*a.shape, dtype=a.dtype))
+    return repeat(len(factors), step, jnp.eye(a.shape[0], a.shape[1], dtype=a.dtype))
 
 
 def ormqr(a: Any, factors: Any, c: Any, left: bool, transpose: bool) -> Any:

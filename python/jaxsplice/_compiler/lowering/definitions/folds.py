@@ -43,7 +43,8 @@ class Windows:
         pairs = zip(params["padding"], params.get("base_dilation", ones), strict=True)
         padding = [(int(low), int(high), int(spread) - 1) for (low, high), spread in pairs]
         sides = params["window_dimensions"], params["window_strides"], params.get("window_dilation", ones)
-        return Windows(shape, *([int(x) for x in side] for side in sides), padding)
+        sizes, strides, dilation = ([int(x) for x in side] for side in sides)
+        return Windows(shape, sizes, strides, dilation, padding)
 
     def fold(self, padded: Sequence[Any], step: Callable[[Any, list[Any]], Any], state: Any) -> Any:
         """`step` gets the state, and one element of every window, for each place in a window."""

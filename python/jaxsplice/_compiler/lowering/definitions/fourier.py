@@ -36,7 +36,9 @@ def _by_matrix(x: _Pair) -> _Pair:
     n = len(x[0])
     roots = _turns(np.outer(np.arange(n), np.arange(n)), n).round(16)
     c, s = roots.real.astype(x[0].dtype), roots.imag.astype(x[0].dtype)
-    matrix, stacked = (np.block([[c], [s]]), x[0]) if x[1] is None else (np.block([[c, -s], [s, c]]), jnp.concatenate(x))
+    matrix, stacked = (
+        (np.block([[c], [s]]), x[0]) if x[1] is None else (np.block([[c, -s], [s, c]]), jnp.concatenate(x))
+    )
     both = (matrix @ stacked.reshape(len(stacked), -1)).reshape(2, *x[0].shape)
     return both[0], both[1]
 

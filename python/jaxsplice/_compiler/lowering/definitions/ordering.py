@@ -48,7 +48,9 @@ def _by_rank(keys: Sequence[Any]) -> Any:
 def _by_merging(keys: Sequence[Any]) -> Any:
     """Each pass merges runs of twice the length, without a branch."""
     n = len(keys[0])
-    at = lambda arrays, i: [lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False) for x in arrays]
+    at = lambda arrays, i: [
+        lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False) for x in arrays
+    ]
 
     def merge(level: Any, arrays: list[Any]) -> list[Any]:
         width = np.int32(1) << level

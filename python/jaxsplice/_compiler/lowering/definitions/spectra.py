@@ -76,7 +76,7 @@ def eigh(a: Any, lower: bool) -> tuple[Any, Any]:
         is_needed = jnp.abs(between) > tiny * jnp.maximum(jnp.abs(first) + jnp.abs(second), tiny)
         angle = _rotation(first, second, between, is_needed)
         a = _rotated_rows(jnp.conj(_rotated_rows(a, p, q, *angle).T), p, q, *angle)
-        is_cleared = ((rows == p) & (rows.T == q)) | ((rows == q) & (rows.T == p))
+        is_cleared = ((rows == p) & (q == rows.T)) | ((rows == q) & (p == rows.T))
         return (jnp.where(is_cleared, 0, a), _rotated_rows(vectors, p, q, *angle)), is_needed
 
     diagonal, vectors = _sweeps(size, rotate, (a / scale, jnp.eye(size, dtype=a.dtype)))

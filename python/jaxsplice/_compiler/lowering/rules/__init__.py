@@ -2,4 +2,15 @@
 
 from . import control, defined, dot, elementwise, indexing, reductions, refs, shapes, transfers, windows
 
-__all__ = ["control", "defined", "dot", "elementwise", "indexing", "reductions", "refs", "shapes", "transfers", "windows"]
+__all__ = [
+    "control",
+    "defined",
+    "dot",
+    "elementwise",
+    "indexing",
+    "reductions",
+    "refs",
+    "shapes",
+    "transfers",
+    "windows",
+]

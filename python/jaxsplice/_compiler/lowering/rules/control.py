@@ -155,7 +155,9 @@ def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: i
     chosen = {k: v for k, v in enumerate(jaxpr.outvars) if k >= first and is_known(v)}
     if not chosen:
         return {}
-    part = types.SimpleNamespace(constvars=jaxpr.constvars, invars=list(given), outvars=list(chosen.values()), eqns=eqns)
+    part = types.SimpleNamespace(
+        constvars=jaxpr.constvars, invars=list(given), outvars=list(chosen.values()), eqns=eqns
+    )
     with b.apart() as body:  # so that nothing that the loop needs is updated in place
         results = lower_jaxpr(b, types.SimpleNamespace(jaxpr=part, consts=constants), list(given.values()))
     b.body += body

@@ -37,7 +37,9 @@ def _mapped(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return function
 
 
-def _algebra(name: str, function: Callable[..., Any], *parameters: str, is_small: Callable[[Builder, Any], bool]) -> None:
+def _algebra(
+    name: str, function: Callable[..., Any], *parameters: str, is_small: Callable[[Builder, Any], bool]
+) -> None:
     """LAPACK takes what is not small, where there is one."""
 
     @rule(name, _ALGEBRA)
@@ -46,7 +48,9 @@ def _algebra(name: str, function: Callable[..., Any], *parameters: str, is_small
         if is_unusual or (b.calls and not b.calls.target.is_standalone and not is_small(b, eqn)):
             return lower_jaxpr(b, expand(b, eqn, RULES), tiles)
         one = functools.partial(function, **{key: eqn.params[key] for key in parameters})
-        return lower_function(b, eqn, _mapped(one, len(tiles[-1 if name == "tridiagonal_solve" else 0].shape) - 2), tiles)
+        return lower_function(
+            b, eqn, _mapped(one, len(tiles[-1 if name == "tridiagonal_solve" else 0].shape) - 2), tiles
+        )
 
 
 def _is_unrolled(b: Builder, eqn: Any) -> bool:
@@ -145,4 +149,7 @@ def _threefry(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     def words(point: Point) -> tuple[Term, Term]:
         return bits.threefry(*(Term(tile.at(point)) for tile in operands))
 
-    return [derive(shape, tiles[0].dtype, lambda point, k=k: words(point)[k].x, operands, _THREEFRY_COST) for k in (0, 1)]  # type: ignore[misc]
+    def word(k: int) -> Tile:
+        return derive(shape, tiles[0].dtype, lambda point: words(point)[k].x, operands, _THREEFRY_COST)
+
+    return [word(0), word(1)]

@@ -46,7 +46,8 @@ def _arranged(x: Tile, batch: Sequence[int], summed: Sequence[int]) -> Tile:
 
 @rule("dot_general", "Products")
 def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
-    return dot(b, left, right, *eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype)
+    summed, batch = eqn.params["dimension_numbers"]
+    return dot(b, left, right, summed, batch, eqn.outvars[0].aval.dtype)
 
 
 def _complex_dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result: np.dtype) -> Tile:

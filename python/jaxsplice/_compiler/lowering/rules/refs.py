@@ -66,7 +66,7 @@ def _index_step(b: Builder, access: Selection, indexer: Any) -> tuple[tuple[int,
     sizes, group = access.shape, tuple(indexer.int_indexer_shape)
     integers = [k for k, item in enumerate(indexer.indices) if not hasattr(item, "stride")]
     parts: list[Any] = []
-    for item, size in zip(indexer.indices, sizes, strict=True):
+    for item in indexer.indices:
         if hasattr(item, "stride"):
             parts.append((b.index(item.start) if isinstance(item.start, Tile) else Index(item.start), item.stride))
             continue
@@ -164,7 +164,9 @@ def _by_rows(x: Tile, dtype: Any) -> Tile:
 
 
 @contextlib.contextmanager
-def through_bitcasts(b: Builder, ref: Ref, transforms: Sequence[Any], writes: bool) -> Iterator[tuple[Ref, Sequence[Any]]]:
+def through_bitcasts(
+    b: Builder, ref: Ref, transforms: Sequence[Any], writes: bool
+) -> Iterator[tuple[Ref, Sequence[Any]]]:
     """The same view without a bitcast. What has one is worked on in a copy."""
     k = next((k for k, x in enumerate(transforms) if type(x).__name__ == "BitcastTransform"), None)
     if k is None:

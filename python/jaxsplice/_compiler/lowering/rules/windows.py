@@ -17,7 +17,9 @@ from .reductions import reduce
 from .shapes import pad
 
 _GROUP = "Convolutions and windows"
-_MIN_FILTERS = 8  # of a group, for a product of matrices. With fewer, a copy of each window would cost more than its use
+_MIN_FILTERS = (
+    8  # of a group, for a product of matrices. With fewer, a copy of each window would cost more than its use
+)
 
 
 def _padded(b: Builder, x: Tile, value: expr.Expr, padding: Sequence[tuple[int, int, int]]) -> Tile:
@@ -41,7 +43,9 @@ def _reduce_window(b: Builder, eqn: Any, x: Tile) -> Tile:
 def _convolve(b: Builder, eqn: Any, x: Tile, kernel: Tile) -> Tile:
     """Inside, features come last. The result's axes are the batch, the places, the group and the filter."""
     params, result = eqn.params, eqn.outvars[0].aval
-    (batch, feature, *space), (filters, inputs, *taps), (result_batch, result_feature, *places) = params["dimension_numbers"]
+    (batch, feature, *space), (filters, inputs, *taps), (result_batch, result_feature, *places) = params[
+        "dimension_numbers"
+    ]
     groups, rank = params["feature_group_count"] * params["batch_group_count"], len(space)
     kernel = kernel.transpose([*taps, inputs, filters])
     *sizes, depth, width = kernel.shape
