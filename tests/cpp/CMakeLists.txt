@@ -8,6 +8,7 @@ add_executable(
   host_test.cc
   kernel_test.cc
   module_test.cc
+  routine_test.cc
   support.cc
   thunk_test.cc
   tile_test.cc)

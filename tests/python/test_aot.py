@@ -157,7 +157,7 @@ def mapped(function):
     "match, function",
     [
         ("the callback sin", lambda x: js.pure_callback(np.sin, x, x)),
-        ("pure_callback", lambda x: jax.pure_callback(np.sin, x, x)),
+        ("the callback sin", lambda x: jax.pure_callback(np.sin, x, x)),
         ("the callback print", in_program(lambda x: thunks.callback(print, x))),
         ("psum is a collective", mapped(lambda x: lax.psum(x, "x"))),
         ("all_reduce is a collective", mapped(in_program(lambda x: thunks.all_reduce(x, x, "x")))),

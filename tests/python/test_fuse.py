@@ -177,12 +177,13 @@ def test_dead_code_blocks_nothing():
 
 
 def test_what_xla_is_faster_at_goes_to_it_silently():
-    f = lambda a, b: jnp.tanh((2 * a) @ b.T)
-    a = jnp.asarray(random(256, 256) / 16, jnp.bfloat16)
-    check(f, a, a, strict=False, tolerance=2e-2)
+    f = lambda a, b: jnp.cumsum(jnp.cumsum(a, 1) @ b.T, 1)
+    a = random(256, 256) / 16
+    check(f, a, a, strict=False)
     assert operations(js.fuse(f), a, a) == ["module", "dot_general", "module"]
     assert operations(js.fuse(f, strict=True), a, a) == ["module"]
     assert "XLA is faster" in js.describe(js.fuse(f), a, a)
+    assert "module" not in operations(js.fuse(lambda a: jnp.tanh((2 * a) @ a)), a)  # XLA fuses those itself
 
 
 def test_describe_shows_the_partition_and_the_schedules():

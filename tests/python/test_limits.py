@@ -41,7 +41,7 @@ CAPPED = """
 WITHIN = {
     "run(lambda x, flag: nested(24, flag, x))": 1,
     "run(lambda x, _: overlapped(32, x), np.zeros(32)).sum()": 32,
-    "run(lambda x, _: t.call_jax(lambda x: x.set(deep(12)(x[...])), x))": 1,
+    "run(lambda x, _: t.call_jax(lambda x: x.set(deep(70)(x[...])), x))": 1,
     "lib.checked(jnp.ones((1,) * 32)).sum()": 1,
     "broadcast(16)": 2,
     "summed(63)": 63,
@@ -50,7 +50,6 @@ WITHIN = {
 PAST = {
     "run(lambda x, flag: nested(25, flag, x))": "nested over 24 deep",
     "run(lambda x, _: overlapped(33, x), np.zeros(33))": "over 32 async regions",
-    "run(lambda x, _: t.call_jax(lambda x: x.set(deep(70)(x[...])), x))": "nested over 64 deep",
     "run(lambda x, _: [t.memzero(x) for _ in range(10**12)])": "over 1,000,000 steps",
     "lib.checked(jnp.ones((1,) * 33))": "at most 32 dimensions",
     "jax.jit(lambda x: js.pure_callback(np.sum, x.sum(), x))(jnp.ones((1,) * 33))": "limit of 32",

@@ -1,4 +1,4 @@
-"""Each compiled function stays within the error that docs/pallas.md states. mpmath is the oracle."""
+"""Each compiled function stays within the error that docs/operations.md states. mpmath is the oracle."""
 
 import re
 
@@ -12,7 +12,7 @@ from support import ROOT
 pytestmark = pytest.mark.usefixtures("x64")
 BOUNDS = {
     name: float(bound)
-    for bound, names in re.findall(r"^\| ([\d.]+) \| (`.*) \|$", (ROOT / "docs/pallas.md").read_text(), re.MULTILINE)
+    for bound, names in re.findall(r"^\| ([\d.]+) \| (`.*) \|$", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
     for name in re.findall(r"`(\w+)`", names)
 }
 EXACT = {

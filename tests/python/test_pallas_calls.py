@@ -347,7 +347,7 @@ def test_docs_list_every_supported_primitive():
         if not name.startswith(("jaxsplice", "pallas_tangent")):  # our own
             groups.setdefault(rule.group, []).append(name)
     table = "".join(f"| {group} | {', '.join(sorted(names))} |\n" for group, names in sorted(groups.items()))
-    assert table in (ROOT / "docs/pallas.md").read_text(), f"put this table in docs/pallas.md:\n{table}"
+    assert table in (ROOT / "docs/operations.md").read_text(), f"put this table in docs/operations.md:\n{table}"
 
 
 def test_padding_on_both_axes_reads_as_nan():

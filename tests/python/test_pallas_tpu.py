@@ -116,6 +116,7 @@ FLOATS = (
 )
 
 
+@np.errstate(invalid="ignore")
 def test_narrow_floats_convert_as_ml_dtypes_does():
     dtypes = [np.dtype(name) for name in FLOATS.split()]
     codes = [np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype) for dtype in dtypes]

@@ -14,6 +14,8 @@ from support import ROOT, close, f32, fails, only_xla, random, run, run_python
 import jaxsplice as js
 from jaxsplice import thunks
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only_xla:jaxsplice.FallbackWarning")
+
 FLAG = jax.ShapeDtypeStruct((), bool)
 
 

@@ -10,6 +10,8 @@ from support import only_xla
 
 from jaxsplice import thunks
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only_xla:jaxsplice.FallbackWarning")
+
 SIZE, COUNT = 8, int(os.environ.get("JAXSPLICE_RANDOM_PROGRAMS", "60"))
 ROW, FLAG = jax.ShapeDtypeStruct((SIZE,), np.uint32), jax.ShapeDtypeStruct((), bool)
 

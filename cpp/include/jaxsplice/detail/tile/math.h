@@ -1,7 +1,7 @@
 // Exponentials, logarithms and what is made of them, for scalars and vectors. They have no table or
 // call, and need no C library.
 //
-// docs/pallas.md states their errors, for results that are not subnormal, and
+// docs/operations.md states their errors, for results that are not subnormal, and
 // tests/python/test_math_bounds.py holds them to those.
 #ifndef JAXSPLICE_DETAIL_TILE_MATH_H_
 #define JAXSPLICE_DETAIL_TILE_MATH_H_
