@@ -1,4 +1,4 @@
-"""Draws docs/pallas-speed.svg from the tables in docs/performance.md.
+"""Draws docs/fuse-speed.svg from the tables in docs/performance.md.
 
 python benchmarks/chart.py
 """
@@ -14,7 +14,7 @@ _LINE, _TOP = 16, 44
 
 
 def _x(ratio: float) -> int:
-    return round(390 + 72 * math.log2(ratio))
+    return round(310 + 56 * math.log2(ratio))
 
 
 def _text(x: int, y: int, words: str, anchor: str) -> str:
@@ -22,14 +22,14 @@ def _text(x: int, y: int, words: str, anchor: str) -> str:
 
 
 def draw() -> str:
-    rows = _ROW.findall((DOCS / "performance.md").read_text().partition("## Pallas")[2].partition("\n## ")[0])
+    rows = _ROW.findall((DOCS / "performance.md").read_text().partition("## Fused functions")[2].partition("\n##")[0])
     height = _TOP + _LINE * len(rows) + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" style="font: 11px sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(_x(2), 16, "XLA's time over jaxsplice's. A black mark is the target.", "middle"),
+        _text(_x(8), 16, "XLA's time over js.fuse's. A black mark is the target.", "middle"),
     ]
-    for ratio in (0.25, 0.5, 1, 2, 4, 8, 16):
+    for ratio in (0.5, 1, 2, 4, 8, 16, 32, 64, 128):
         parts.append(f'<path d="M{_x(ratio)} {_TOP - 4}V{height - 4}" stroke="#ccc"/>')
         parts.append(_text(_x(ratio), _TOP - 8, f"{ratio:g}", "middle"))
     for i, (name, ratio, target) in enumerate(rows):
@@ -41,4 +41,4 @@ def draw() -> str:
 
 
 if __name__ == "__main__":
-    (DOCS / "pallas-speed.svg").write_text(draw())
+    (DOCS / "fuse-speed.svg").write_text(draw())

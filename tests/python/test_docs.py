@@ -34,4 +34,4 @@ def test_links_lead_somewhere():
 
 def test_the_chart_shows_the_tables():
     drawn = runpy.run_path(ROOT / "benchmarks/chart.py")["draw"]()
-    assert drawn == (ROOT / "docs/pallas-speed.svg").read_text(), "run benchmarks/chart.py"
+    assert drawn == (ROOT / "docs/fuse-speed.svg").read_text(), "run benchmarks/chart.py"

@@ -12,7 +12,9 @@ from support import ROOT
 pytestmark = pytest.mark.usefixtures("x64")
 BOUNDS = {
     name: float(bound)
-    for bound, names in re.findall(r"^\| ([\d.]+) \| (`.*) \|$", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
+    for bound, names in re.findall(
+        r"^\| ([\d.]+) \| (`.*) \|$", (ROOT / "docs/operations.md").read_text(), re.MULTILINE
+    )
     for name in re.findall(r"`(\w+)`", names)
 }
 EXACT = {
