@@ -203,3 +203,33 @@ def test_a_kernel_for_another_target_takes_the_same_arrays():
         assert (moved.given_bytes, moved.constants) == (source.given_bytes, source.constants)
     with mock.patch.object(_compiler, "compile_program", lambda *a, **k: compile_program(*a, **k).retarget(target.SSE)):
         close(in_program(function)(x), function(x), 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(4099,), (67, 65), (3, 37, 41)])
+def test_large_rolls_are_read_in_place(shape):
+    def rolls(module, x):
+        return sum(k * module.roll(x, k, axis) for axis in range(x.ndim) for k in (1, -1, 19))
+
+    x = np.random.default_rng(0).integers(-99, 99, shape, np.int32)
+    fused = js.fuse(lambda x: rolls(jnp, x), strict=True)
+    np.testing.assert_array_equal(fused(x), rolls(np, x))
+    assert source_of(fused, x).heap_bytes < x.nbytes
+    twice = js.fuse(lambda x: lax.fori_loop(0, 2, lambda _, x: rolls(jnp, x), x), strict=True)
+    np.testing.assert_array_equal(twice(x), rolls(np, rolls(np, x)))
+
+
+@pytest.mark.parametrize("states", [5, 12, 21])
+def test_rows_that_are_shorter_than_their_vectors(states):
+    """What lies in the padding must not reach a maximum, a sum or a product."""
+
+    def step(module, matrix, row):
+        row = (matrix + row[:, None]).max(0)
+        row = row - row.max() - 1
+        return -module.abs(module.sin(matrix @ matrix.T / states + 1 / row.prod() + row)), row / -row.mean()
+
+    start = expected = -np.abs(random(states, states)), -np.abs(random(states))
+    for _ in range(4):
+        expected = step(np, *map(np.float64, expected))
+    actual = js.fuse(lambda state: lax.fori_loop(0, 4, lambda _, state: step(jnp, *state), state), strict=True)(start)
+    for got, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-3)

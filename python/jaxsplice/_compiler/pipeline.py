@@ -21,6 +21,7 @@ from .simplifying.layouts import keep_last_rows, put_long_axes_last, transpose_i
 from .simplifying.products import fuse_products
 from .simplifying.scalars import to_scalars
 from .target import Target
+from .vectors.rows import fit_rows
 from .vectors.vectorise import vectorise
 
 
@@ -66,6 +67,7 @@ def _run_stages(program: Program, target: Target, given_bytes: int | None, debug
 
     # Loops over lanes become operations on vectors, under masks, and all other axes become plain loops.
     body = after("making vectors", vectorise(body, temporaries(body), target), is_final=True)
+    body = after("fitting rows", fit_rows(body, temporaries(body), target), is_final=True)
 
     # Values are numbered and placed, temporaries get memory, and the code is cut into functions.
     return replace(to_source(simplified, body, target, given_bytes), schedule=str(chosen))

@@ -8,6 +8,7 @@ from ..ir import expr
 from ..ir.algebra import apply
 from ..ir.expr import Access, Buffer, Expr, Index
 from ..ir.rewrite import Rewriter
+from ..simplifying.scalars import SHORT_AXIS_IN_LANES
 
 _MIN_COLUMNS = 8
 _MIN_WORK = 512  # multiplications; fewer cost less than the call
@@ -34,6 +35,8 @@ def as_matmul(s: ir.Statement, adds: bool = False) -> ir.Body | None:
         return None
     row, depth = max(rows, key=lambda axis: axis[1].most), s.inner[0]
     if column[1].most < _MIN_COLUMNS or row[1].most * column[1].most * depth[1].most < _MIN_WORK:
+        return None
+    if max(row[1].most, column[1].most, depth[1].most) <= SHORT_AXIS_IN_LANES:  # it will be unrolled
         return None
     (i, _), (j, _), (k, _) = row, column, depth
     corner = Rewriter(dict.fromkeys([i, j, k], Index())).access

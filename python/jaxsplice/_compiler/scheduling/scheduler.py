@@ -10,7 +10,7 @@ from ..axes.loops import as_loops, trips
 from ..ir import expr
 from ..ir.algebra import apply
 from ..ir.expr import Buffer, Index
-from ..simplifying.scalars import is_short
+from ..simplifying.scalars import SHORT_AXIS, is_short
 from ..target import Target
 from . import cost
 from .choices import Choice, Schedule, chooser
@@ -49,6 +49,10 @@ class _Scheduler:
         for s, own in ir.with_locals(body, _written(body) - shared):
             if isinstance(s, ir.Loop) and s.independent:
                 result += self._nest(s, own, context)
+            elif isinstance(s, ir.Reduce) and _has_few_long_sums(s):
+                (nest,) = ir.in_loops(s.axes, [s.replace(axes=[])], independent=True)
+                assert isinstance(nest, ir.Loop)
+                result += self._nest(nest, own, dataclasses.replace(context, may_tile=False))
             elif isinstance(s, ir.Region):
                 result.append(s.replace(body=self.block(s.body, own, context)))
             else:
@@ -93,6 +97,13 @@ class _Scheduler:
             else:
                 result.append(s)
         return result
+
+
+def _has_few_long_sums(s: ir.Reduce) -> bool:
+    """Then a vector with idle lanes, one sum to each of the others, may beat folding a vector for each sum."""
+    return (
+        bool(s.axes) and all(2 < extent.most <= SHORT_AXIS for _, extent in s.axes) and not is_short(s, in_lanes=False)
+    )
 
 
 def _written(body: ir.Body) -> set[Buffer]:

@@ -16,7 +16,7 @@ _LONG_ROW = 128  # which is summed in vectors of its own, so that the last step 
 _MAX_COPIED_BYTES = 8 << 20
 
 
-def _with_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
+def with_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
     return (*items[:axis], *items[axis + 1 :], items[axis])
 
 
@@ -27,7 +27,7 @@ def _moved(homes: Mapping[Buffer, tuple[Buffer, int]]) -> Rewriter:
         if access.buffer not in homes:
             return access
         home, axis = homes[access.buffer]
-        return Access(home, _with_last(access.point, axis))
+        return Access(home, with_last(access.point, axis))
 
     return Rewriter({}, move)
 
@@ -36,13 +36,13 @@ def _rewritten(body: ir.Body, rewriter: Rewriter, buffers: Set[Buffer]) -> ir.Bo
     return [new for s in body for new in ([s] if s.buffers.isdisjoint(buffers) else rewriter.statement(s))]
 
 
-def _private(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
+def private(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
     return set(local).difference(*(s.buffers for s in ir.leaves(body) if isinstance(s, ir.Call)))
 
 
 def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     """In temporaries whose last axis is too short for a vector, such as a batch of points."""
-    narrow = {x for x in _private(body, local) if len(x.shape) > 1 and x.shape[-1] <= SHORT_AXIS}
+    narrow = {x for x in private(body, local) if len(x.shape) > 1 and x.shape[-1] <= SHORT_AXIS}
     swept: dict[Buffer, set[int]] = collections.defaultdict(set)  # the long axes that some statement runs along
     for s in ir.leaves(body):
         for buffer, point in s.accesses if not narrow.isdisjoint(s.writes) else ():
@@ -50,7 +50,7 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
                 long = (k for k, size in enumerate(buffer.shape) if size >= _LONG_AXIS)
                 swept[buffer].update(k for k in long if not s.defines.isdisjoint(point[k].terms))
     axes = {x: max(sorted(swept[x]), key=x.shape.__getitem__) for x in expr.in_order(swept) if swept[x]}
-    homes = {buffer: (buffer.reshaped(_with_last(buffer.shape, axis)), axis) for buffer, axis in axes.items()}
+    homes = {buffer: (buffer.reshaped(with_last(buffer.shape, axis)), axis) for buffer, axis in axes.items()}
     return _rewritten(body, _moved(homes), homes.keys())
 
 
@@ -63,7 +63,7 @@ def transpose_invariants(body: ir.Body) -> ir.Body:
             s = _with_copies(s, s.writes, homes)
             for buffer, (home, axis) in homes.items():
                 axes, point = ir.new_axes(buffer.shape)
-                result.append(ir.Map(axes, [ir.Store(home, _with_last(point, axis), expr.load(buffer, point))]))
+                result.append(ir.Map(axes, [ir.Store(home, with_last(point, axis), expr.load(buffer, point))]))
         result.append(s.replace(body=transpose_invariants(s.body)) if isinstance(s, ir.Region) else s)
     return result
 
@@ -79,7 +79,7 @@ def _with_copies(s: ir.Statement, changing: Set[Buffer], homes: dict[Buffer, tup
         is_slow = buffer.shape[-1] <= _LONG_ROW or len(s.axes) > 1
         if is_reused and is_slow and point[-1] != column and buffer.nbytes <= _MAX_COPIED_BYTES:
             axis = point.index(column)
-            home = Buffer("transposed", buffer.dtype, _with_last(buffer.shape, axis), fixed=True)
+            home = Buffer("transposed", buffer.dtype, with_last(buffer.shape, axis), fixed=True)
             chosen[buffer] = homes.setdefault(buffer, (home, axis))
     return _moved(chosen).statement(s)[0] if chosen else s
 
@@ -89,7 +89,7 @@ def keep_last_rows(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     rows: dict[Buffer, set[Index]] = collections.defaultdict(set)
     for access in (x.data for s in ir.nested(body) for x in s.nodes if x.op == "load" and x.data.point):
         rows[access.buffer].add(access.point[0])
-    chosen = {x for x in _private(body, local) if x.shape[:1] > (1,) and rows[x] == {Index(x.shape[0] - 1)}}
+    chosen = {x for x in private(body, local) if x.shape[:1] > (1,) and rows[x] == {Index(x.shape[0] - 1)}}
     writers = collections.Counter(x for s in ir.leaves(body) for x in s.writes & chosen)
     homes = {}
     for loop in (s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent and s.count):

@@ -1,5 +1,6 @@
 """Takes small arrays out of memory. Short axes are unrolled, and each element becomes a value or a variable."""
 
+import functools
 import itertools
 from collections.abc import Sequence, Set
 
@@ -10,7 +11,7 @@ from ..ir.expr import TRUE, Access, Buffer, Expr, Index
 from ..ir.rewrite import Rewriter
 
 SHORT_AXIS = 7  # a longer one is worth vectors of its own, unless lanes already come from elsewhere
-_SHORT_AXIS_IN_LANES = 16
+SHORT_AXIS_IN_LANES = 16
 _MAX_POINTS = 512  # of a statement that is unrolled
 _MAX_GROWTH = 16_000  # operations that unrolling may add to a kernel, which bounds the time to compile it
 # A value is given a name before it gets this deep or wide, which keeps the work on each node bounded.
@@ -29,7 +30,7 @@ def to_scalars(body: ir.Body, local: Set[Buffer]) -> ir.Body:
 def is_short(s: ir.Statement, in_lanes: bool, most: int = _MAX_POINTS) -> bool:
     if not isinstance(s, ir.Map | ir.Reduce) or s.points > most or any(store.atomic for store in s.own_stores):
         return False
-    longest = _SHORT_AXIS_IN_LANES if in_lanes else SHORT_AXIS
+    longest = SHORT_AXIS_IN_LANES if in_lanes else SHORT_AXIS
     return all(not extent.terms and extent.constant <= longest for _, extent in s.all_axes)
 
 
@@ -56,13 +57,20 @@ def _unroll(body: ir.Body, most: int, in_lanes: bool) -> ir.Body:
             result += [new for point in _points(s.axes) for new in Rewriter(point).statement(s)]
         elif isinstance(s, ir.Reduce) and (is_short(s, in_lanes, most) or not s.all_axes):
             for point in _points(s.axes):
-                total = neutral(s.op, s.store.value.dtype)
-                for inner in _points(s.inner):
-                    total = apply(s.op, total, Rewriter(point | inner).expr(s.store.value))
+                total = _folded(s, [Rewriter(point | inner).expr(s.store.value) for inner in _points(s.inner)])
                 result.append(ir.Map([], [ir.Store(*Rewriter(point).access(s.store.targets[0]), total)]))
         else:
             result.append(s)
     return result
+
+
+def _folded(s: ir.Reduce, terms: list[Expr]) -> Expr:
+    """A maximum or a minimum takes several instructions, so those go in pairs, which need not wait for each other."""
+    if not terms or s.op not in ("max", "min"):
+        return functools.reduce(functools.partial(apply, s.op), terms, neutral(s.op, s.store.value.dtype))
+    while len(terms) > 1:
+        terms = [*terms[2:], apply(s.op, *terms[:2])]
+    return terms[0]
 
 
 def _points(axes: Sequence[ir.Axis]) -> list[dict[Expr, Index]]:

@@ -86,8 +86,27 @@ def _exchanged(a: Any, k: Any, later: Any) -> Any:
     return jnp.where(rows == k, other, jnp.where((rows > k) & (rows == later), line(a, k), a))
 
 
+def _small_lu(a: Any) -> tuple[Any, Any, Any]:
+    """Each step works only on the rows that are left: their finished columns, and the rest."""
+    finished, rest, order = a[:, :0], a, places(len(a))
+    rows, pivots, origins = [], [], []
+    for k in range(min(a.shape)):
+        place = _pivot(line(rest, 0, 1), 0)
+        finished, rest, order = (_exchanged(x, 0, place) for x in (finished, rest, order))
+        rows.append(jnp.concatenate([finished[:1], rest[:1]], 1))
+        pivots.append(place + np.int32(k))
+        origins.append(order[:1])
+        factors = rest[1:, :1] * (1 / jnp.where(rest[0, 0] == 0, 1, rest[0, 0]))
+        finished, rest = jnp.concatenate([finished[1:], factors], 1), rest[1:, 1:] - factors * rest[:1, 1:]
+        order = order[1:]
+    below = [finished] if len(finished) else []
+    return jnp.concatenate([*rows, *below]), jnp.stack(pivots), jnp.concatenate([*origins, order])
+
+
 def lu(a: Any) -> tuple[Any, Any, Any]:
     """Also the pivots, and the permutation that they make."""
+    if 0 < min(a.shape) <= UNROLLED:
+        return _small_lu(a)
     rows, columns, count = places(a.shape[0])[:, None], places(a.shape[1]), min(a.shape)
 
     def step(k: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from ... import ir
 from ...ir import expr
-from ...ir.algebra import apply
-from ...ir.expr import Index
+from ...ir.algebra import apply, compare, negated
+from ...ir.expr import Expr, Index, Point
 from ..builder import Builder
 from ..jaxprs import MAX_DEPTH, rule
 from ..tile import Tile, derive, uniform
 
 _GROUP = "Shapes"
+_LARGE_ROLL = 4096  # elements
 
 
 def _shape(eqn: Any) -> tuple[int, ...]:
@@ -109,6 +111,8 @@ def _split(b: Builder, eqn: Any, x: Tile) -> list[Tile]:
 @rule("concatenate stack", _GROUP)
 def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
     axis, start = eqn.params.get("dimension", eqn.params.get("axis")), 0
+    if eqn.primitive.name == "concatenate" and _is_large_roll(parts):
+        return _joined(parts[0], parts[1], axis)
     result = b.temporary(_shape(eqn), parts[0].dtype, fixed=True)
     for part in parts:
         if eqn.primitive.name == "stack":
@@ -116,6 +120,30 @@ def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
         b.store([(result.part(axis, start, [part.shape[axis]]), part)])
         start += part.shape[axis]
     return result.tile()
+
+
+def _is_large_roll(parts: Sequence[Tile]) -> bool:
+    """Whether they are two pieces of one array, as `jnp.roll` makes, and copying them would cost more than choosing."""
+    if len(parts) != 2 or parts[0].reads != parts[1].reads or any(part.cost or not part.size for part in parts):
+        return False
+    elements = [part.at(ir.new_axes(part.shape)[1]) for part in parts]
+    is_plain = all(x.op == "load" and all(arg.op == "var" for arg in x.args) for x in elements)
+    return is_plain and parts[0].size + parts[1].size >= _LARGE_ROLL
+
+
+def _joined(first: Tile, second: Tile, axis: int) -> Tile:
+    length = first.shape[axis]
+
+    def element(part: Tile, point: Point, is_chosen: Expr) -> Expr:
+        x = part.at(point)
+        return expr.load(x.data.buffer, x.data.point, is_chosen) if x.op == "load" else x
+
+    def at(point: Point) -> Expr:
+        is_first, later = compare("lt", point[axis], length), (*point[:axis], point[axis] - length, *point[axis + 1 :])
+        return apply("select", is_first, element(first, point, is_first), element(second, later, negated(is_first)))
+
+    shape = (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :])
+    return derive(shape, first.dtype, at, [first, second], 2)
 
 
 @rule("pad", _GROUP)
