@@ -162,6 +162,7 @@ def mapped(function):
         ("psum is a collective", mapped(lambda x: lax.psum(x, "x"))),
         ("all_reduce is a collective", mapped(in_program(lambda x: thunks.all_reduce(x, x, "x")))),
         ("the primitive only_xla", only_xla),
+        ("lapack_sgeev_ffi: eig, .* need LAPACK", lambda x: jnp.linalg.eigvals(x.reshape(2, 2))),
     ],
 )
 def test_refusals(match, function, tmp_path):

@@ -84,6 +84,7 @@ from .options import (
 )
 from .primitives import (
     cache_weakly,
+    define_checks,
     register_lowering,
     require_devices,
     small_cache,

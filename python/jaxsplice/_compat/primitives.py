@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import dispatch, util
+from jax._src import checkify, dispatch, util
 from jax._src.interpreters import mlir as private_mlir
 from jax.interpreters import mlir
 
@@ -41,6 +41,18 @@ def _passing_tokens(rule: Callable[..., Any]) -> Callable[..., Any]:
         return results
 
     return lower
+
+
+def define_checks(primitive: Any, body: Callable[..., Any], run: Callable[..., Any]) -> None:
+    """For checkify. `body(*operands, **params)` makes a jaxpr, and `run(function, **params)` calls it, checked."""
+
+    def rule(*arguments: Any, **params: Any) -> Any:
+        count = len(arguments) - len(params["call_jaxpr"].in_avals)
+        (*context, error, enabled), operands = arguments[:count], arguments[count:]  # newer JAX passes a context
+        closed = body(*operands, **params)
+        return run(lambda: checkify.checkify_jaxpr(*context, closed, enabled, error, *operands), **params)
+
+    checkify.error_checks[primitive] = rule
 
 
 def cache_weakly(kind: type) -> None:

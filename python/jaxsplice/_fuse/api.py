@@ -106,3 +106,8 @@ def _leave_unfused(name: str, eqn: Any, strict: bool) -> None:
     if strict:
         raise UnsupportedError(message)
     warnings.warn_explicit(message, FallbackWarning, *source)
+
+
+_compat.define_checks(
+    fuse_p, lambda *_, call_jaxpr, **__: call_jaxpr, lambda checked, name, strict, **_: _call(checked, name, strict)
+)

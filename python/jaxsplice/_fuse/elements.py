@@ -104,6 +104,11 @@ def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **para
     return each_p.bind(*moved, **{**params, "call_jaxpr": batched}), [None if k is None else k + 1 for k in found]
 
 
+def _as_loop(*operands: Any, **params: Any) -> Any:
+    return jax.make_jaxpr(lambda *values: _one_by_one(*values, **params))(*operands)
+
+
+_compat.define_checks(each_p, _as_loop, lambda checked, **_: checked())
 _compat.register_lowering(each_p, mlir.lower_fun(_all_at_once), {"cpu": mlir.lower_fun(_one_by_one)})
 batching.fancy_primitive_batchers[each_p] = _batch
 each_p.def_effectful_abstract_eval(_result_avals)

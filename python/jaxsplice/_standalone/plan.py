@@ -106,6 +106,8 @@ def _refuse_collectives(jaxpr: Any) -> None:
 def _check(action: steps.Action) -> None:
     if isinstance(action, steps.Xla):
         raise _refusal(action.reason)
+    if isinstance(action, steps.Handler) and action.name.startswith("lapack_"):
+        raise _refusal(f"it calls {action.name}: eig, schur, hessenberg, tridiagonal and QR with pivoting need LAPACK")
     if isinstance(action, steps.Callback | steps.Handler | steps.Ptx):
         kind = {steps.Callback: "the callback", steps.Handler: "the FFI handler", steps.Ptx: "the PTX kernel"}
         raise _refusal(f"it calls {kind[type(action)]} {action.name}")

@@ -54,7 +54,7 @@ template <class T>
 inline T digamma(T value) {
   double x = value, sum = 0;
   if (x <= 0) {
-    if (x == floor(x)) return T(kNan);
+    if (x == floor(x)) return T(x == 0 ? -1 / x : kNan);
     sum = -kPi * cospi(x) / sinpi(x);
     x = 1 - x;
   }

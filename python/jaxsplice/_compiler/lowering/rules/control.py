@@ -54,7 +54,7 @@ def _grid(b: Builder, eqn: Any) -> Tile:
     return uniform(expr.convert(b.grid[axis][eqn.primitive.name == "num_programs"], eqn.outvars[0].aval.dtype))
 
 
-@rule("debug_barrier delay free_ref", "Without effect on a CPU")
+@rule("dce_sink debug_barrier delay free_ref", "Without effect on a CPU")
 def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     return []
 
