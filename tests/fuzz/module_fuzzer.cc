@@ -21,7 +21,8 @@ void rows(In<float, 2> a, In<float, 1> x, Out<float, 1> y, const char* text) {
 }
 JAXSPLICE_KERNEL(rows, "(m,3),(3)->(m); text", rows);
 
-// Between them, these have every kind of buffer, slice and thunk but routines, whose generated code is trusted.
+// Between them, these have every kind of buffer, slice and thunk but routines, whose generated code
+// is trusted.
 std::string seed(bool batched) {
   Builder b;
   const uint32_t a = b.buffer(Role::kOperand, JAXSPLICE_FLOAT32, {batched ? -1 : 2, 3}, batched);
