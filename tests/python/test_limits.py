@@ -44,7 +44,7 @@ WITHIN = {
     "run(lambda x, _: t.call_jax(lambda x: x.set(deep(70)(x[...])), x))": 1,
     "lib.checked(jnp.ones((1,) * 32)).sum()": 1,
     "broadcast(16)": 2,
-    "summed(63)": 63,
+    "summed(8190)": 8190,
     "len(module(tree(63, 1))) > 0": 1,
 }
 PAST = {
@@ -55,7 +55,7 @@ PAST = {
     "jax.jit(lambda x: js.pure_callback(np.sum, x.sum(), x))(jnp.ones((1,) * 33))": "limit of 32",
     "js.pallas.pallas_call(lambda x, o: None, jnp.zeros(()))(jnp.ones((1,) * 33))": "at most 32 dimensions",
     "broadcast(17)": "16",
-    "summed(64)": "over 64 arrays",
+    "summed(8191)": "over 8,191 arrays",
     "module(tree(64, 1))": "nested over 64 deep",
     "module(with_slices(2**22 + 1))": "over 4,194,304 slices",
     "with_constant(2**30 + 1)": "pass large constants as operands",

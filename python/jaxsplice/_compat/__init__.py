@@ -44,13 +44,14 @@ from .jaxprs import (
     kernel_name,
     named_like,
     open_jaxpr,
+    ref_uses,
     scan_counts,
     source_of,
     stable_text,
     trace_closure,
     user_line,
-    uses_of,
     without_dead_code,
+    written_refs,
 )
 from .lowering import (
     LoweringContext,

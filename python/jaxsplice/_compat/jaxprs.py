@@ -4,8 +4,9 @@ import functools
 import inspect
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import core, effects, ffi, source_info_util, state
@@ -14,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, jaxprs_in_params, subjax
 from jax.interpreters import partial_eval
 
 from .avals import Aval
-from .refs import trace_open
+from .refs import is_ref_aval, trace_open
 
 
 def trace_closure(function: Callable[..., Any], avals: Sequence[Aval]) -> tuple[Any, list[Any], set[Effect]]:
@@ -84,19 +85,32 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(list(consts)), len(list(carries))
 
 
-def uses_of(jaxpr: Any, ref: Any) -> tuple[list[int], list[int]]:
-    """The positions of the equations that use a ref, and of those that may write it."""
-    uses, writes = [], []
+class RefUses(NamedTuple):
+    """Positions of equations, in order."""
+
+    uses: list[int]
+    writes: list[int]  # those of them that may write it
+
+
+def ref_uses(jaxpr: Any) -> defaultdict[Any, RefUses]:
+    """By variable. One that is not a ref has none."""
+    found = defaultdict[Any, RefUses](lambda: RefUses([], []))
     for i, eqn in enumerate(jaxpr.eqns):
-        if places := [k for k, v in enumerate(eqn.invars) if v is ref]:
-            uses.append(i)
-            changing = (e for e in eqn.effects if isinstance(e, state.WriteEffect | state.AccumEffect))
-            targets = [getattr(e, "input" if hasattr(e, "input") else "input_index") for e in changing]
-            if any(t is ref or (isinstance(t, int) and t in places) for t in targets) or (
-                eqn.primitive.name.startswith("atomic") and places == [0]
-            ):
-                writes.append(i)
-    return uses, writes
+        changing = (e for e in eqn.effects if isinstance(e, state.WriteEffect | state.AccumEffect))
+        targets = [getattr(e, "input" if hasattr(e, "input") else "input_index") for e in changing]
+        written = {eqn.invars[t] if isinstance(t, int) else t for t in targets}
+        if eqn.primitive.name.startswith("atomic"):
+            written.add(eqn.invars[0])
+        for ref in {v for v in eqn.invars if is_ref_aval(v.aval)}:
+            found[ref].uses.append(i)
+            if ref in written:
+                found[ref].writes.append(i)
+    return found
+
+
+def written_refs(jaxpr: Any) -> set[Any]:
+    """The variables of the refs that it may write."""
+    return {ref for ref, found in ref_uses(jaxpr).items() if found.writes}
 
 
 def named_like(function: Any, original: Any) -> Callable[..., Any]:

@@ -46,7 +46,8 @@ def without_refs(f: Callable[..., Any], operands: Sequence[Any]) -> Stateless:
 
     jaxpr, captured = _compat.trace_open(flat, arrays_in(operands))
     refs = [k for k, x in enumerate(captured) if _compat.is_ref(x)]
-    written = [k for k in refs if _compat.uses_of(jaxpr, jaxpr.invars[k])[1]]
+    changed = _compat.written_refs(jaxpr)
+    written = [k for k in refs if jaxpr.invars[k] in changed]
 
     def function(state: Sequence[Any], *xs: Any) -> tuple[Any, list[Any]]:
         current = dict(zip(refs, state, strict=True))

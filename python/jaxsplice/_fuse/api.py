@@ -70,8 +70,8 @@ def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:
     if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
         _leave_unfused(name, obstacle, strict)
         return trees[0].unflatten(_compat.evaluate(jaxpr, captured))
-    is_written = lambda v: _compat.is_ref_aval(v.aval) and bool(_compat.uses_of(jaxpr, v)[1])
-    refs = [(x, is_written(v)) for x, v in zip(captured, jaxpr.invars, strict=True) if _compat.is_ref(x)]
+    written = _compat.written_refs(jaxpr)
+    refs = [(x, v in written) for x, v in zip(captured, jaxpr.invars, strict=True) if _compat.is_ref(x)]
     count, values = len(jaxpr.outvars), [x[...] if _compat.is_ref(x) else x for x in captured]
     pure, constants = _compat.open_jaxpr(_compat.discharged(jaxpr)) if has_refs else (jaxpr, ())
 

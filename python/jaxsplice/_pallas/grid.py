@@ -22,7 +22,8 @@ from .promises import Steps, promised_axes
 
 def written_refs(params: dict[str, Any]) -> set[int]:
     """The places of the refs that the kernel may write."""
-    return {k for k, v in enumerate(params["jaxpr"].invars) if _compat.uses_of(params["jaxpr"], v)[1]}
+    written = _compat.written_refs(params["jaxpr"])
+    return {k for k, v in enumerate(params["jaxpr"].invars) if v in written}
 
 
 def lower_grid(b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer | None = None) -> None:
@@ -59,7 +60,8 @@ class _Grid:
         self._b, self._arrays = b, arrays
         self._mapping = mapping = params["grid_mapping"]
         jaxpr = params["jaxpr"]
-        self._uses = [_compat.uses_of(jaxpr, v) for v in jaxpr.invars]
+        uses = _compat.ref_uses(jaxpr)
+        self._uses = [uses[v] for v in jaxpr.invars]
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]
         self._changed = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
         scalars = [Ref.dense(array.buffer) for array in arrays.prefetched]
@@ -84,7 +86,7 @@ class _Grid:
         for k, (array, spec) in enumerate(pairs, first):
             reads, writes = uses[k]
             # An input block keeps its values while the output that it aliases is written.
-            overwritten = uses[len(arrays.inputs) + arrays.aliases[k]][1] if k in arrays.aliases else []
+            overwritten = uses[len(arrays.inputs) + arrays.aliases[k]].writes if k in arrays.aliases else []
             private = bool(reads and overwritten and not writes and reads[-1] >= overwritten[0])
             block = Block(self._b, array, spec, indices, private)
             twin = inputs.setdefault(array.buffer, block)

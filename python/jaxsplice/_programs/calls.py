@@ -139,8 +139,8 @@ def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) ->
         jaxpr, captured, effects = _compat.trace_untyped(_compat.named_like(flat, fn), avals)
     check_mesh_axes(name, _compat.named_axes(jaxpr))
     views = [*(recorder.view(f"a ref that {name} captures", x) for x in captured), *(view for view, _ in inputs)]
-    is_changed = lambda v: _compat.is_ref_aval(v.aval) and bool(_compat.uses_of(jaxpr, v)[1])
-    uses = [Use(view, is_changed(v)) for view, v in zip(views, jaxpr.invars, strict=True)]
+    changed = _compat.written_refs(jaxpr)
+    uses = [Use(view, v in changed) for view, v in zip(views, jaxpr.invars, strict=True)]
     written = [view for view, is_written in uses if is_written]
     for k, (view, is_ref) in enumerate(inputs, len(captured)):
         if not is_ref and any(map(view.overlaps, written)):

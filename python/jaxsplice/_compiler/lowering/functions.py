@@ -38,7 +38,8 @@ def lower_equations(
         return Ref.dense(Buffer(label, getattr(aval, "dtype", np.dtype(bool)), getattr(aval, "shape", ()), fixed))
 
     is_ref = [_compat.is_ref_aval(v.aval) for v in inputs]
-    changed = [is_so and bool(_compat.uses_of(jaxpr, v)[1]) for v, is_so in zip(inputs, is_ref, strict=True)]
+    written = _compat.written_refs(jaxpr)
+    changed = [v in written for v in inputs]
     refs = [new_ref("in", v, fixed=not is_so) for v, is_so in zip(inputs, changed, strict=True)]
     free = {ref.buffer for v, ref in zip(inputs, refs, strict=True) if v in donated}
     b.adopt(free)
