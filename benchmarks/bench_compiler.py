@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import program_workloads as w
 from harness import faster, race
 from jax import lax
 
@@ -89,7 +90,15 @@ def _library_kernels() -> Iterator[str]:
         yield against_xla("JAX's rms_norm kernel", rms_norm.rms_norm, rms_norm.rms_norm_reference, arrays, 0.8)
 
 
+def _batched_workloads() -> Iterator[str]:
+    for workload in w.WORKLOADS:
+        if workload.name in ("ode_ensemble", "uneven_newton", "jointed_arm"):
+            name, function = f"{workload.name} in a Pallas call", workload.function
+            yield against_xla(name, in_kernel(function), function, w.arguments(workload), workload.target / 2)
+
+
 def rows() -> Iterator[str]:
+    yield from _batched_workloads()
     for name, wrap, function, shapes in [
         ("40,000 updates in place", in_kernel, running_table, [(40_000,)]),
         ("(1e6, 16) @ (16, 2)", in_kernel, jnp.matmul, [(1_000_000, 16), (16, 2)]),
