@@ -96,6 +96,22 @@ def test_refs():
     assert "aliases" in js.describe(f, ref, jax.new_ref(jnp.ones(3)), 4)
 
 
+def test_an_update_in_a_nested_jit_is_in_place():
+    bump = jax.jit(jax.checkpoint(lambda i, x: x.at[i].add(1)))
+    x = jnp.arange(100_000.0)
+    assert "aliases" in js.describe(js.fuse(bump), 4, x)
+    for f in [
+        lambda x: bump(4, x),
+        lambda x: (bump(4, x), x),
+        lambda x: bump(4, x)[3:6] - x[3:6],
+        lambda x: (x[::-1] * 2, bump(4, x)),
+        lambda x: (bump(4, x), bump(5, x)),
+        lambda x: jax.jit(lambda y, z: bump(4, y) - z)(x, x),
+    ]:
+        jax.tree.map(np.testing.assert_array_equal, js.fuse(f, strict=True)(x), f(x))
+    np.testing.assert_array_equal(x, np.arange(100_000))
+
+
 def test_a_custom_rule_that_takes_a_ref_is_kept():
     @jax.custom_vjp
     def spy(ref, x):

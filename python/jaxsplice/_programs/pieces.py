@@ -107,8 +107,7 @@ class Pieces:
         used = dict.fromkeys(v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal) and v not in made)
         inputs, constants = [v for v in used if v not in known], {v: known[v] for v in used if v in known}
         may_shard = devices > 1 and not any(eqn.effects for eqn in eqns)
-        updated = (eqn.invars[0] for eqn in eqns if eqn.primitive.name.startswith(_UPDATES) and not may_shard)
-        donated = {v for v in updated if not isinstance(v, Literal) and _nbytes(v) >= _DONATED_BYTES}
+        donated = set() if may_shard else {v for v in _updated(eqns) if _nbytes(v) >= _DONATED_BYTES}
 
         b = _compiler.Builder(self._name, _compiler.Calls(self._target), devices if may_shard else 1)
         lowered = _compiler.lower_equations(b, eqns, inputs, constants, outputs, donated)
@@ -131,6 +130,19 @@ class Pieces:
         results: list[Any] = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
         op = PieceOp(self._name, self._code, self.steps[-1], interface, [v.aval for v in results], parts)
         return _call.equation(op, inputs, results, like=eqns[0])
+
+
+def _updated(eqns: Sequence[Any]) -> set[Any]:
+    """The variables of which these equations, or the functions that they call, change a part."""
+    found = []
+    for eqn in eqns:
+        if eqn.primitive.name.startswith(_UPDATES):
+            found.append(eqn.invars[0])
+        elif _compat.is_call(eqn):
+            for jaxpr in _compat.jaxprs_in(eqn):
+                inner = _updated(jaxpr.eqns)
+                found += [x for x, v in zip(eqn.invars[::-1], jaxpr.invars[::-1], strict=False) if v in inner]
+    return {v for v in found if not isinstance(v, Literal)}
 
 
 def _nbytes(v: Any) -> int:
