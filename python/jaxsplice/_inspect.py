@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from . import _module, _toolchain
+from . import _kernels, _module, _toolchain
 from ._errors import LoadError
 from ._export import container, programs
 from ._standalone import manifest
@@ -64,4 +64,5 @@ def _library(data: bytes, what: str) -> Iterator[str]:
     target = _toolchain.target_of(data, what)
     yield f"kernel library for {target.triple}, {' '.join(target.features) or 'baseline'}"
     names = {name.decode() for name in re.findall(rb"\0jaxsplice_kernel_(\w+)(?=\0)", data)}
+    names -= {name + _kernels.SUFFIX for name in names}
     yield f"kernels: {', '.join(sorted(names)) or 'not listed, because it is stripped'}"

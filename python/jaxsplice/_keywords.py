@@ -15,3 +15,15 @@ def accepted(fn: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, A
         return dict(keywords)
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: value for key, value in keywords.items() if takes_any or key in parameters}
+
+
+def requires(fn: Callable[..., Any], name: str, after: int) -> bool:
+    """Whether `fn` still needs this keyword after so many positional arguments."""
+    try:
+        signature = inspect.signature(fn)
+        given = signature.bind_partial(*[None] * after).arguments
+    except (TypeError, ValueError):
+        return False
+    parameter = signature.parameters.get(name)
+    is_keyword = parameter is not None and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    return is_keyword and name not in given and signature.parameters[name].default is inspect.Parameter.empty

@@ -37,7 +37,7 @@ def build(
       target: a name as for `toolchain`, or what that returned.
       name: a C identifier. Every symbol of the library starts with it.
       scratch_bytes: room in the workspace for C++ kernels that call `Context::scratch`. By default it is 64 KiB if
-        their source has that word.
+        their source has that word, plus an estimate for the derivatives of `JAXSPLICE_DIFFERENTIABLE`.
 
     Raises:
       UnsupportedError: `fn` has a callback, a collective, or an operation that cannot be compiled.
@@ -53,6 +53,7 @@ def build(
     plan = make_plan(fn, specs, tools._target)
     if scratch_bytes is None:
         scratch_bytes = _DEFAULT_SCRATCH * any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units)
+        scratch_bytes += plan.scratch_bytes
     heap = scratch_bytes and scratch_bytes + 1024  # each block has a header, and is aligned
     glue = Glue(name, plan, tools._target, heap)
     if tools.name.startswith("hexagon") and glue.total_bytes >= 2**31:

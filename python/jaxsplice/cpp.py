@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 
 from . import _locations, _toolchain
 from ._errors import LoadError
-from ._kernels import Kernel, Library, build_image, open_image
+from ._kernels import ON_DEMAND, Kernel, Library, build_image, open_library
 
 __all__ = ["Kernel", "Library", "include_dir", "load", "load_inline", "load_library"]
 
@@ -82,7 +83,7 @@ def load_library(library: _Path | ModuleType) -> Library:
         data = path.read_bytes()
     except OSError as error:
         raise LoadError(f"cannot read the library {path}: {error.strerror}") from None
-    return open_image(data, str(path), path)[1]
+    return open_library(data, path)
 
 
 def include_dir() -> str:
@@ -100,7 +101,7 @@ def _absolute(path: _Path) -> Path:
 
 def _source_path(source: _Path) -> Path:
     path = _absolute(source)
-    if "JAXSPLICE_KERNEL(" in str(path) and not os.path.exists(path):
+    if re.search(r"JAXSPLICE_(KERNEL|DIFFERENTIABLE)\w*\(", str(path)) and not os.path.exists(path):
         raise ValueError("load takes the paths of source files. For source in a string, use load_inline")
     if path.suffix in (".so", ".a", ".o"):
         raise ValueError(f"{path} is already built. Use load_library for kernels, or libraries= for what they call")
@@ -125,7 +126,7 @@ def _build(what: str, include_dirs: Any, flags: Any, libraries: Any, defines: _D
     recipe = _toolchain.Recipe(
         _toolchain.host_target(),
         include_dirs=tuple(map(_absolute, _listed(include_dirs))),
-        defines=tuple(_macros(defines)),
+        defines=(*_macros(defines), ON_DEMAND),
         flags=tuple(map(os.fspath, flags)),
         libraries=tuple(map(_library, _listed(libraries))),
         **source,

@@ -103,6 +103,30 @@ struct jaxsplice_context {
 // not its attributes or any dimensions. A grid is called once, and follows the context's `batch`.
 #define JAXSPLICE_OVERLOAD_GRID 2u
 #define JAXSPLICE_OVERLOAD_LAUNCHER 4u
+// The kernel has two overloads, for T as float and then as double. Its derivatives, if the library
+// has them, are the overloads of the kernel "<name>__derivative", whose signature is empty.
+#define JAXSPLICE_OVERLOAD_DIFFERENTIABLE 8u
+#define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
+
+// A derivative of order k has k slots, each with an array for every operand of type T. Its
+// parameters are these groups, all of them inputs but the last group of arrays:
+//
+//   FORWARD:         operands, slots 1 to k, the derivative of every result
+//   SWEEPS and TAPE: operands, slots 1 to k - 1, a cotangent for every result, slot k
+//
+// If it is a grid and has arrays to convert, an output of bytes follows, as its workspace. Then
+// come the function's attributes, and one more: a uint64 for each group after the operands, with a
+// bit for each parameter of the function. An array whose bit is clear is ignored, and if it is in
+// slot k and has dimensions, it may be empty. A derivative that would have too many parameters has
+// none.
+//
+// With TAPE, each array has a first axis of rows. One with a single row serves them all, or if it
+// is an output, gets their sum.
+enum {
+  JAXSPLICE_DERIVATIVE_FORWARD = 1,  // a jvp
+  JAXSPLICE_DERIVATIVE_SWEEPS = 2,   // a vjp, by forward mode
+  JAXSPLICE_DERIVATIVE_TAPE = 3      // a vjp, by reverse mode
+};
 
 // A kernel for one combination of dtypes.
 typedef struct jaxsplice_overload {

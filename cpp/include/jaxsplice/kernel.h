@@ -31,11 +31,19 @@
 #define JAXSPLICE_KERNEL_DOC(name, signature, doc, ...) \
   JAXSPLICE_DETAIL_KERNEL(jaxsplice_kernel_##name, #name, signature, doc, __VA_ARGS__)
 
+// The build of a derivative needs no other kernel.
+#ifdef JAXSPLICE_DETAIL_REQUEST
+#define JAXSPLICE_DETAIL_KERNEL(...) static_assert(true)
+#else
+#define JAXSPLICE_DETAIL_KERNEL(symbol, name, signature, doc, ...)                          \
+  JAXSPLICE_DETAIL_DEFINE(                                                                  \
+      symbol, ::jaxsplice::detail::Kernel<::jaxsplice::detail::count_attributes(signature), \
+                                          __VA_ARGS__>::describe(name, signature, doc))
+#endif
+
 // The symbol is external, so that the linker refuses two kernels of one name.
-#define JAXSPLICE_DETAIL_KERNEL(symbol, name, signature, doc, ...)                  \
-  extern "C" __attribute__((visibility("hidden"))) const jaxsplice_kernel symbol =  \
-      ::jaxsplice::detail::Kernel<::jaxsplice::detail::count_attributes(signature), \
-                                  __VA_ARGS__>::describe(name, signature, doc);     \
+#define JAXSPLICE_DETAIL_DEFINE(symbol, ...)                                                    \
+  extern "C" __attribute__((visibility("hidden"))) const jaxsplice_kernel symbol = __VA_ARGS__; \
   JAXSPLICE_DETAIL_REGISTER(symbol)
 
 // A standalone library finds its kernels by their symbols, and so runs no code when it is loaded.

@@ -1,6 +1,6 @@
 """The JAX primitive that carries modules, and its rules."""
 
-from .gufunc import GufuncOp, operand_aval
+from .gufunc import GufuncOp, ShapedOp, operand_aval
 from .lowering import emit, find_modules
 from .op import Op
 from .pinning import ModuleOp, emit_once
@@ -14,6 +14,7 @@ __all__ = [
     "GufuncOp",
     "ModuleOp",
     "Op",
+    "ShapedOp",
     "Signature",
     "bind",
     "emit",

@@ -34,15 +34,13 @@ def operand_aval(name: str, index: int, operand: Any) -> Aval:
 
 
 @dataclass(frozen=True, repr=False)
-class GufuncOp(Op):
+class ShapedOp(Op):
+    """Its shapes and its batching follow from a signature."""
+
     name: str
     signature: Signature
     keyword_sizes: tuple[Any, ...]
     result_dtypes: tuple[np.dtype, ...]
-    in_place: tuple[int, ...]  # the operands that become the first results
-
-    @abc.abstractmethod
-    def thunk(self, ctx: LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk: ...
 
     def result_avals(self, avals: Sequence[Aval]) -> list[Aval]:
         batch, cores = self.signature.infer(self.name, [aval.shape for aval in avals], self.keyword_sizes)
@@ -63,6 +61,16 @@ class GufuncOp(Op):
             for x, rank, mapped in zip(operands, ranks, batched, strict=True)
         ]
         return bind(self, *aligned)
+
+
+@dataclass(frozen=True, repr=False)
+class GufuncOp(ShapedOp):
+    """It is one thunk."""
+
+    in_place: tuple[int, ...]  # the operands that become the first results
+
+    @abc.abstractmethod
+    def thunk(self, ctx: LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk: ...
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         values, avals = list(operands), list(ctx.avals_in)

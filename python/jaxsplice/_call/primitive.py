@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from .. import _compat
-from .._errors import DerivativeError, UnsupportedError
+from .._errors import UnsupportedError
 from .op import Op
 from .registration import PLATFORMS
 
@@ -45,26 +44,9 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, op: Op) -> tu
     return results, [0] * len(results)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op) -> tuple[Sequence[Any], list[Any]]:
-    avals = op.result_avals([jax.typeof(x) for x in primals])
-    if any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals):
-        raise DerivativeError(
-            f"{op.name} has no JVP or VJP rule, so JAX cannot differentiate it. Give it rules:\n"
-            "    f = jaxsplice.with_derivatives(f, jvp=lambda primals, tangents: ...,\n"
-            "                                   vjp=lambda primals, cotangent: (...,))\n"
-            "Use jaxsplice.linear(f, transpose) if it is linear, or jax.lax.stop_gradient on its operands. "
-            "If it is part of another function's rule, a higher derivative is what needs these."
-        )
-    return bind(op, *primals), [ad.Zero(aval.to_tangent_aval()) for aval in avals]
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op) -> Sequence[None]:
-    if not cotangents:
-        return [None] * len(operands)
-    raise DerivativeError(
-        f"JAX needs the transpose of {op.name}, which a derivative rule calls. Give the other mode a rule too, "
-        "with jaxsplice.with_derivatives(f, jvp=..., vjp=...), or wrap it in jaxsplice.linear(f, transpose)"
-    )
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op) -> tuple[Sequence[Any], Sequence[Any]]:
+    derivatives = op.tangents(primals, tangents)
+    return bind(op, *primals), derivatives
 
 
 def _split_observer(saveable: Any, unknown: Sequence[bool], recomputed: Sequence[bool], eqn: Any) -> tuple[Any, ...]:
@@ -94,7 +76,7 @@ def _define(needs_devices: bool, observes: bool) -> Primitive:
     _compat.register_lowering(primitive, _lower_elsewhere, rules)
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    ad.primitive_transposes[primitive] = _transpose
+    ad.primitive_transposes[primitive] = lambda cotangents, *operands, op: op.transpose(cotangents, operands)
     if needs_devices:
         _compat.require_devices(primitive)
     if observes:

@@ -16,6 +16,7 @@ from .avals import (
     physical,
     place_like,
     result_aval,
+    summed_aval,
     varying_aval,
 )
 from .calls import batch_jaxpr, define_call_rules

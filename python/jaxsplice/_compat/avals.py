@@ -34,6 +34,14 @@ def result_aval(shape: Sequence[Any], dtype: Any, operands: Sequence[Aval], shar
     return Aval(tuple(shape), dtype, sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
 
 
+def summed_aval(aval: Aval, axes: Sequence[int]) -> Aval:
+    """After a sum over these axes that keeps them."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(aval.shape)]
+    spec = jax.P(*(None if axis in axes else names for axis, names in enumerate(aval.sharding.spec.partitions)))
+    summed: Aval = aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=spec))
+    return summed
+
+
 def varying_aval(shape: Sequence[Any], dtype: Any) -> Aval:
     """Under shard_map, an array that may differ from each device to the next."""
     axes = jax.sharding.get_abstract_mesh().manual_axes if config._check_vma.value else ()

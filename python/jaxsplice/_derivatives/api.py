@@ -1,14 +1,16 @@
 """with_derivatives and linear."""
 
 import functools
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import ad
 
 from .. import _keywords
+from .._errors import DerivativeError
 from .fitting import Space
 from .linear_map import Flat, LinearMap, close_over
 from .state import without_refs
@@ -16,37 +18,46 @@ from .state import without_refs
 _Rule = Callable[..., Any]
 
 
-def with_derivatives(f: Callable[..., Any], jvp: _Rule | None = None, vjp: _Rule | None = None) -> Callable[..., Any]:
+def with_derivatives(
+    f: Callable[..., Any],
+    jvp: _Rule | None = None,
+    vjp: _Rule | None = None,
+    *,
+    no_derivative: int | Iterable[int] = (),
+) -> Callable[..., Any]:
     """Returns `f` with rules for forward mode, reverse mode or both.
 
     The rules may call kernels and callbacks. A rule in plain JAX also serves the other mode, and higher
     derivatives work where the rules can themselves be differentiated.
 
     Positional arguments are the operands. Keywords are not differentiated; they go to `f`, and to a rule
-    that has parameters of their names.
+    that has parameters of their names. A rule with a further parameter `result` gets what `f` returned.
 
     Args:
       jvp: `jvp(primals, tangents)` returns the tangent of the result. Both are tuples, with one entry for
         each operand.
       vjp: `vjp(primals, cotangent)` returns a tuple with each operand's cotangent, or None for zero. That
         of a broadcast operand may keep the broadcast shape.
+      no_derivative: the places of operands that the rules leave out. Asking for the derivative in one raises
+        `DerivativeError`.
     """
     if jvp is None and vjp is None:
         raise TypeError("with_derivatives needs a jvp rule, a vjp rule or both")
     _check_callable(f=f, **{key: rule for key, rule in [("jvp", jvp), ("vjp", vjp)] if rule is not None})
     name = getattr(f, "__name__", "the function")
+    barred = tuple(map(operator.index, no_derivative if isinstance(no_derivative, Iterable) else [no_derivative]))
 
     def tangent_of(result: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         inputs, outputs = Space(primals), Space(result)
 
         def forward(arrays: Sequence[Any]) -> list[Any]:
             assert jvp is not None
-            returned = jvp(primals, inputs.fill(arrays), **_keywords.accepted(jvp, keywords))
+            returned = jvp(primals, inputs.fill(arrays), **_rule_keywords(jvp, keywords, result))
             return outputs.fit(f"the jvp rule of {name}", returned, sums=False)
 
         def backward(arrays: Sequence[Any]) -> list[Any]:
             assert vjp is not None
-            returned = vjp(primals, outputs.fill(arrays), **_keywords.accepted(vjp, keywords))
+            returned = vjp(primals, outputs.fill(arrays), **_rule_keywords(vjp, keywords, result))
             return inputs.fit(f"the vjp rule of {name}", _per_operand(returned, len(primals)), sums=True)
 
         arrays = inputs.pick(tangents)
@@ -61,15 +72,20 @@ def with_derivatives(f: Callable[..., Any], jvp: _Rule | None = None, vjp: _Rule
 
     @functools.wraps(f, updated=())
     def differentiable(*operands: Any, **keywords: Any) -> Any:
+        if any(not -len(operands) <= i < len(operands) for i in barred):
+            raise TypeError(f"{name} has no_derivative={barred}, but got {len(operands)} positional operands")
         stateless = without_refs(lambda *xs: f(*xs, **keywords), operands)
         function: Any = jax.custom_jvp(stateless.function)
 
         def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+            if barred:
+                _check_still(name, tangents[1:], barred)
+                tangents = jax.tree.map(lambda t: ad.zeros_like_aval(t.aval) if _is_zero(t) else t, tangents)
             result, state = function(*primals)
             unchanging = [ad.zeros_like_aval(jax.typeof(x).to_tangent_aval()) for x in state]
             return (result, state), (tangent_of(result, primals[1:], tangents[1:], keywords), unchanging)
 
-        function.defjvp(differentiate)
+        function.defjvp(differentiate, symbolic_zeros=bool(barred))
         result, state = function(stateless.read(), *stateless.operands)
         stateless.write(state)
         return result
@@ -123,6 +139,24 @@ def linear(f: Callable[..., Any], transpose: _Rule) -> Callable[..., Any]:
         return outputs.fill(LinearMap(name, closed, transposed, inputs.avals, outputs.avals, effects)(fixed, arrays))
 
     return differentiable
+
+
+def _rule_keywords(rule: _Rule, keywords: dict[str, Any], result: Any) -> dict[str, Any]:
+    asked = {"result": result} if _keywords.requires(rule, "result", after=2) else {}
+    return asked | _keywords.accepted(rule, keywords)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+
+def _check_still(name: str, tangents: Sequence[Any], places: Sequence[int]) -> None:
+    for i in places:
+        if any(not _is_zero(t) and jax.typeof(t).dtype != jax.float0 for t in jax.tree.leaves(tangents[i])):
+            raise DerivativeError(
+                f"JAX needs the derivative of {name} in operand {i}, which is listed in no_derivative. Add it to the "
+                "rules, or pass it through jax.lax.stop_gradient"
+            )
 
 
 def _per_operand(returned: Any, count: int) -> Any:

@@ -2,8 +2,6 @@
 
 import inspect
 import keyword
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,37 +10,11 @@ import numpy as np
 from jax import lax
 
 from .. import _call, _compat, _module
-from .._errors import UnsupportedError
-from .._module import Slice
 from . import attributes, dispatch
+from .derivative_code import DerivativeCode
+from .derivative_rules import DifferentiableOp
+from .op import KernelOp
 from .overload import Kind, Overload
-
-
-@dataclass(frozen=True, repr=False)
-class KernelOp(_call.GufuncOp):
-    image: _module.Image
-    overload: int
-    attributes: tuple[attributes.Encoded, ...]
-    runs_on_gpu: bool
-
-    def thunk(self, ctx: _compat.LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk:
-        if _compat.platform_of(ctx) == "cuda" and not self.runs_on_gpu:
-            raise cpu_only(self.name)
-        updated = dict(zip(self.in_place, results, strict=False))
-        slices = (
-            *(updated.get(i, operand) for i, operand in enumerate(operands)),
-            *results[len(updated) :],
-            *(Slice(_module.Buffer(dtype, shape, data=data)) for dtype, shape, data in self.attributes),
-        )
-        return _module.Launch(self.image, self.name, self.overload, slices)
-
-
-def cpu_only(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} runs only on the CPU, but is being compiled for cuda. Mark its function JAXSPLICE_HOST_DEVICE and "
-        "load it from a .cu file; or write a launcher there, with js::Context& and only js::In, js::Out or js::InOut "
-        "for arrays; or move its operands with jax.device_put(x, jax.devices('cpu')[0])"
-    )
 
 
 class Kernel:
@@ -56,8 +28,15 @@ class Kernel:
     __module__ = "jaxsplice.cpp"
 
     def __init__(
-        self, image: _module.Image, name: str, signature: _call.Signature, overloads: tuple[Overload, ...], doc: str
+        self,
+        image: _module.Image,
+        name: str,
+        signature: _call.Signature,
+        overloads: tuple[Overload, ...],
+        doc: str,
+        derivatives: DerivativeCode | None = None,
     ) -> None:
+        self._derivatives = derivatives
         self._image = image
         self._signature = signature
         self._overloads = overloads
@@ -99,7 +78,7 @@ class Kernel:
             for key, param in zip(signature.attributes, overload.attributes, strict=True)
         )
         sizes = signature.keyword_sizes(name, keywords)
-        return KernelOp(
+        fields = (
             name,
             signature,
             sizes,
@@ -110,6 +89,7 @@ class Kernel:
             encoded,
             overload.runs_on_gpu,
         )
+        return KernelOp(*fields) if self._derivatives is None else DifferentiableOp(*fields, self._derivatives)
 
     def _check_keywords(self, keywords: dict[str, Any]) -> None:
         signature = self._signature
@@ -156,4 +136,7 @@ def _docstring(kernel: Kernel, doc: str) -> str:
         named = [f"{key}: {text}" for key, text in zip(kernel._signature.attributes, types, strict=True)]
         updated = [f"updates x{i} in place" for i in overload.in_place]
         lines.append("    " + "; ".join([str(overload), *named, *updated]))
+    if kernel._derivatives is not None:
+        operands = ", ".join(f"x{i}" for i in kernel._derivatives.operands) or "no operand"
+        lines += ["", f"It is differentiable in {operands}."]
     return "\n".join(lines)

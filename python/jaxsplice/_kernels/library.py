@@ -1,16 +1,14 @@
-"""A loaded image, and the kernels in it."""
+"""The kernels of an image, as Python callables."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .. import _call, _module, _native, _toolchain
+from .. import _call, _module, _toolchain
 from .._errors import LoadError
+from .derivative_code import SUFFIX, Carried, DerivativeCode
+from .images import Entry, Function, map_image
 from .kernel import Kernel
-from .overload import Kind, Overload, Param, match
-
-# By an image's digest: how it was built, so that it can be built again for another CPU.
-recipes: dict[bytes, _toolchain.Recipe] = {}
+from .overload import Overload, match
 
 
 class Library:
@@ -41,41 +39,37 @@ class Library:
 
 
 def build_image(recipe: _toolchain.Recipe, what: str) -> tuple[_module.Image, Library]:
-    image, library = open_image(_toolchain.build(recipe), what, gpus=recipe.target.gpus)
-    recipes[image.digest] = recipe
-    return image, library
+    data, inputs = _toolchain.build_with_inputs(recipe)
+    image, entries = map_image(data, what, recipe=recipe)
+    is_differentiable = any(entry.is_differentiable for entry in entries.values())
+    return image, _library(image, entries, what, _toolchain.Snapshot(recipe, inputs) if is_differentiable else None)
 
 
-def open_image(
-    data: bytes, what: str, path: Path | None = None, gpus: Sequence[int] = ()
-) -> tuple[_module.Image, Library]:
-    """Maps the image, which also makes it trusted: modules that hold it can now be compiled."""
-    target = _toolchain.target_of(data, what)
-    _toolchain.check_runs_here(target, what)
-    image = _module.Image(data, target.triple, (*target.features, *(f"sm_{gpu}" for gpu in gpus[:1])))
-    try:
-        described = _native.load_image(image.digest, image.data, os.fsencode(path or ""))
-    except RuntimeError as error:
-        raise LoadError(f"cannot load {what}: {error}") from None
-    if not described:
-        raise LoadError(f"{what} has no kernels. Define one with JAXSPLICE_KERNEL(name, signature, function)")
+def open_library(data: bytes, path: Path) -> Library:
+    image, entries = map_image(data, str(path), path)
+    return _library(image, entries, str(path), None)
+
+
+def _library(image: _module.Image, entries: dict[str, Entry], what: str, source: _toolchain.Snapshot | None) -> Library:
+    carried = {name + SUFFIX for name, entry in entries.items() if entry.is_differentiable}
     kernels = []
-    for *texts, functions in described:
-        name, text, doc = (item.decode(errors="replace") for item in texts)  # type: ignore[attr-defined]
+    for name in entries.keys() - carried:
+        entry = entries[name]
         try:
-            signature = _call.parse_signature(text)
-            kernels.append(Kernel(image, name, signature, _overloads(signature, functions), doc))
+            signature = _call.parse_signature(entry.signature)
+            overloads = _overloads(signature, entry.functions)
         except ValueError as error:
             raise LoadError(f"kernel {name} in {what}: {error}") from None
-    return image, Library(kernels)
+        code = None
+        if entry.is_differentiable:
+            code = DerivativeCode(name, overloads, source or Carried(image, entries[name + SUFFIX]))
+        kernels.append(Kernel(image, name, signature, overloads, entry.doc, code))
+    return Library(kernels)
 
 
-def _overloads(
-    signature: _call.Signature, functions: list[tuple[int, list[tuple[int, int, int]]]]
-) -> tuple[Overload, ...]:
+def _overloads(signature: _call.Signature, functions: Sequence[Function]) -> tuple[Overload, ...]:
     overloads: dict[str, Overload] = {}
-    for index, (flags, raw) in enumerate(functions):
-        params = [Param(Kind(kind), _module.DTYPES[dtype], rank) for kind, dtype, rank in raw]
+    for index, (flags, params) in enumerate(functions):
         try:
             overload = match(signature, index, flags, params)
         except ValueError as error:

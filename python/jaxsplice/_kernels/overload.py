@@ -10,7 +10,7 @@ import numpy as np
 from .._call import Signature
 from .._call.signature import format_core
 
-_DENSE, _GRID, _LAUNCHER = 1, 2, 4  # as in abi.h
+_DENSE, GRID, _LAUNCHER, DIFFERENTIABLE = 1, 2, 4, 8  # as in abi.h
 
 
 class Kind(enum.IntEnum):
@@ -84,5 +84,5 @@ def match(signature: Signature, index: int, flags: int, params: Sequence[Param])
         tuple(params[len(wanted) :]),
         in_place,
         is_dense=bool(flags & _DENSE),
-        runs_on_gpu=bool(flags & (_GRID | _LAUNCHER)),
+        runs_on_gpu=bool(flags & (GRID | _LAUNCHER)),
     )

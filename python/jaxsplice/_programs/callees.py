@@ -73,6 +73,8 @@ def _require(condition: object, b: Builder, eqn: Any) -> None:
 @rule("jaxsplice_call", _GROUP)
 def _ours(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     op, effects = eqn.params["op"], _compat.outward_effects(eqn)
+    if isinstance(op, _kernels.DerivativeOp) and b.calls:
+        return lower_function(b, eqn, functools.partial(op.compute, "cpu"), tiles)
     _require(isinstance(op, _kernels.KernelOp | ProgramOp | ChannelOp | CallbackOp | HostOp), b, eqn)
     if isinstance(op, _kernels.KernelOp):
         return _kernel(b, op, tiles, _results(eqn))

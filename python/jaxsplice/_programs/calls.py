@@ -47,7 +47,7 @@ def launch_step(op: _kernels.KernelOp, operands: Sequence[View], results: Sequen
         Use(Var(shape, dtype, memory.ATTRIBUTE, writable=False, data=data).whole)
         for dtype, shape, data in op.attributes
     ]
-    return steps.Step(steps.Launch(op.image, op.name, op.overload, op.runs_on_gpu), uses)
+    return steps.Step(steps.Launch(op.image, op.name, op.overload, op.runs_on_gpu, op.scratch_bytes), uses)
 
 
 def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ class Launch:
     name: str
     overload: int
     runs_on_gpu: bool
+    scratch_bytes: int
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Plan:
     module: _module.Module
     weights: bytearray
     units: list[Unit]
+    scratch_bytes: int  # the most that a derivative is likely to need
 
 
 def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target) -> Plan:
@@ -70,7 +71,8 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.
     written = [var for var in inputs if used.get(var)]
     linker = _Linker(block, machine.triple)
     module = assembly.assemble(block, assembly.Interface([*inputs, weights], [*written, *outputs]), linker)
-    return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, list(linker.units.values()))
+    units = list(linker.units.values())
+    return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, units, linker.scratch_bytes)
 
 
 def _input(index: int, spec: Any) -> Var:
@@ -139,6 +141,7 @@ class _Linker:
     def __init__(self, block: Block, triple: str) -> None:
         self._triple, self._images = triple, dict[bytes | None, _module.Image]()
         self.units: dict[bytes | None, Unit] = {}
+        self.scratch_bytes = 0
         if sources := generated_sources(block):
             recipe, names = _compiler.recipe_for(sources)
             self._names = dict(zip(sources, names, strict=True))
@@ -154,6 +157,7 @@ class _Linker:
         else:
             assert isinstance(action, steps.Launch)
             digest, name = action.image.digest, action.name
+            self.scratch_bytes = max(self.scratch_bytes, action.scratch_bytes)
             if digest not in _kernels.recipes:
                 raise UnsupportedError(
                     f"the kernel {name} came from load_library, but js.aot needs its source. Use load"

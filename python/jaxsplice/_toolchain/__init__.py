@@ -1,15 +1,18 @@
 """Compilers, targets and the build cache. Nothing here imports JAX."""
 
-from .build import build, still_builds
+from .build import build, build_with_inputs, still_builds
 from .recipe import Recipe
+from .snapshot import Snapshot
 from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
 from .toolchain import Toolchain
 
 __all__ = [
     "Recipe",
+    "Snapshot",
     "Target",
     "Toolchain",
     "build",
+    "build_with_inputs",
     "check_runs_here",
     "cpu_model",
     "host_gpus",

@@ -27,14 +27,18 @@ _WIDE_ENCODINGS = {
 
 
 def build(recipe: Recipe) -> bytes:
+    return build_with_inputs(recipe)[0]
+
+
+def build_with_inputs(recipe: Recipe) -> tuple[bytes, inputs.Inputs]:
     recipe_key = _recipe_key(recipe)
     compiler, linker, is_generated = find_compiler(), None, recipe.rewritten is not None
     if compiler is None and is_generated:
         compiler, linker = ziglang.bare_compiler(recipe.target.triple) or (None, None)
     tools = [compiler, *[nvcc.find_nvcc() for _ in range(recipe.has_cuda)]]
     tools_key = _digest([part for tool in tools if tool for part in tool.identity]) if all(tools) else None
-    if library := cache.find(recipe_key, tools_key):
-        return library
+    if found := cache.find(recipe_key, tools_key):
+        return found
     if compiler is None or tools_key is None:
         raise no_compiler(is_generated) if compiler is None else nvcc.no_nvcc()
     started = time.time_ns()
@@ -47,7 +51,7 @@ def build(recipe: Recipe) -> bytes:
     # A file that was saved meanwhile may or may not have gone into this library.
     if not used.changed_since(started):
         cache.store(recipe_key, tools_key, used, fingerprint, library)
-    return library
+    return library, used
 
 
 def still_builds(recipe: Recipe, digest: bytes) -> bool:

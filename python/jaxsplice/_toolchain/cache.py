@@ -51,7 +51,7 @@ def summary() -> str:
     return f"{folder()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {size_limit() / 2**20:g} MB"
 
 
-def find(recipe_key: str, compiler_key: str | None) -> bytes | None:
+def find(recipe_key: str, compiler_key: str | None) -> tuple[bytes, Inputs] | None:
     """A library whose inputs have not changed since. With no `compiler_key`, any compiler's will do."""
     paths = [folder() / f"{recipe_key}-{compiler_key}.kernel"]
     for path in paths if compiler_key else folder().glob(f"{recipe_key}-*.kernel"):
@@ -68,7 +68,7 @@ def find(recipe_key: str, compiler_key: str | None) -> bytes | None:
         if Inputs(**inputs).fingerprint() == fingerprint:
             with contextlib.suppress(OSError):
                 os.utime(path)
-            return library
+            return library, Inputs(**inputs)
     return None
 
 
@@ -93,8 +93,9 @@ def store(recipe_key: str, compiler_key: str, inputs: Inputs, fingerprint: str, 
 def remembered(identity: object, make: Callable[[], bytes]) -> bytes:
     """For something that depends on nothing but `identity`."""
     key, nothing = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32], Inputs([], [], [])
-    if (data := find(key, "fixed")) is None:
-        store(key, "fixed", nothing, nothing.fingerprint(), data := make())
+    if found := find(key, "fixed"):
+        return found[0]
+    store(key, "fixed", nothing, nothing.fingerprint(), data := make())
     return data
 
 

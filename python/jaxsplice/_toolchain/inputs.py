@@ -23,7 +23,7 @@ class Inputs:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for name in self.files:
-            digest.update(_contents_digest(name))
+            digest.update(contents_digest(name))
         wanted: dict[str, set[tuple[str, ...]]] = {}
         for name in (*self.files, *self.names):
             parts = tuple(filter(None, name.split("/")))
@@ -69,7 +69,7 @@ def _unescape(match: re.Match[bytes]) -> bytes:
     return bytes([int(code, 8)]) if len(code) == 3 else {b"n": b"\n", b"t": b"\t"}.get(code, code)
 
 
-def _contents_digest(name: str) -> bytes:
+def contents_digest(name: str) -> bytes:
     try:
         with open(name, "rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
