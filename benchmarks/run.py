@@ -19,6 +19,7 @@ GROUPS = (
     "calls",
     "callbacks",
     "kernels",
+    "derivatives",
     "scaling",
     "programs",
     "standalone",

@@ -1,9 +1,5 @@
 // The kernels of the GPU tests.
-#include <jaxsplice/kernel.h>
-
-#include <cmath>
-
-namespace js = jaxsplice;
+#include <jaxsplice/autodiff.h>
 
 template <class T>
 JAXSPLICE_HOST_DEVICE void axpy(T a, T x, T y, T& out) {
@@ -48,3 +44,17 @@ void positive(js::Context& context, float x, float& y) {
   if ((y = x) < 0) context.fail("negative");
 }
 JAXSPLICE_KERNEL(positive, "()->()", positive);
+
+template <class T>
+JAXSPLICE_HOST_DEVICE void ripple(T x, T width, T& y) {
+  y = sin(x) * exp(-abs(x) / width);
+}
+JAXSPLICE_DIFFERENTIABLE(ripple, "(),()->()", ripple);
+
+template <class T>
+JAXSPLICE_HOST_DEVICE void log_sum_exp(js::In<T, 1> x, T& y, T scale) {
+  T sum = 0;
+  for (const T& term : x) sum += exp(scale * term);
+  y = log(sum);
+}
+JAXSPLICE_DIFFERENTIABLE(log_sum_exp, "(n)->(); scale", log_sum_exp);

@@ -34,6 +34,18 @@ def test_core_dimensions_attributes_and_vmap(lib):
         lib.series(x, mode="", terms=np.ones(1000)).block_until_ready()
 
 
+def test_derivatives(lib):
+    """A vjp in 11 inputs would take the tape on a CPU. Here it takes two sweeps of forward mode."""
+    ours = lambda x, width: lib.log_sum_exp(lib.ripple(x, width), scale=2)
+    plain = lambda x, width: jax.nn.logsumexp(2 * jnp.sin(x) * jnp.exp(-abs(x) / width), -1)
+    args = random(300, 11), np.float32(1.5)
+    gradient = lambda f: jax.grad(lambda *xs: f(*xs).sum(), (0, 1))(*args)
+    tangent = lambda f: jax.jvp(f, args, args)
+    for transform in (gradient, tangent):
+        for found, expected in zip(transform(ours), transform(plain), strict=True):
+            assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_a_launcher(lib):
     x = random(3, 1000)
     assert_array_equal(lib.reverse(x), x[:, ::-1])

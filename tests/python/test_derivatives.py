@@ -219,3 +219,35 @@ def test_rules_around_refs_from_outside():
 def test_an_eager_function_may_branch_on_its_values():
     function = js.with_derivatives(lambda x: x if x > 0 else -x, jvp=lambda _, tangents: 7 * tangents[0])
     assert jax.value_and_grad(function)(-2.0) == (2, 7)
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_a_rule_can_take_the_result(mode):
+    calls = []
+    exp = opaque(lambda x: calls.append(x) or np.exp(x))
+    rules = {"jvp": lambda _, tangents, result: result * tangents[0], "vjp": lambda _, ct, *, result: result * ct}
+    f = js.with_derivatives(exp, **{mode: rules[mode]})
+    close(jax.jit(jax.value_and_grad(f))(0.5), [np.exp(0.5)] * 2)
+    assert len(calls) == 1
+    close(jax.grad(jax.jacfwd(f))(0.5), np.exp(0.5))
+
+
+def test_a_keyword_named_result_still_reaches_the_rule():
+    f = js.with_derivatives(lambda x, result=3: result * x, jvp=lambda _, tangents, result=3: result * tangents[0])
+    assert (jax.grad(f)(5.0), jax.grad(f)(5.0, result=2)) == (3, 2)
+    f = js.with_derivatives(lambda x, result: result * x, jvp=lambda _, tangents, result: result * tangents[0])
+    assert jax.grad(f)(5.0, result=2) == 2
+
+
+@pytest.mark.parametrize("barred", [1, [-1]])
+def test_an_operand_with_no_derivative(barred):
+    f = js.with_derivatives(value, vjp=lambda p, ct: (jnp.cos(p[0]) * p[1] * ct, None), no_derivative=barred)
+    x, y = random(3), random(3, seed=1)
+    for wrap in (lambda f: f, jax.jit, jax.vmap, jax.checkpoint):
+        close(jax.grad(total(wrap(f)))(x, y), jax.grad(total(reference))(x, y))
+        for transform in (jax.grad, jax.jacfwd):
+            with pytest.raises(js.DerivativeError, match="operand -?1, which is listed in no_derivative"):
+                transform(total(wrap(f)), 1)(x, y)
+    close(jax.grad(lambda x: f(x, lax.stop_gradient(x)))(0.5), 0.5 * np.cos(0.5))
+    with pytest.raises(TypeError, match="no_derivative=.*2 positional operands"):
+        js.with_derivatives(value, jvp=plain_jvp, no_derivative=2)(x, y)
