@@ -4,12 +4,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <thread>
 
 #include "host/signals.h"
+#include "host/spare_memory.h"
 
 namespace jaxsplice::host {
 namespace {
@@ -115,11 +115,9 @@ uint64_t PoolExecutor::nanoseconds() {
   return static_cast<uint64_t>(std::chrono::nanoseconds(Clock::now().time_since_epoch()).count());
 }
 
-void* PoolExecutor::allocate(size_t bytes) {
-  return std::aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
+void* PoolExecutor::allocate(size_t bytes) { return SpareMemory::of_process().allocate(bytes); }
 
-void PoolExecutor::release(void* memory) { std::free(memory); }
+void PoolExecutor::release(void* memory) { SpareMemory::of_process().release(memory); }
 
 void copy_bytes(runtime::Executor& executor, void* to, const void* from, size_t bytes) {
   static constexpr size_t kPiece = size_t{2} << 20;  // a huge page, so that two threads fault apart

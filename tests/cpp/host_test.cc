@@ -1,7 +1,9 @@
 #include <atomic>
+#include <cstring>
 #include <numeric>
 
 #include "host/loaded_module.h"
+#include "host/spare_memory.h"
 #include "support.h"
 
 namespace jaxsplice::test {
@@ -41,6 +43,34 @@ TEST(PoolExecutor, CopiesInPieces) {
   std::iota(from.begin(), from.end(), 0);
   host::copy_bytes(threads, to.data(), from.data(), from.size() * 4);
   EXPECT_TRUE(from == to);
+}
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+TEST(SpareMemory, ReusesTheBlockThatFitsBest) {
+  host::SpareMemory memory(16 * kMiB);
+  void* const blocks[] = {memory.allocate(3 * kMiB), memory.allocate(4 * kMiB)};
+  for (void* block : blocks) memory.release(block);
+
+  void* const small = memory.allocate(kMiB);
+  EXPECT_EQ(memory.kept_bytes(), 7 * kMiB);
+  void* const fitting = memory.allocate(2 * kMiB + 1);
+  EXPECT_EQ(fitting, blocks[0]);
+  EXPECT_EQ(memory.kept_bytes(), 4 * kMiB);
+  memory.release(small);
+  memory.release(fitting);
+}
+
+TEST(SpareMemory, KeepsTheLatestWithinItsLimit) {
+  host::SpareMemory memory(4 * kMiB);
+  for (const size_t bytes : {kMiB, 3 * kMiB - 64, kMiB + 64, 5 * kMiB, size_t{100}}) {
+    void* const block = memory.allocate(bytes);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(block) % 64, 0u);
+    std::memset(block, 1, bytes);
+    memory.release(block);
+  }
+  EXPECT_EQ(memory.kept_bytes(), 4 * kMiB);
+  EXPECT_EQ(memory.allocate(SIZE_MAX - 10), nullptr);
 }
 
 TEST(Message, IsAlwaysUtf8) {

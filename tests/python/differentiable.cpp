@@ -48,7 +48,8 @@ void medley(js::Context& context, js::InOut<T, 1> state, js::In<T, 2> matrix, in
     pushed[i] = bias[i % bias.size()];
     for (int64_t j = 0; j < size; ++j) pushed[i] += matrix(i, j) * before[j];
   });
-  for (int64_t i = 0; i < size; ++i) state[i] += rate * (mode[0] == 't' ? tanh(pushed[i]) : pushed[i]);
+  for (int64_t i = 0; i < size; ++i)
+    state[i] += rate * (mode[0] == 't' ? tanh(pushed[i]) : pushed[i]);
   std::array<T, 2> pair = {state[pick], weight * before[0]};
   for (int64_t k = 0; k < powers.size(); ++k) powers[k] = pow(pair[0], k) * pair[1];
   energy = kHalf * square(pair[0]) + 3;

@@ -105,7 +105,9 @@ def test_broadcasting_and_vmap(decay, size):
     agree(grad, decay, plain.decay, positive(size), positive(0))
     agree(lambda f: jax.vmap(grad(f), (None, 1)), decay, plain.decay, positive(size), positive(9, 3))
     agree(lambda f: jax.vmap(grad(f), (1, None)), decay, plain.decay, positive(size, 3), positive(9))
-    agree(lambda f: grad(jax.vmap(jax.vmap(f, (None, 0)), (0, None))), decay, plain.decay, positive(2, size), positive(5))
+    agree(
+        lambda f: grad(jax.vmap(jax.vmap(f, (None, 0)), (0, None))), decay, plain.decay, positive(2, size), positive(5)
+    )
     agree(lambda f: jax.hessian(loss(f), (0, 1)), decay, plain.decay, positive(2, 1, size), positive(5))
 
 

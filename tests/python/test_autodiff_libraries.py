@@ -21,7 +21,18 @@ pytestmark = pytest.mark.xdist_group("carried")
 def carried(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("library") / "libderivatives.so"
     if request.param == "built":
-        flags = "-std=c++17 -O1 -fopenmp-simd -shared -fPIC -Wall -Wextra -Wpedantic -Wshadow -Werror".split()
+        flags = [
+            "-std=c++17",
+            "-O1",
+            "-fopenmp-simd",
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Wextra",
+            "-Wpedantic",
+            "-Wshadow",
+            "-Werror",
+        ]
         run("c++", *flags, f"-I{js.cpp.include_dir()}", GOLDEN / "derivatives.cpp", "-o", path)
     elif platform.machine() == "x86_64":
         path.write_bytes(gzip.decompress((GOLDEN / "libderivatives-x86_64.so.gz").read_bytes()))

@@ -113,7 +113,9 @@ EDGES = [
 def test_edges_are_as_in_jax(elementary, size):
     places = np.array([list(ELEMENTARY).index(text) for text, *_ in EDGES], np.int32)
     points = np.array([point for _, *point in EDGES], float)
-    expected = jax.jit(lambda: [jax.grad(ELEMENTARY[text], (0, 1))(*xy) for (text, *_), xy in zip(EDGES, points, strict=True)])()
+    expected = jax.jit(
+        lambda: [jax.grad(ELEMENTARY[text], (0, 1))(*xy) for (text, *_), xy in zip(EDGES, points, strict=True)]
+    )()
     for which in (places, places + len(ELEMENTARY)):
         for edge, found, wanted in zip(EDGES, evaluate(elementary, 1, which, points, size)[1], expected, strict=True):
             np.testing.assert_allclose(found, wanted, 1e-12, err_msg=str(edge))
@@ -162,8 +164,8 @@ SPECIAL = {
     "assoc_laguerre(3, 2, x)": lambda x, y: mpmath.laguerre(3, 2, x),
     "legendre(5, x) + assoc_legendre(4, 3, y)": lambda x, y: mpmath.legendre(5, x) + _legendre(4, 3, y),
     "sph_legendre(3, 0, x) + sph_legendre(3, 2, y)": lambda x, y: (
-        mpmath.spherharm(3, 0, x, 0) + mpmath.spherharm(3, 2, y, 0)
-    ).real,
+        (mpmath.spherharm(3, 0, x, 0) + mpmath.spherharm(3, 2, y, 0)).real
+    ),
     "comp_ellint_1(x - 0.3)": lambda x, y: mpmath.ellipk((x - 0.3) ** 2),
     "std::comp_ellint_2(x)": lambda x, y: mpmath.ellipe(x * x),
     "comp_ellint_3(x, y - 0.8)": lambda x, y: mpmath.ellippi(y - 0.8, x * x),

@@ -106,7 +106,8 @@ struct jaxsplice_context {
 // The kernel has two overloads, for T as float and then as double. Its derivatives, if the library
 // has them, are the overloads of the kernel "<name>__derivative", whose signature is empty.
 #define JAXSPLICE_OVERLOAD_DIFFERENTIABLE 8u
-#define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
+#define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) \
+  ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
 
 // A derivative of order k has k slots, each with an array for every operand of type T. Its
 // parameters are these groups, all of them inputs but the last group of arrays:

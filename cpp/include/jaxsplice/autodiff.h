@@ -59,48 +59,47 @@ namespace js = jaxsplice;
   JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, nullptr, function)
 
 // The same, with a text for Python's help().
-#define JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, doc, function)                         \
-  namespace {                                                                                \
-  struct jaxsplice_family_##name {                                                           \
-    template <class JaxspliceType>                                                           \
-    using Pointer = decltype(&function<JaxspliceType>);                                      \
-    template <class JaxspliceType>                                                           \
-    static constexpr Pointer<JaxspliceType> kFunction = &function<JaxspliceType>;            \
-    static constexpr int kAttributes = ::jaxsplice::detail::count_attributes(signature);     \
-  };                                                                                         \
-  }                                                                                          \
-  JAXSPLICE_DETAIL_DIFFERENTIABLE(jaxsplice_family_##name, jaxsplice_kernel_##name,          \
+#define JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, doc, function)                     \
+  namespace {                                                                            \
+  struct jaxsplice_family_##name {                                                       \
+    template <class JaxspliceType>                                                       \
+    using Pointer = decltype(&function<JaxspliceType>);                                  \
+    template <class JaxspliceType>                                                       \
+    static constexpr Pointer<JaxspliceType> kFunction = &function<JaxspliceType>;        \
+    static constexpr int kAttributes = ::jaxsplice::detail::count_attributes(signature); \
+  };                                                                                     \
+  }                                                                                      \
+  JAXSPLICE_DETAIL_DIFFERENTIABLE(jaxsplice_family_##name, jaxsplice_kernel_##name,      \
                                   jaxsplice_kernel_##name##__derivative, #name, signature, doc)
 
-#define JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc)                   \
-  JAXSPLICE_DETAIL_DEFINE(                                                                \
-      symbol,                                                                             \
-      ::jaxsplice::detail::autodiff::describe<                                            \
-          ::jaxsplice::detail::autodiff::Differentiable<Family>>(name, signature, doc))
+#define JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc) \
+  JAXSPLICE_DETAIL_DEFINE(                                              \
+      symbol, ::jaxsplice::detail::autodiff::describe<                  \
+                  ::jaxsplice::detail::autodiff::Differentiable<Family>>(name, signature, doc))
 
 // js.cpp.load builds the function alone, and later each derivative that it needs. It then names the
 // kernel in JAXSPLICE_DETAIL_OF, and gives the arguments of Requested in JAXSPLICE_DETAIL_REQUEST.
 #if defined(JAXSPLICE_DETAIL_REQUEST)
 #define JAXSPLICE_DETAIL_QUOTE(name) #name
 #define JAXSPLICE_DETAIL_TEXT(name) JAXSPLICE_DETAIL_QUOTE(name)
-#define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc)         \
-  JAXSPLICE_DETAIL_DEFINE(                                                                       \
-      companion,                                                                                 \
-      ::jaxsplice::detail::autodiff::describe_if<                                                \
+#define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc)          \
+  JAXSPLICE_DETAIL_DEFINE(                                                                        \
+      companion,                                                                                  \
+      ::jaxsplice::detail::autodiff::describe_if<                                                 \
           ::jaxsplice::detail::autodiff::equal(name, JAXSPLICE_DETAIL_TEXT(JAXSPLICE_DETAIL_OF)), \
-          ::jaxsplice::detail::autodiff::Requested<Family, JAXSPLICE_DETAIL_REQUEST>>(           \
+          ::jaxsplice::detail::autodiff::Requested<Family, JAXSPLICE_DETAIL_REQUEST>>(            \
           name "__derivative"))
 #elif defined(JAXSPLICE_DETAIL_ON_DEMAND)
 #define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc) \
   JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc)
 #else
 #include "detail/autodiff/reductions.h"
-#define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc)  \
-  JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc);                        \
-  JAXSPLICE_DETAIL_DEFINE(                                                                \
-      companion,                                                                          \
-      ::jaxsplice::detail::autodiff::describe<                                            \
-          ::jaxsplice::detail::autodiff::TwoOrders<Family>>(name "__derivative", "", nullptr))
+#define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc)         \
+  JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc);                               \
+  JAXSPLICE_DETAIL_DEFINE(                                                                       \
+      companion,                                                                                 \
+      ::jaxsplice::detail::autodiff::describe<::jaxsplice::detail::autodiff::TwoOrders<Family>>( \
+          name "__derivative", "", nullptr))
 #endif
 
 #endif  // JAXSPLICE_AUTODIFF_H_

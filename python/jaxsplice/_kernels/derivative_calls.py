@@ -57,7 +57,9 @@ class Derivative:
         for i, (core, dtype) in enumerate(zip(signature.results, self.function.result_dtypes, strict=True)):
             arrays.append(cotangents[i] if i in cotangents else jnp.zeros(self._shape(core), dtype))
             cores.append(core)
-        outputs = {i: signature.operands[i] if i in wanted else (0,) * len(signature.operands[i]) for i in found.slots[-1]}
+        outputs = {
+            i: signature.operands[i] if i in wanted else (0,) * len(signature.operands[i]) for i in found.slots[-1]
+        }
         if method == Method.SWEEPS:
             results = dict(zip(outputs, self._launch(request, found, arrays, cores, [*outputs.values()]), strict=True))
         else:
@@ -95,7 +97,10 @@ class Derivative:
         """The operands and the tangents. An operand stands in for a tangent that the kernel will ignore."""
         cores = self.function.signature.operands
         places = [(slot, i) for slot, present in zip(self.slots, found.slots, strict=False) for i in present]
-        return [*self.point, *(slot.get(i, self.point[i]) for slot, i in places)], [*cores, *(cores[i] for _, i in places)]
+        return [*self.point, *(slot.get(i, self.point[i]) for slot, i in places)], [
+            *cores,
+            *(cores[i] for _, i in places),
+        ]
 
     def _by_tape(
         self,
@@ -115,7 +120,9 @@ class Derivative:
             return dict(zip(outputs, self._launch(request, found, arrays, inputs, results), strict=True))
 
         rank = len(batch)
-        arrays = [lax.expand_dims(x, range(rank + len(core) - jnp.ndim(x))) for x, core in zip(arrays, cores, strict=True)]
+        arrays = [
+            lax.expand_dims(x, range(rank + len(core) - jnp.ndim(x))) for x, core in zip(arrays, cores, strict=True)
+        ]
         axis, runs = self._rows(arrays, wanted, batch)
         if not runs:
             single = [lax.expand_dims(x, [rank]) for x in arrays]
@@ -129,7 +136,7 @@ class Derivative:
     def _rows(
         self, arrays: Sequence[Any], wanted: Mapping[int, tuple[int, ...]], batch: Shape
     ) -> tuple[int, list[tuple[int, int, int]]]:
-        """A batch axis, and runs along it: each a start, a number of parts and the rows in a part. There may be none."""
+        """A batch axis, and any runs along it: each a start, a number of parts and the rows in a part."""
         if not all(_compat.is_static_shape(x.shape) for x in arrays):
             return 0, []
         is_whole = lambda axis: all(jax.typeof(x).sharding.spec[axis] is None for x in arrays)

@@ -123,4 +123,5 @@ def mask(places: Iterable[int]) -> int:
 
 
 def _differing(single: Sequence[np.dtype], double: Sequence[np.dtype]) -> tuple[int, ...]:
-    return tuple(i for i, pair in enumerate(zip(single, double, strict=True)) if pair == (np.float32, np.float64))
+    pairs = enumerate(zip(single, double, strict=True))
+    return tuple(i for i, (narrow, wide) in pairs if narrow == np.float32 and wide == np.float64)

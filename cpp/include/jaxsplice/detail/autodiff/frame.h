@@ -37,10 +37,10 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
   template <int At>
   using CellAt = Cell<At, Element<At>, Taken<At>::kRank == 0>;
 
-  static_assert(((kIsNumber<Element<Place>> || std::is_same_v<Element<Place>, PlainElement<Place>>) &&
-                 ...),
-                "a kernel that is differentiable cannot take std::complex<T>. Take the real and "
-                "the imaginary parts");
+  static_assert(
+      ((kIsNumber<Element<Place>> || std::is_same_v<Element<Place>, PlainElement<Place>>) && ...),
+      "a kernel that is differentiable cannot take std::complex<T>. Take the real and "
+      "the imaginary parts");
 
   template <int At>
   static constexpr bool kHeld = Plan::kHeld >> At & 1;
@@ -50,10 +50,11 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
   static constexpr bool kWritten = Plan::kResults >> At & 1;
   // The parameter that has the place's shape, and unless that is a fresh result, its value.
   template <int At>
-  static constexpr int kHome = Plan::template kIndex<At >= Plan::kNumArrays ? Plan::kAttributeGroup
-                                                     : kFresh<At>           ? Plan::kResultGroup
-                                                                            : 0,
-                                                     At>;
+  static constexpr int kHome =
+                           Plan::template kIndex < At >= Plan::kNumArrays ? Plan::kAttributeGroup
+                           : kFresh<At>                                   ? Plan::kResultGroup
+                                                                          : 0,
+                       At > ;
   template <int At>
   static constexpr uint64_t kSources = Plan::sources(At);
 
@@ -89,9 +90,8 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
       (load<Place>(inputs_ > Plan::kLanes && is_input<Place>() ? ~uint64_t{0} : stale, seed), ...);
       call(context);
       Slope total;
-      (for_results<Place>([&](const Slope& slope, Scalar weight) {
-         total = total + slope.times(weight);
-       }),
+      (for_results<Place>(
+           [&](const Slope& slope, Scalar weight) { total = total + slope.times(weight); }),
        ...);
       const auto store = [&](int64_t input, Scalar& cotangent) {
         const int64_t lane = input - first;
@@ -111,13 +111,12 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
     Adjoint* const adjoints = tape.finish();
     if (adjoints == nullptr) return;
     (for_results<Place>([&](const Slope& slope, Scalar weight) {
-       if (!slope.moves()) return;
-       adjoints[slope.node] = adjoints[slope.node] + Adjoint::only(0, slope.weight * weight);
+       if (slope.moves()) adjoints[slope.node].add(slope.weight * weight);
      }),
      ...);
     tape.sweep();
     const auto store = [&](int64_t input, Scalar& cotangent) {
-      cotangent = adjoints[input].moves() ? mixed_derivative(adjoints[input].along[0]) : 0;
+      cotangent = adjoints[input].moves() ? mixed_derivative(adjoints[input].sum()) : 0;
       adjoints[input] = Adjoint();
     };
     ((is_among<Place>(finished) ? for_inputs<Place>(store) : void()), ...);

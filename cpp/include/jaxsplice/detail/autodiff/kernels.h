@@ -44,7 +44,8 @@ struct Derivative<Family, Plan, Masked, Indices<Index...>> {
     Call call(args);
     if (const size_t bytes = call.bytes()) call.settle(context->scratch(context, bytes));
     SerialContext serial(context);
-    [[maybe_unused]] Tape<typename Plan::Inner> tape(context, Plan::kMethod == kTape ? call.inputs() : 0);
+    [[maybe_unused]] Tape<typename Plan::Inner> tape(context,
+                                                     Plan::kMethod == kTape ? call.inputs() : 0);
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t row = 0; row < rows; ++row) {
         if (Context(context).failed()) return;
@@ -139,9 +140,9 @@ struct TwoOrders {
   static constexpr jaxsplice_overload kOne =
       derivative<Family, Layout<Family, Scalar, Way, Way == kSweeps ? 4 : 1, Present...>, true>();
 
-#define JAXSPLICE_DETAIL_METHODS(...)                                               \
-  kOne<float, kForward, __VA_ARGS__>, kOne<float, kSweeps, __VA_ARGS__>,            \
-      kOne<float, kTape, __VA_ARGS__>, kOne<double, kForward, __VA_ARGS__>,         \
+#define JAXSPLICE_DETAIL_METHODS(...)                                       \
+  kOne<float, kForward, __VA_ARGS__>, kOne<float, kSweeps, __VA_ARGS__>,    \
+      kOne<float, kTape, __VA_ARGS__>, kOne<double, kForward, __VA_ARGS__>, \
       kOne<double, kSweeps, __VA_ARGS__>, kOne<double, kTape, __VA_ARGS__>
   static constexpr jaxsplice_overload kOverloads[] = {JAXSPLICE_DETAIL_METHODS(kAny),
                                                       JAXSPLICE_DETAIL_METHODS(kAny, kAny)};

@@ -76,7 +76,9 @@ Parameters<true, typename MakeIndices<sizeof...(Taken)>::Type, Taken...> paramet
 template <class Family, class Type>
 using ParametersFor = decltype(parameters_of(typename Family::template Pointer<Type>()));
 
-constexpr uint64_t below(int place) { return place < 64 ? (uint64_t{1} << place) - 1 : ~uint64_t{0}; }
+constexpr uint64_t below(int place) {
+  return place < 64 ? (uint64_t{1} << place) - 1 : ~uint64_t{0};
+}
 
 // `Present` is the set of operands that have an array in each slot, with a slot for each order.
 template <class Family, class ItsScalar, Method ItsMethod, int Lanes, uint64_t... Present>

@@ -22,37 +22,37 @@
   namespace jaxsplice::detail::autodiff {
 
 // `partial` is an expression in the argument x and the result y.
-#define JAXSPLICE_DETAIL_CHAIN(name, from, partial)                                  \
-  using from::name;                                                                  \
-  template <class Value, class Slope>                                                \
-  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a) {   \
-    const Value x = a.value, y = static_cast<Value>(name(x));                        \
-    return {y, through(a, [&] { return static_cast<Value>(partial); })};             \
+#define JAXSPLICE_DETAIL_CHAIN(name, from, partial)                                \
+  using from::name;                                                                \
+  template <class Value, class Slope>                                              \
+  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a) { \
+    const Value x = a.value, y = static_cast<Value>(name(x));                      \
+    return {y, through(a, [&] { return static_cast<Value>(partial); })};           \
   }
 #define JAXSPLICE_DETAIL_UNARY(name, partial) \
   JAXSPLICE_DETAIL_CHAIN(name, std, partial) JAXSPLICE_DETAIL_SHARE(name)
 
 // A function whose derivative is zero, or whose result is no float.
-#define JAXSPLICE_DETAIL_FLAT(name, Result)                                    \
-  template <class... Given, class Type = Common<Given...>>                     \
-  JAXSPLICE_HOST_DEVICE Result name(const Given&... x) {                       \
-    return std::name(static_cast<ScalarOf<Type>>(scalar(x))...);               \
-  }                                                                            \
+#define JAXSPLICE_DETAIL_FLAT(name, Result)                      \
+  template <class... Given, class Type = Common<Given...>>       \
+  JAXSPLICE_HOST_DEVICE Result name(const Given&... x) {         \
+    return std::name(static_cast<ScalarOf<Type>>(scalar(x))...); \
+  }                                                              \
   JAXSPLICE_DETAIL_SHARE(name)
 
 // Begins a function of two arguments, of which one may be plain.
-#define JAXSPLICE_DETAIL_BINARY(name)                                                     \
-  template <class Value, class Slope>                                                     \
-  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,          \
-                                                  const Number<Value, Slope>& b);         \
-  template <class First, class Second, class Type = Common<First, Second>,                \
-            std::enable_if_t<!std::is_same_v<First, Second>, int> = 0>                    \
-  JAXSPLICE_HOST_DEVICE Type name(const First& a, const Second& b) {                      \
-    return name(Type(a), Type(b));                                                        \
-  }                                                                                       \
-  JAXSPLICE_DETAIL_SHARE(name)                                                            \
-  template <class Value, class Slope>                                                     \
-  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,          \
+#define JAXSPLICE_DETAIL_BINARY(name)                                             \
+  template <class Value, class Slope>                                             \
+  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,  \
+                                                  const Number<Value, Slope>& b); \
+  template <class First, class Second, class Type = Common<First, Second>,        \
+            std::enable_if_t<!std::is_same_v<First, Second>, int> = 0>            \
+  JAXSPLICE_HOST_DEVICE Type name(const First& a, const Second& b) {              \
+    return name(Type(a), Type(b));                                                \
+  }                                                                               \
+  JAXSPLICE_DETAIL_SHARE(name)                                                    \
+  template <class Value, class Slope>                                             \
+  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,  \
                                                   const Number<Value, Slope>& b)
 
 namespace jaxsplice::detail::autodiff {

@@ -58,8 +58,9 @@ JAXSPLICE_HOST_DEVICE constexpr bool moves([[maybe_unused]] const Given& x) {
 }
 
 #define JAXSPLICE_DETAIL_FRIEND JAXSPLICE_HOST_DEVICE friend constexpr
-#define JAXSPLICE_DETAIL_MIXED \
-  template <class Plain, IfPlain<Plain> = 0> JAXSPLICE_DETAIL_FRIEND
+#define JAXSPLICE_DETAIL_MIXED               \
+  template <class Plain, IfPlain<Plain> = 0> \
+  JAXSPLICE_DETAIL_FRIEND
 
 template <class Value, class Slope>
 struct Number {
@@ -80,9 +81,9 @@ struct Number {
 
   // These two exist for their messages. Only the rarest float converts implicitly, or else
   // `c ? x : 0.0` would be ambiguous; that is enough to catch a call of an overloaded function.
-  template <class Float, std::enable_if_t<std::is_floating_point_v<Float> &&
-                                              !std::is_same_v<Float, long double>,
-                                          long> = 0>
+  template <class Float,
+            std::enable_if_t<std::is_floating_point_v<Float> && !std::is_same_v<Float, long double>,
+                             long> = 0>
   JAXSPLICE_HOST_DEVICE explicit operator Float() const {
     static_assert(kNever<Float>,
                   "a kernel that is differentiable casts a T to float or double, which would lose "
@@ -136,10 +137,10 @@ struct Number {
     return {quotient, b.slope.times(-quotient / b.value)};
   }
 
-#define JAXSPLICE_DETAIL_UPDATE(op)                                            \
-  template <class Other>                                                       \
-  JAXSPLICE_HOST_DEVICE constexpr Number& operator op##=(const Other& other) { \
-    return *this = *this op other;                                             \
+#define JAXSPLICE_DETAIL_UPDATE(op)                                              \
+  template <class Other>                                                         \
+  JAXSPLICE_HOST_DEVICE constexpr Number& operator op## = (const Other& other) { \
+    return *this = *this op other;                                               \
   }
   JAXSPLICE_DETAIL_UPDATE(+)
   JAXSPLICE_DETAIL_UPDATE(-)
@@ -203,11 +204,12 @@ using Common = typename Among<Given...>::type;
 template <class Value, class Slope>
 struct std::numeric_limits<jaxsplice::detail::autodiff::Number<Value, Slope>>
     : std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>> {
-#define JAXSPLICE_DETAIL_LIMIT(name)                                                             \
-  static constexpr auto k_##name =                                                               \
-      std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>>::name();                 \
-  JAXSPLICE_HOST_DEVICE static constexpr jaxsplice::detail::autodiff::Number<Value, Slope> name() { \
-    return +k_##name;                                                                            \
+#define JAXSPLICE_DETAIL_LIMIT(name)                                                       \
+  static constexpr auto k_##name =                                                         \
+      std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>>::name();           \
+  JAXSPLICE_HOST_DEVICE static constexpr jaxsplice::detail::autodiff::Number<Value, Slope> \
+  name() {                                                                                 \
+    return +k_##name;                                                                      \
   }
   JAXSPLICE_DETAIL_LIMIT(min)
   JAXSPLICE_DETAIL_LIMIT(max)

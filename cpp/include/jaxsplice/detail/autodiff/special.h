@@ -7,15 +7,14 @@
 
 namespace jaxsplice::detail::autodiff {
 
-#define JAXSPLICE_DETAIL_BESSEL(name)                                                      \
-  using ::name##n;                                                                         \
-  template <class Value, class Slope>                                                      \
-  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name##n(int n, const Number<Value, Slope>& x) { \
-    return {static_cast<Value>(name##n(n, x.value)), through(x, [&] {                      \
-              return (name##n(n - 1, x.value) - name##n(n + 1, x.value)) / 2;              \
-            })};                                                                           \
-  }                                                                                        \
-  JAXSPLICE_DETAIL_CHAIN(name##0, , -name##n(1, x))                                        \
+#define JAXSPLICE_DETAIL_BESSEL(name)                                                             \
+  using ::name##n;                                                                                \
+  template <class Value, class Slope>                                                             \
+  JAXSPLICE_HOST_DEVICE Number<Value, Slope> name##n(int n, const Number<Value, Slope>& x) {      \
+    return {static_cast<Value>(name##n(n, x.value)),                                              \
+            through(x, [&] { return (name##n(n - 1, x.value) - name##n(n + 1, x.value)) / 2; })}; \
+  }                                                                                               \
+  JAXSPLICE_DETAIL_CHAIN(name##0, , -name##n(1, x))                                               \
   JAXSPLICE_DETAIL_CHAIN(name##1, , (name##0(x) - name##n(2, x)) / 2)
 #if defined(_XOPEN_SOURCE) || defined(_GNU_SOURCE)
 JAXSPLICE_DETAIL_BESSEL(j)
@@ -80,8 +79,8 @@ JAXSPLICE_DETAIL_CYLINDER(cyl_bessel_k, -1, -1)
   }                                                                      \
   JAXSPLICE_DETAIL_SPECIAL(name)
 #define JAXSPLICE_DETAIL_SPHERE(name) \
-  JAXSPLICE_DETAIL_DEGREE(            \
-      name, ((n ? n * name(n - 1, x) : 0) - (n + 1) * name(n + 1, x)) / (2 * n + 1))
+  JAXSPLICE_DETAIL_DEGREE(name,       \
+                          ((n ? n * name(n - 1, x) : 0) - (n + 1) * name(n + 1, x)) / (2 * n + 1))
 JAXSPLICE_DETAIL_SPHERE(sph_bessel)
 JAXSPLICE_DETAIL_SPHERE(sph_neumann)
 JAXSPLICE_DETAIL_DEGREE(hermite, n ? 2 * n * hermite(n - 1, x) : 0)
@@ -158,8 +157,7 @@ Number<Value, Slope> riemann_zeta(const Number<Value, Slope>& s) {
   const Type last = pow(kTerms, -s);
   Type sum = last * kTerms / (s - 1) + last / 2, term = last * s / (2 * kTerms);
   for (int k = 2; k < kTerms; ++k) sum += pow(k, -s);
-  const double bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
-                              5. / 66, -691. / 2730, 7. / 6};
+  const double bernoulli[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6};
   int k = 2;
   for (double number : bernoulli) {
     sum += number * term;
@@ -194,9 +192,9 @@ Type elliptic(const Type& k, const Type& n, const Type& factor, const Type& sine
     const Type a = step == 0 ? cosine : sqrt(x), b = sqrt(y), c = sqrt(z);
     const Type shift = a * b + b * c + c * a, alpha = p * (a + b + c) + a * b * c;
     const bool is_simple = n == 0 && !moves(n);
-    third += 3 * weight *
-             (is_simple ? 1 / alpha
-                        : carlson_c(alpha * alpha, p * (p + shift) * (p + shift), 6 - step));
+    third +=
+        3 * weight *
+        (is_simple ? 1 / alpha : carlson_c(alpha * alpha, p * (p + shift) * (p + shift), 6 - step));
     x = (x + shift) / 4, y = (y + shift) / 4, z = (z + shift) / 4, p = (p + shift) / 4;
   }
   third += weight * pow((x + y + z + 2 * p) / 5, -1.5f);
@@ -215,12 +213,12 @@ Type elliptic(const Type& k, const Type& n, const Type& factor, const Type& angl
   return turns == 0 ? part : part + 2 * turns * elliptic(k, n, factor);
 }
 
-#define JAXSPLICE_DETAIL_ELLIPTIC(name, factor)                                                 \
-  template <class Modulus, class... Angle, class Type = Common<Modulus, Angle...>>              \
-  Type name(const Modulus& k, const Angle&... angle) {                                          \
-    return with_value(elliptic<Type>(k, 0, factor, angle...),                                   \
-                      std::name(scalar(k), scalar(angle)...));                                  \
-  }                                                                                             \
+#define JAXSPLICE_DETAIL_ELLIPTIC(name, factor)                                    \
+  template <class Modulus, class... Angle, class Type = Common<Modulus, Angle...>> \
+  Type name(const Modulus& k, const Angle&... angle) {                             \
+    return with_value(elliptic<Type>(k, 0, factor, angle...),                      \
+                      std::name(scalar(k), scalar(angle)...));                     \
+  }                                                                                \
   JAXSPLICE_DETAIL_SPECIAL(name)
 JAXSPLICE_DETAIL_ELLIPTIC(comp_ellint_1, 0)
 JAXSPLICE_DETAIL_ELLIPTIC(ellint_1, 0)
@@ -228,13 +226,13 @@ JAXSPLICE_DETAIL_ELLIPTIC(comp_ellint_2, -k* k)
 JAXSPLICE_DETAIL_ELLIPTIC(ellint_2, -k* k)
 #undef JAXSPLICE_DETAIL_ELLIPTIC
 
-#define JAXSPLICE_DETAIL_ELLIPTIC(name)                                                         \
-  template <class Modulus, class Second, class... Angle,                                        \
-            class Type = Common<Modulus, Second, Angle...>>                                     \
-  Type name(const Modulus& k, const Second& n, const Angle&... angle) {                         \
-    return with_value(elliptic<Type>(k, n, n, angle...),                                        \
-                      std::name(scalar(k), scalar(n), scalar(angle)...));                       \
-  }                                                                                             \
+#define JAXSPLICE_DETAIL_ELLIPTIC(name)                                   \
+  template <class Modulus, class Second, class... Angle,                  \
+            class Type = Common<Modulus, Second, Angle...>>               \
+  Type name(const Modulus& k, const Second& n, const Angle&... angle) {   \
+    return with_value(elliptic<Type>(k, n, n, angle...),                  \
+                      std::name(scalar(k), scalar(n), scalar(angle)...)); \
+  }                                                                       \
   JAXSPLICE_DETAIL_SPECIAL(name)
 JAXSPLICE_DETAIL_ELLIPTIC(comp_ellint_3)
 JAXSPLICE_DETAIL_ELLIPTIC(ellint_3)

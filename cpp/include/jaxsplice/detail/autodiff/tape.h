@@ -33,13 +33,29 @@ struct Link {
   }
 };
 
+// What the results pass back to one node. One that no result depends on does not move, and so
+// passes nothing on. It holds -0, which no sum can give, since a flag would double its size.
+template <class Value>
+class Adjoint {
+ public:
+  const Value& sum() const { return sum_; }
+  void add(const Value& term) { sum_ = (sum_ + ScalarOf<Value>(0)) + term; }
+
+  bool moves() const {
+    const ScalarOf<Value> plain = scalar(sum_), still = -0.0f;
+    return __builtin_memcmp(&plain, &still, sizeof(plain)) != 0 || autodiff::moves(sum_);
+  }
+
+ private:
+  Value sum_ = Value(-0.0f);
+};
+
 // The first nodes are the inputs. Memory comes from the kernel's scratch, and serves every
 // recording. If there is none, the call has failed, and nothing more is recorded.
 template <class Value>
 class Tape {
  public:
-  // One that no result depends on does not move, and so passes nothing on.
-  using Adjoint = Directions<Value, 1>;
+  using Adjoint = autodiff::Adjoint<Value>;
 
   Tape(jaxsplice_context* context, int64_t inputs)
       : context_(context), inputs_(static_cast<uint32_t>(inputs)), size_(inputs_), end_(inputs_) {
@@ -76,11 +92,11 @@ class Tape {
     uint32_t node = size_;
     for (const Entry* entry = next_;; block_ = block_->previous, entry = block_->end) {
       for (const Entry* const begin = block_->begin(); entry != begin;) {
-        const Entry sum = *--entry;
-        if (!adjoints[--node].moves()) continue;
-        const Value adjoint = adjoints[node].along[0];
-        adjoints[sum.a] = {{adjoints[sum.a].along[0] + adjoint * sum.weight_a}, 1};
-        adjoints[sum.b] = {{adjoints[sum.b].along[0] + adjoint * sum.weight_b}, 1};
+        --entry;
+        const Adjoint adjoint = adjoints[--node];
+        if (!adjoint.moves()) continue;
+        adjoints[entry->a].add(adjoint.sum() * entry->weight_a);
+        adjoints[entry->b].add(adjoint.sum() * entry->weight_b);
       }
       if (block_->previous == nullptr) break;
     }
