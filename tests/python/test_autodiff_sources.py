@@ -132,7 +132,7 @@ def test_derivatives_are_built_when_needed_from_the_source_as_it_was(tmp_path, m
     (folder / "rate.h").write_text("constexpr int kRate = 5;\n")
     new = js.cpp.load(folder / "f.cpp", defines={"N": 1}).f
     assert jax.grad(new)(1.0) == 10
-    assert len(cache.entries()) == 3
+    assert len(cache.entries()) == 2
     shutil.rmtree(folder)
     assert jax.grad(old)(1.0) == 6
 

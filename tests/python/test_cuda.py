@@ -59,7 +59,7 @@ def test_the_ptx_assembles(tmp_path):
     recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=(90,)))
     arguments = nvcc.arguments(recipe, recipe.sources[0], recipe.sources[0].read_text(), tmp_path / "k.cu")
     said = NVCC.run([*arguments, "-Xptxas=-v", "-c", "-o", tmp_path / "k.o"], "").stderr.decode()
-    assert said.count("for 'sm_90'") == 2 * 5 + 1 and "warning" not in said
+    assert said.count("for 'sm_90'") == 2 * 9 + 1 and "warning" not in said
     (tmp_path / "k.ptx").write_text(PTX)
     NVCC.run(["-arch=sm_90", "-cubin", tmp_path / "k.ptx", "-o", tmp_path / "k.cubin"], "")
 

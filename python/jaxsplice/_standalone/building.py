@@ -44,10 +44,11 @@ def build_files(glue: Glue, tools: Toolchain, out_dir: Path) -> list[Path]:
         own.append(tools.pack(blob, work / "module.o", symbol=f"{name}_module"))
         own.append(tools.pack(plan.weights, work / "weights.o", symbol=f"{name}_weights"))
         objects = [*own, *(path for unit in units for path in unit.result())]
-        flags = [
-            flag for unit in plan.units if unit.digest for flag in _for_target(tools, unit.recipe).own_link_flags()
-        ]
-        if not tools.name.startswith("hexagon"):
+        recipes = [_for_target(tools, unit.recipe) for unit in plan.units if unit.digest]
+        if tools.name.startswith("hexagon"):
+            flags = [flag for recipe in recipes for flag in recipe.bare_link_flags()]
+        else:
+            flags = [flag for recipe in recipes for flag in recipe.own_link_flags()]
             flags += ["-Wl,-z,defs", f"-Wl,-soname,lib{name}.so"]
         shared = tools.link_shared(objects, work / f"lib{name}.so", flags=flags)
         built = [shared, tools.archive(objects, work / f"lib{name}.a"), header]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._locations import include_dir
@@ -98,6 +98,11 @@ class Recipe:
             *(str(item) if isinstance(item, Path) else f"-l{item}" for item in self.libraries),
             *(word for folder in (*shared, *self._folders("-L")) for word in ("-Xlinker", f"-rpath={folder}")),
         ]
+
+    def bare_link_flags(self) -> list[str]:
+        """For a linker that is run without a compiler, and so knows none of a compiler's options."""
+        linking = [word for flag in self._grouped_flags() if not _compiles(flag[0], is_c=False) for word in flag]
+        return replace(self, flags=tuple(linking)).own_link_flags()
 
     def mentions(self, word: str) -> bool:
         texts = (source.read_bytes() for source in self.sources if source.is_file())

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "rules.h"
