@@ -20,6 +20,7 @@ GROUPS = (
     "callbacks",
     "kernels",
     "derivatives",
+    "existing",
     "scaling",
     "programs",
     "standalone",

@@ -39,6 +39,8 @@ if(JAXSPLICE_PYTHON)
 
   pybind11_add_module(_native MODULE NO_EXTRAS ${bindings_sources})
   target_link_libraries(_native PRIVATE jaxsplice_ffi Python::NumPy)
+  # Most of each file's time goes to pybind11's headers.
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
   # A process may hold an older C++ library than the compiler's, as in a conda environment. So the extension brings
   # its own, and exports none of it.
   include(CheckLinkerFlag)

@@ -45,7 +45,7 @@ install_project() {
   fi
   echo "Building jaxsplice into $VENV, which takes a minute or two"
   rm -f "$VENV"/installed-*
-  pip install --quiet ".[$1]" ${JAX_VERSION:+"jax==$JAX_VERSION"}
+  pip install --quiet --no-compile ".[$1]" ${JAX_VERSION:+"jax==$JAX_VERSION"}
   touch "$stamp"
 }
 

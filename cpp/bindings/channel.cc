@@ -14,13 +14,9 @@ namespace jaxsplice::bindings {
 namespace {
 
 using host::Channel;
+using host::OneThread;
 using Status = Channel::Status;
 using Timeout = std::optional<double>;
-
-class OneThread final : public host::PoolExecutor {
-  int num_threads() override { return 1; }
-  bool schedule(void (*)(void*), void*) override { return false; }
-};
 
 // Runs `attempt` at once if it need not wait, and otherwise without the GIL. No destructor takes
 // the GIL back: at exit, Python ends a daemon thread by unwinding from there.

@@ -2,28 +2,43 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "bindings/arrays.h"
 #include "bindings/channel.h"
 #include "bindings/cuda.h"
 #include "bindings/interrupt.h"
+#include "bindings/native.h"
 #include "bindings/python_callback.h"
 #include "bindings/resolver.h"
+#include "bindings/state.h"
 #include "ffi/handlers.h"
 #include "host/cpu.h"
 #include "host/images.h"
 #include "host/signals.h"
+#include "runtime/signature.h"
 
 namespace jaxsplice::bindings {
 namespace {
+
+py::tuple describe_meaning(const jaxsplice_meaning& meaning) {
+  const std::string names = meaning.enumerators ? meaning.enumerators : "";
+  const auto count = names.empty() ? 0 : std::count(names.begin(), names.end(), ',') + 1;
+  return py::make_tuple(meaning.form, meaning.place, py::bytes(meaning.text ? meaning.text : ""),
+                        py::bytes(names),
+                        std::vector<int64_t>(meaning.values, meaning.values + count));
+}
 
 py::tuple describe_kernel(const jaxsplice_kernel& kernel) {
   py::list overloads;
   for (uint32_t i = 0; i < kernel.num_overloads; ++i) {
     const jaxsplice_overload& overload = kernel.overloads[i];
+    const jaxsplice_meaning* meanings = runtime::meanings_of(overload);
     py::list params;
     for (uint32_t k = 0; k < overload.num_params; ++k) {
       const jaxsplice_param& param = overload.params[k];
-      params.append(py::make_tuple(param.kind, param.dtype, param.rank));
+      params.append(py::make_tuple(param.kind, param.dtype, param.rank,
+                                   describe_meaning(meanings ? meanings[k] : jaxsplice_meaning{})));
     }
     overloads.append(py::make_tuple(overload.flags, params));
   }
@@ -31,8 +46,9 @@ py::tuple describe_kernel(const jaxsplice_kernel& kernel) {
                         py::bytes(kernel.doc ? kernel.doc : ""), overloads);
 }
 
-py::list load_image(const std::string& digest, std::string_view data, const std::string& path) {
-  const jaxsplice_library& library = host::load_image(digest, data, path);
+py::list load_image(const std::string& digest, std::string_view data, const std::string& path,
+                    const std::string& copy) {
+  const jaxsplice_library& library = host::load_image(digest, data, path, copy);
   py::list kernels;
   for (const jaxsplice_kernel_list* node = library.kernels; node; node = node->next) {
     kernels.append(describe_kernel(*node->kernel));
@@ -80,6 +96,8 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_callbacks(module);
   bindings::bind_channel(module);
   bindings::bind_cuda(module);
+  bindings::bind_native(module);
+  bindings::bind_state(module);
   module.def("cpu_features", host::cpu_features);
   module.def("load_image", bindings::load_image);
 }

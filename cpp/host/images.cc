@@ -74,21 +74,22 @@ void* open_bytes(std::string_view bytes) {
   return open_file(std::string("/proc/") + pid + "/fd/" + std::to_string(file.fd));
 }
 
-void* open_image(std::string_view bytes, const std::string& path) {
-  if (path.empty()) return open_bytes(bytes);
+void* open_image(std::string_view bytes, const std::string& path, const std::string& copy) {
+  const auto open_copy = [&] { return copy.empty() ? open_bytes(bytes) : open_file(copy); };
+  if (path.empty()) return open_copy();
   // A Python extension that is already imported must share its globals with its kernels.
   if (void* handle = dlopen(respell(path).c_str(), RTLD_NOW | RTLD_NOLOAD)) return handle;
   const bool needs_its_folder = bytes.find("$ORIGIN") != std::string_view::npos ||
                                 bytes.find("${ORIGIN}") != std::string_view::npos;
-  return needs_its_folder ? open_file(path) : open_bytes(bytes);
+  return needs_its_folder ? open_file(path) : open_copy();
 }
 
 }  // namespace
 
 const jaxsplice_library& load_image(const std::string& digest, std::string_view bytes,
-                                    const std::string& path) {
+                                    const std::string& path, const std::string& copy) {
   if (const jaxsplice_library* known = find_image(digest)) return *known;
-  void* handle = open_image(bytes, path);
+  void* handle = open_image(bytes, path, copy);
   const auto entry = reinterpret_cast<jaxsplice_entry_point>(dlsym(handle, JAXSPLICE_ENTRY_POINT));
   if (entry == nullptr) {
     throw std::runtime_error(

@@ -14,9 +14,10 @@
 namespace jaxsplice::host {
 
 // Loads the shared object `bytes`, unless `digest` is loaded already. `path` is the absolute path
-// that the bytes came from, or empty. Throws std::runtime_error.
+// that the bytes came from, or empty. `copy` is empty, or a file with the same bytes that a
+// debugger can read. Throws std::runtime_error.
 const jaxsplice_library& load_image(const std::string& digest, std::string_view bytes,
-                                    const std::string& path);
+                                    const std::string& path, const std::string& copy = {});
 
 // Null if it is not loaded.
 const jaxsplice_library* find_image(const std::string& digest);

@@ -34,13 +34,28 @@ void* LoadedModule::allocate(size_t bytes) {
 const jaxsplice_library* LoadedModule::find_image(const runtime::Module& module,
                                                   const format::Image& image,
                                                   runtime::Error& error) {
-  const jaxsplice_library* library = host::find_image({image.digest, std::end(image.digest)});
+  const std::string digest(image.digest, std::end(image.digest));
+  const jaxsplice_library* library = host::find_image(digest);
+  if (library == nullptr) library = static_cast<const jaxsplice_library*>(hold("image " + digest));
   if (library == nullptr) {
     error.fail("the module holds code for ", module.text(image.triple),
                " that this process has not built or loaded, so it is not trusted. Load the same "
                "kernels with jaxsplice.cpp first, or use jaxsplice.export");
   }
   return library;
+}
+
+void* LoadedModule::find_state(const char* key, runtime::Error& error) {
+  void* state = hold(std::string("state ") + key);
+  if (state == nullptr) {
+    error.fail("the module uses the state ", key,
+               ", which does not exist in this process. Trace the function again");
+  }
+  return state;
+}
+
+void* LoadedModule::hold(const std::string& key) {
+  return objects_.emplace_back(find_object(key)).get();
 }
 
 runtime::HostFunction* LoadedModule::find_callback(const runtime::Module& module,

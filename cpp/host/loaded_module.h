@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "host/functions.h"
+#include "host/objects.h"
 #include "runtime/program.h"
 
 namespace jaxsplice::host {
@@ -30,13 +31,18 @@ class LoadedModule final : public runtime::Linker {
                                       runtime::Error&) override;
   runtime::HostFunction* find_callback(const runtime::Module&, const format::Callback&,
                                        runtime::Error&) override;
+  void* find_state(const char* key, runtime::Error& error) override;
   const runtime::Thunk* lower(const runtime::ThunkSource& source) override {
     return lowering_(source);
   }
 
+  // Finds an object, and keeps it alive.
+  void* hold(const std::string& key);
+
   Lowering lowering_ = nullptr;
   std::pmr::monotonic_buffer_resource memory_;
   std::vector<FunctionPointer> functions_;
+  std::vector<ObjectPointer> objects_;
   runtime::Program program_;
 };
 

@@ -20,6 +20,12 @@ constexpr auto kHesitation = std::chrono::microseconds(300);
 // A sleeping caller takes about this long to wake, so it polls for as long first.
 constexpr auto kPatience = std::chrono::microseconds(50);
 
+// Recursive, since serial code may call back into Python, and that may destroy a state.
+std::recursive_mutex& serial_mutex() {
+  static auto* mutex = new std::recursive_mutex;
+  return *mutex;
+}
+
 // Shared by the caller and its helpers. A helper that starts late finds no task left, and touches
 // nothing but this.
 class Job {
@@ -114,6 +120,10 @@ bool PoolExecutor::interrupted() {
 uint64_t PoolExecutor::nanoseconds() {
   return static_cast<uint64_t>(std::chrono::nanoseconds(Clock::now().time_since_epoch()).count());
 }
+
+void PoolExecutor::lock_serial() { serial_mutex().lock(); }
+
+void PoolExecutor::unlock_serial() { serial_mutex().unlock(); }
 
 void* PoolExecutor::allocate(size_t bytes) { return SpareMemory::of_process().allocate(bytes); }
 

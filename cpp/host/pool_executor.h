@@ -15,6 +15,8 @@ class PoolExecutor : public runtime::Executor {
   void finish(void* handle) final;
   bool interrupted() final;
   uint64_t nanoseconds() final;
+  void lock_serial() final;
+  void unlock_serial() final;
   void* allocate(size_t bytes) final;
   void release(void* memory) final;
 
@@ -27,6 +29,15 @@ class PoolExecutor : public runtime::Executor {
 
  private:
   std::atomic<int64_t> earlier_interrupts_{-1};  // unknown until the first call of interrupted()
+};
+
+// Has no pool, and so runs everything on the calling thread.
+class OneThread final : public PoolExecutor {
+ public:
+  int num_threads() override { return 1; }
+
+ private:
+  bool schedule(void (*)(void*), void*) override { return false; }
 };
 
 // memcpy, on several threads if there is enough to copy.

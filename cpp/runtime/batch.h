@@ -15,6 +15,8 @@ struct KernelCall {
   uint32_t num_arrays;      // the parameters that are not attributes
   uint32_t result;          // a written parameter; its leading dimensions are the batch
   uint64_t overwritten;     // bit i: a dense loop's operand i is the same slice as a result
+  const jaxsplice_kernel* kernel = nullptr;
+  bool serial = false;
 };
 
 class Batch {

@@ -57,6 +57,9 @@ class Executor {
     return true;
   }
   virtual uint64_t nanoseconds() = 0;
+  // The one lock that all serial kernels of the process take.
+  virtual void lock_serial() = 0;
+  virtual void unlock_serial() = 0;
   // For kernels' scratch: aligned to 64 bytes, or null.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* memory) = 0;

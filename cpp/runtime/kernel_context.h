@@ -7,12 +7,30 @@
 
 namespace jaxsplice::runtime {
 
+struct KernelCall;
+
 // What the threads of one kernel call share.
 struct KernelRun {
   const char* name;
   Execution& execution;
+  const KernelCall* call = nullptr;
   bool threads_busy = false;  // the batch already has work for every thread
   uint32_t failed = 0;        // atomic
+};
+
+// Holds the lock of serial kernels, if it is wanted.
+class SerialGuard {
+ public:
+  SerialGuard(Executor& executor, bool wanted) : executor_(wanted ? &executor : nullptr) {
+    if (executor_ != nullptr) executor_->lock_serial();
+  }
+  SerialGuard(const SerialGuard&) = delete;
+  ~SerialGuard() {
+    if (executor_ != nullptr) executor_->unlock_serial();
+  }
+
+ private:
+  Executor* executor_;
 };
 
 // Serves one thread's part of a batch.
@@ -26,6 +44,9 @@ class KernelContext : public jaxsplice_context {
   ~KernelContext() {
     if (blocks_ != nullptr) release_blocks();
   }
+
+  // For a loop of our own that serves several overloads.
+  const KernelCall& call() const { return *run_.call; }
 
  private:
   struct Block;

@@ -3,24 +3,21 @@
 namespace jaxsplice::runtime {
 namespace {
 
-bool is_word(char c) {
-  return static_cast<unsigned char>(c) > ' ' && c != '(' && c != ')' && c != ',' && c != ';' &&
-         c != '-' && c != '>';
-}
+bool is_space(char c) { return static_cast<unsigned char>(c) <= ' '; }
 
-// Steps through the dimensions of a signature, each with what the module declares for it.
+// Steps through the dimensions of a signature, each with what the module declares for it. A formula
+// counts as a name of its own.
 class Dimensions {
  public:
   Dimensions(const char* signature, const KernelCall& call) : next_(signature), call_(call) {}
 
   bool advance() {
-    while (*next_ != '\0' && *next_ != ';') {
-      if (!is_word(*next_)) {
-        if (*next_++ == ')') close();
-        if (next_[-1] == '>') to_skip_ = in_place_;  // their results have no parameter
+    while (!at_end()) {
+      if (!inside_ || is_space(*next_) || *next_ == ',' || *next_ == ')') {
+        punctuate(*next_++);
         continue;
       }
-      for (word = {next_, 0}; is_word(*next_); ++next_) ++word.size;
+      read_word();
       if (to_skip_ > 0 || param_ >= call_.num_arrays) continue;
       const uint32_t rank = call_.overload->params[param_].rank;
       if (axis_ >= rank) continue;
@@ -35,17 +32,37 @@ class Dimensions {
   int64_t declared = 0;
 
  private:
+  bool at_end() const { return *next_ == '\0' || *next_ == ';'; }
+
+  void punctuate(char c) {
+    if (c == '(') inside_ = true;
+    if (c == ')') close();
+    if (c == '>') to_skip_ = in_place_;  // their results have no parameter
+  }
+
+  void read_word() {
+    word = {next_, 0};
+    for (int depth = 0; !at_end() && (depth > 0 || (*next_ != ',' && *next_ != ')')); ++next_) {
+      depth += (*next_ == '(') - (*next_ == ')');
+      if (!is_space(*next_)) word.size = static_cast<size_t>(next_ - word.data) + 1;
+    }
+  }
+
   void close() {
+    inside_ = false;
     axis_ = 0;
     if (to_skip_ > 0) {
       --to_skip_;
     } else if (param_ < call_.num_arrays) {
       in_place_ += call_.overload->params[param_++].kind == JAXSPLICE_PARAM_INOUT;
+      const jaxsplice_meaning* meanings = meanings_of(*call_.overload);
+      while (meanings && param_ < call_.num_arrays && meanings[param_].place > 0) ++param_;
     }
   }
 
   const char* next_;
   const KernelCall& call_;
+  bool inside_ = false;
   uint32_t param_ = 0, axis_ = 0, in_place_ = 0, to_skip_ = 0;
 };
 
@@ -66,6 +83,11 @@ int64_t number_in(Text word) {
 }
 
 }  // namespace
+
+const jaxsplice_meaning* meanings_of(const jaxsplice_overload& overload) {
+  if (!(overload.flags & JAXSPLICE_OVERLOAD_MEANINGS)) return nullptr;
+  return reinterpret_cast<const jaxsplice_meaning* const*>(overload.params)[-1];
+}
 
 bool fits_signature(const char* signature, const KernelCall& call) {
   for (Dimensions dim(signature, call); dim.advance();) {

@@ -10,6 +10,9 @@ namespace jaxsplice::runtime {
 // one variable throughout. The slices must have at least the ranks of their parameters.
 bool fits_signature(const char* signature, const KernelCall& call);
 
+// One for each parameter, or null if all are plain.
+const jaxsplice_meaning* meanings_of(const jaxsplice_overload& overload);
+
 }  // namespace jaxsplice::runtime
 
 #endif  // JAXSPLICE_RUNTIME_SIGNATURE_H_

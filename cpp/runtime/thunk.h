@@ -21,6 +21,10 @@ class Linker {
   virtual void* allocate(size_t bytes) = 0;
   virtual const jaxsplice_library* find_image(const Module&, const format::Image&, Error&) = 0;
   virtual HostFunction* find_callback(const Module&, const format::Callback&, Error&) = 0;
+  virtual void* find_state(const char* key, Error& error) {
+    error.fail("the module uses the state ", key, ", which cannot exist here");
+    return nullptr;
+  }
 
   virtual const Thunk* lower(const ThunkSource& source) { return lower_thunk(source); }
 

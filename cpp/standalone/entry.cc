@@ -41,11 +41,25 @@ class OneThread final : public runtime::Executor {
  public:
   OneThread(char* heap, size_t bytes) : heap_(heap), bytes_(bytes) {}
 
+  ~OneThread() {
+    if (holds_lock_) unlock_serial();  // after an escape
+  }
+
   int num_threads() override { return 1; }
   void run_tasks(int64_t count, Task task, void* data, bool) override {
     for (int64_t i = 0; i < count; ++i) task(data, i);
   }
   uint64_t nanoseconds() override { return 0; }
+
+  void lock_serial() override {
+    while (__atomic_exchange_n(&serial_lock_, 1, __ATOMIC_ACQUIRE) != 0) {
+    }
+    holds_lock_ = true;
+  }
+  void unlock_serial() override {
+    holds_lock_ = false;
+    __atomic_store_n(&serial_lock_, 0, __ATOMIC_RELEASE);
+  }
 
   void* allocate(size_t bytes) override {
     if (bytes > bytes_ - used_ || aligned(bytes) > bytes_ - used_) {
@@ -65,6 +79,8 @@ class OneThread final : public runtime::Executor {
   volatile size_t wanted = 0;  // when the heap ran out
 
  private:
+  static inline uint32_t serial_lock_ = 0;
+  volatile bool holds_lock_ = false;
   char* heap_;
   size_t bytes_, used_ = 0, blocks_ = 0;
 };

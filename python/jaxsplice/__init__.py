@@ -28,6 +28,7 @@ from ._errors import (
     LoadError,
     UnsupportedError,
 )
+from ._existing import native_op
 from ._fuse import fuse
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "io_callback",
     "last_error",
     "linear",
+    "native_op",
     "pallas",
     "pure_callback",
     "recv",

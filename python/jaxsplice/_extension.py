@@ -34,12 +34,16 @@ def _package_dir(name: str) -> Path:
     return Path(spec.submodule_search_locations[0])
 
 
+def _sources(cpp: Path) -> list[str]:
+    return (cpp / "sources.txt").read_text().split()
+
+
 def _settings(cpp: Path, files: list[Path]) -> dict[str, object]:
     _package_dir("cppimport")
     outside = [("pybind11", "include"), ("jaxlib", "include"), ("numpy", "_core/include")]
     system = [_package_dir(name) / folder for name, folder in outside]
     return {
-        "sources": [str(cpp / name) for name in (cpp / "sources.txt").read_text().split()],
+        "sources": [str(cpp / name) for name in _sources(cpp) if not name.startswith("bindings/")],
         "dependencies": list(map(str, files)),
         "include_dirs": [str(cpp), str(cpp / "include")],
         "extra_compile_args": ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *(f"-isystem{d}" for d in system)],
@@ -48,12 +52,14 @@ def _settings(cpp: Path, files: list[Path]) -> dict[str, object]:
     }
 
 
-def _build(settings: dict[str, object], output: Path) -> None:
+def _build(cpp: Path, settings: dict[str, object], output: Path) -> None:
     print("jaxsplice: building the C++ extension, which takes up to a minute", file=sys.stderr)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent) as work:
         Path(work, "settings.json").write_text(json.dumps(settings))
-        Path(work, "_native.cpp").write_text(_TEMPLATE)
+        # As one file, because most of the time of each goes to pybind11's headers.
+        bindings = (f'#include "{name}"\n' for name in _sources(cpp) if name.startswith("bindings/"))
+        Path(work, "_native.cpp").write_text(_TEMPLATE + "".join(bindings))
         command = [sys.executable, "-c", "import cppimport; cppimport.build_filepath('_native.cpp')"]
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode != 0:
@@ -79,7 +85,7 @@ def _import_from_checkout() -> None:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     library = root / "build" / f"dev-{sys.implementation.cache_tag}" / f"{digest.hexdigest()[:16]}.so"
     if not library.exists():
-        _build(settings, library)
+        _build(root / "cpp", settings, library)
     spec = importlib.util.spec_from_file_location(_NAME, library)
     assert spec is not None and spec.loader is not None
     module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)

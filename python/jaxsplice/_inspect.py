@@ -40,6 +40,9 @@ def _export(contents: container.Contents, what: str) -> Iterator[str]:
     yield f"needs trust=True: {'yes' if contents.images or contents.pickles else 'no'}"
     for variants in contents.images:
         for image in variants:
+            if image.triple == _module.NATIVE_TRIPLE:
+                yield f"imports: {image.data.decode(errors='replace')}"
+                continue
             needs = " ".join(image.features) or "baseline"
             yield f"code {variants[0].digest.hex()[:16]}: {image.triple}, {len(image.data)} bytes, {needs}"
     yield from (f"pickled callback: {len(blob)} bytes" for blob in contents.pickles)

@@ -9,11 +9,33 @@ HANDLERS: dict[str, tuple[Any, Any]]
 """For "cpu", "cuda" and "cuda graph": the handlers, and the type of their state."""
 
 def cpu_features() -> list[str]: ...
-def load_image(
-    digest: bytes, data: bytes, path: bytes, /
-) -> list[tuple[bytes, bytes, bytes, list[tuple[int, list[tuple[int, int, int]]]]]]:
-    """Maps a library; returns each kernel's name, signature, doc and overloads: flags, and each (kind, dtype, rank)."""
+def load_image(digest: bytes, data: bytes, path: bytes, copy: bytes, /) -> list[Any]:
+    """Maps a library, as images.h says.
 
+    Returns each kernel's name, signature, doc and overloads: flags, and each (kind, dtype, rank, meaning).
+    """
+
+class StateObject:
+    """A reference to a C++ object. While any lives, modules can refer to the object by its key."""
+
+def make_state(digest: bytes, name: str, values: list[Any], key: str, serial: bool, /) -> StateObject:
+    """Calls a maker, with a NumPy array or a StateObject for each attribute. A failure raises RuntimeError."""
+
+class NativeKernel:
+    """A kernel whose overloads are code of this process. Each parameter is (kind, dtype, rank)."""
+
+    def __init__(self, name: str, signature: str, owner: object, /) -> None: ...
+    def add_ufunc_loop(self, ufunc: object, index: int, params: list[tuple[int, int, int]], /) -> None: ...
+    def add_function(
+        self, address: int, params: list[tuple[int, int, int]], passed: list[tuple[int, int, int]], returns: bool, /
+    ) -> None:
+        """`passed` has a CCall::Argument for each of the function's parameters."""
+
+    def publish(self, digest: bytes, /) -> None:
+        """While this lives, modules can refer to it as the image with this digest."""
+
+def ufunc_loop_address(ufunc: object, index: int, /) -> int: ...
+def is_in_library(address: int, /) -> bool: ...
 def compute_capabilities() -> list[int]: ...
 def load_ptx(digest: bytes, code: bytes, /) -> None: ...
 def to_dlpack(address: int, shape: tuple[int, ...], code: int, bits: int, device: int, /) -> object: ...

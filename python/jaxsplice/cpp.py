@@ -10,9 +10,9 @@ from typing import Any
 
 from . import _locations, _toolchain
 from ._errors import LoadError
-from ._kernels import ON_DEMAND, Kernel, Library, build_image, open_library
+from ._kernels import ON_DEMAND, Kernel, Library, Source, State
 
-__all__ = ["Kernel", "Library", "include_dir", "load", "load_inline", "load_library"]
+__all__ = ["Kernel", "Library", "State", "include_dir", "load", "load_inline", "load_library"]
 
 _Path = str | os.PathLike[str]
 _Defines = Mapping[str, object] | Iterable[str]
@@ -25,17 +25,22 @@ def load(
     flags: Iterable[str] = (),
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
+    serial: bool = False,
+    checked: bool = False,
 ) -> Library:
     """Builds source files for this CPU, or takes them from the cache, and returns their kernels.
 
     Call it again after an edit to get the new code. Kernels that were loaded earlier keep theirs.
 
     Args:
-      sources: a path, or several. A `.c` file is C, a `.cu` file is CUDA, and any other is C++17.
+      sources: a path, or several. A `.c` file is C, a `.cu` file is CUDA, a `.f` or `.f90` file and its kin are
+        Fortran, and any other is C++17.
       include_dirs: folders to search for headers.
       flags: more arguments for the compiler and the linker, one word each, such as `"-std=c++20"`.
       libraries: names, such as `"gsl"` for `-lgsl`, or the paths of shared or static libraries.
       defines: macros, as `{"N": 4, "FLAG": None}` or `["N=4", "FLAG"]`.
+      serial: for code that is not thread-safe. Of all the serial code in the process, only one call runs at a time.
+      checked: whether an index of a view that is out of range fails the call, with its line.
 
     Raises:
       CompileError: there is no compiler, or it refused the source.
@@ -44,7 +49,8 @@ def load(
     paths = tuple(dict.fromkeys(map(_source_path, _listed(sources))))
     if not paths:
         raise ValueError("load needs at least one source file")
-    return _build(", ".join(map(str, paths)), include_dirs, flags, libraries, defines, sources=paths)
+    recipe = _recipe(include_dirs, flags, libraries, defines, sources=paths)
+    return _build(recipe, ", ".join(map(str, paths)), serial, checked)
 
 
 def load_inline(
@@ -55,21 +61,23 @@ def load_inline(
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
     cuda: bool = False,
+    serial: bool = False,
+    checked: bool = False,
 ) -> Library:
     """Like `load`, for C++ in a string, or with `cuda`, CUDA. Messages call it inline.cpp or inline.cu."""
     if not isinstance(source, str):
         raise TypeError(f"load_inline takes C++ source as a str, but got {type(source).__name__}. For a file, use load")
-    return _build(
-        "the inline source", include_dirs, flags, libraries, defines, inline=source, inline_is_cuda=bool(cuda)
-    )
+    recipe = _recipe(include_dirs, flags, libraries, defines, inline=source, inline_is_cuda=bool(cuda))
+    return _build(recipe, "the inline source", serial, checked)
 
 
-def load_library(library: _Path | ModuleType) -> Library:
+def load_library(library: _Path | ModuleType, *, serial: bool = False) -> Library:
     """Returns the kernels of a shared library that is already built. This needs no compiler.
 
     Args:
       library: the library's path, or an imported extension module, such as one from cppimport. Its
         kernels then share their globals with the module.
+      serial: as for `load`.
 
     Raises:
       LoadError: it is missing or damaged, has no kernels, or is built for another CPU.
@@ -83,7 +91,7 @@ def load_library(library: _Path | ModuleType) -> Library:
         data = path.read_bytes()
     except OSError as error:
         raise LoadError(f"cannot read the library {path}: {error.strerror}") from None
-    return open_library(data, path)
+    return Library(Source.opened(data, path, bool(serial)))
 
 
 def include_dir() -> str:
@@ -120,10 +128,10 @@ def _macros(defines: _Defines) -> list[str]:
     return [name if value is None else f"{name}={value}" for name, value in values.items()]
 
 
-def _build(what: str, include_dirs: Any, flags: Any, libraries: Any, defines: _Defines, **source: Any) -> Library:
+def _recipe(include_dirs: Any, flags: Any, libraries: Any, defines: _Defines, **source: Any) -> _toolchain.Recipe:
     if isinstance(flags, str):
         raise TypeError(f"flags must be a list with one word in each item, such as {flags.split()}")
-    recipe = _toolchain.Recipe(
+    return _toolchain.Recipe(
         _toolchain.host_target(),
         include_dirs=tuple(map(_absolute, _listed(include_dirs))),
         defines=(*_macros(defines), ON_DEMAND),
@@ -131,6 +139,12 @@ def _build(what: str, include_dirs: Any, flags: Any, libraries: Any, defines: _D
         libraries=tuple(map(_library, _listed(libraries))),
         **source,
     )
+
+
+def _build(recipe: _toolchain.Recipe, what: str, serial: bool, checked: bool) -> Library:
     if recipe.has_cuda:
+        if checked:
+            raise ValueError("checked=True cannot check the code of a GPU. Run it under compute-sanitizer instead")
         recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=_toolchain.host_gpus()))
-    return build_image(recipe, what)[1]
+    recipe = dataclasses.replace(recipe.with_checks() if checked else recipe, is_serial=bool(serial))
+    return Library(Source.built(recipe, what, bool(serial)))

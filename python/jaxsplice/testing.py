@@ -1,5 +1,6 @@
 """Checks that an operation behaves under JAX's transformations."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._checks import Unavailable, compare, derivatives, transforms
+from ._checks import Unavailable, compare, derivatives, kernels, transforms
 
 __all__ = ["Report", "check_op"]
 
@@ -34,8 +35,9 @@ class Report(Mapping[str, bool]):
 def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | None = None) -> Report:
     """Tries `f(*args)` under each transformation, and reports which of them hold.
 
-    The checks are "outputs" (each is written in full), "reference" if one is given, "jit", "vmap",
-    "derivatives", "sharding" and "export". One that `f` does not support, such as derivatives without a
+    The checks are "outputs" (each is written in full, and no kernel's index is out of range), "reference" if
+    one is given, "jit", "vmap" (for kernels, also on a batch large enough to show a race), "derivatives",
+    "sharding" and "export". One that `f` does not support, such as derivatives without a
     rule, is reported as unavailable. Some checks scale float arguments by a few percent, so give values
     that are well inside the domain of `f`.
 
@@ -47,6 +49,11 @@ def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | 
       AssertionError: a check gave a wrong answer. Its message is the whole report.
     """
     args = jax.tree.map(jnp.asarray, args)
+    failure = f"{getattr(f, '__name__', 'the operation')} fails a check"
+    try:
+        has_kernels = kernels.check_indices(f, args)  # first, since a bad index may spoil any memory
+    except AssertionError as error:
+        raise AssertionError(f"{failure}:\n{Report({'outputs': ('FAILS', str(error))})}") from None
     jax.block_until_ready(f(*args))  # a call that cannot work at all fails with its own error
 
     def against_reference(f: Callable[..., Any], args: Any) -> None:
@@ -58,7 +65,7 @@ def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | 
         "outputs": transforms.outputs_written,
         **({"reference": against_reference} if reference is not None else {}),
         "jit": transforms.jit,
-        "vmap": transforms.vmap,
+        "vmap": functools.partial(transforms.vmap, has_kernels=has_kernels),
         "derivatives": derivatives.derivatives,
         "sharding": transforms.sharding,
         "export": transforms.export,
@@ -74,5 +81,5 @@ def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | 
             if name == "outputs":  # the rest would compare leftover memory
                 break
     if any(state == "FAILS" for state, _ in outcomes.values()):
-        raise AssertionError(f"{getattr(f, '__name__', 'the operation')} fails a check:\n{Report(outcomes)}")
+        raise AssertionError(f"{failure}:\n{Report(outcomes)}")
     return Report(outcomes)

@@ -13,6 +13,7 @@ add_executable(
   thunk_test.cc
   tile_test.cc)
 target_link_libraries(jaxsplice_tests PRIVATE jaxsplice_host GTest::gtest_main)
+set_target_properties(jaxsplice_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 target_compile_definitions(jaxsplice_tests PRIVATE GOLDEN_DIR="${PROJECT_SOURCE_DIR}/tests/golden")
 gtest_discover_tests(jaxsplice_tests DISCOVERY_MODE PRE_TEST)
 

@@ -2,7 +2,9 @@
 #include <cstring>
 #include <numeric>
 
+#include "host/c_call.h"
 #include "host/loaded_module.h"
+#include "host/objects.h"
 #include "host/spare_memory.h"
 #include "support.h"
 
@@ -71,6 +73,42 @@ TEST(SpareMemory, KeepsTheLatestWithinItsLimit) {
   }
   EXPECT_EQ(memory.kept_bytes(), 4 * kMiB);
   EXPECT_EQ(memory.allocate(SIZE_MAX - 10), nullptr);
+}
+
+float weigh(int8_t a, float b, const double* c, int16_t size) {
+  return static_cast<float>(a * b + c[size - 1]);
+}
+
+TEST(CCall, PassesValuesPointersAndSizes) {
+  using Argument = host::CCall::Argument;
+  const host::CCall call(reinterpret_cast<void*>(weigh),
+                         {{JAXSPLICE_PARAM_IN, JAXSPLICE_INT8, 0, 0},
+                          {JAXSPLICE_PARAM_IN, JAXSPLICE_FLOAT32, 0, 0},
+                          {JAXSPLICE_PARAM_IN, JAXSPLICE_FLOAT64, 1, 0},
+                          {JAXSPLICE_PARAM_OUT, JAXSPLICE_FLOAT32, 0, 0}},
+                         {{Argument::kValue, 0, 0},
+                          {Argument::kValue, 1, 0},
+                          {Argument::kPointer, 2, 0},
+                          {Argument::kSize, 2, 0}},
+                         true);
+  int8_t a[] = {-3, 4};
+  float b = 0.5f, results[2];
+  double c[] = {1, 2, 3, 4};
+  const int64_t size = 2;
+  const jaxsplice_arg args[] = {
+      {a, nullptr, 1}, {&b, nullptr, 0}, {c, &size, 16}, {results, nullptr, 4}};
+  call.run(args, 2);
+  EXPECT_EQ(results[0], 0.5f);
+  EXPECT_EQ(results[1], 6.f);
+}
+
+TEST(Objects, AreFoundOnlyWhileSomethingKeepsThem) {
+  auto object = std::make_shared<int>(7);
+  host::publish_object("seven", object);
+  for (int i = 0; i < 100; ++i) host::publish_object(std::to_string(i), std::make_shared<int>(i));
+  EXPECT_EQ(host::find_object("seven"), object);
+  object.reset();
+  EXPECT_EQ(host::find_object("seven"), nullptr);
 }
 
 TEST(Message, IsAlwaysUtf8) {

@@ -12,29 +12,28 @@ jax.config.update("jax_num_cpu_devices", 4)
 # JAX 0.12.2 removed Pallas's back end for Triton, with its atomics and its kernels.
 collect_ignore = [] if importlib.util.find_spec("jax.experimental.pallas.triton") else ["test_pallas_triton.py"]
 
-# Most of their time goes to the C++ compiler, whichever JAX made the jaxpr.
-COMPILER_TESTS = (
-    "test_accuracy",
-    "test_compiler",
-    "test_definitions",
-    "test_fuse_random",
-    "test_harnesses",
-    "test_math_bounds",
-    "test_pallas_joining",
-    "test_pallas_library",
-    "test_pallas_operations",
-    "test_pallas_passes",
-    "test_pallas_promises",
-    "test_pallas_random",
-    "test_real_programs",
+# What is most likely to differ between versions of JAX.
+ON_EVERY_JAX = (
+    "test_api",
+    "test_channels",
+    "test_check_op",
+    "test_derivatives",
+    "test_effects",
+    "test_fuse_transforms",
+    "test_host_op",
+    "test_jax",
+    "test_kernel_transforms",
+    "test_pure_callback",
+    "test_repairs",
+    "test_states",
 )
 
 
 def pytest_collection_modifyitems(config, items):
-    """With JAXSPLICE_HALF=0 or 1, only every second one of the compiler's tests runs. CI gives each JAX a half."""
+    """With JAXSPLICE_HALF=0 or 1, only every second one of the other tests runs. CI gives each JAX a half."""
     if half := os.environ.get("JAXSPLICE_HALF"):
         runs_once = lambda item: any(map(item.get_closest_marker, ("packaging", "cross", "slow")))
-        shared = [item for item in items if item.path.name.startswith(COMPILER_TESTS) and not runs_once(item)]
+        shared = [item for item in items if not item.path.name.startswith(ON_EVERY_JAX) and not runs_once(item)]
         others = shared[1 - int(half) :: 2]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]

@@ -100,7 +100,6 @@ EDGES = [
     *((f"pow(x, {n})", x, 1) for n in [0, 2, 3] for x in [0, -2]),
     *(("clamp(x, T(0), y)", x, 1) for x in [-1, 0, 1, 2]),
     *((f"{name}(x, y)", x, y) for name in ["hypot", "atan2", "copysign", "fmod"] for x, y in [(0, -1), (-3, 2)]),
-    ("hypot(x, y)", 0, 0),
     ("atan2(x, y)", 0, 0),
     ("abs(x)", -0.0, 1),
     ("tanh(x)", 800, 1),

@@ -98,6 +98,54 @@ def test_what_would_lose_a_derivative_does_not_compile(body, start, remedy):
         jax.grad(f)(1.0)
 
 
+def test_the_users_function_of_a_known_name_is_the_one_that_is_differentiated(x64):
+    source = f"""{HEADER}
+        template <class T> T log(T x) {{ return x; }}  // for a double too, C's own is preferred to this
+        template <class T> T digamma(T x) {{ return 5 * x; }}
+        template <class T> T expint(T x) {{ return 7 * x; }}
+        namespace model {{
+        template <class T> T abs(T x) {{ return sqrt(x * x + 1); }}
+        template <class T> T max(T a, T b) {{ return a * b; }}
+        template <class T> T f(T x) {{ return abs(x) + max(x, x) + log(x) + digamma(x) + expint(x) + ::exp(x); }}
+        }}
+        JAXSPLICE_DIFFERENTIABLE(f, "()->()", model::f);"""
+    ours, twin = js.cpp.load_inline(source).f, lambda x: jnp.sqrt(x * x + 1) + x * x + jnp.log(x) + 12 * x + jnp.exp(x)
+    for transform in (lambda f: f, jax.grad, jax.hessian):
+        close(transform(ours)(0.5), transform(twin)(0.5), 1e-12)
+
+
+def test_complex_locals_on_the_axes(x64):
+    source = f"""#include <complex>
+        {HEADER}
+        template <class T> void f(js::In<T, 1> x, js::Out<T, 1> y) {{
+          const std::complex<T> z(x[0], x[1]);
+          const auto w = sqrt(z + T(x[0] == x[1])) + std::pow(z, T(2)) + pow(z + T(2), z) + pow(x[0] + 1, z);
+          y[0] = w.real(), y[1] = w.imag();
+        }}
+        JAXSPLICE_DIFFERENTIABLE(f, "(2)->(2)", f);"""
+
+    def twin(x):
+        z = x[0] + 1j * x[1]
+        w = jnp.sqrt(z + (x[0] == x[1])) + z * z + jnp.exp(z * jnp.log(z + 2)) + jnp.exp(z * jnp.log(x[0] + 1))
+        return jnp.stack([w.real, w.imag])
+
+    kernel, points = js.cpp.load_inline(source).f, np.array([[0.5, 0], [0, 0.5], [0, 0], [0.3, -0.8]])
+    for transform in (jax.jacfwd, jax.hessian):
+        close(jax.vmap(transform(kernel))(points), jax.vmap(transform(twin))(points), 1e-12)
+
+
+def test_atan2_of_any_size():
+    angle = scalar("y = atan2(x, 2 * js::stop_gradient(x))")
+    np.testing.assert_allclose(jax.vmap(jax.grad(angle))(jnp.array([1e-22, 1e21])), [0.4e22, 0.4e-21], 1e-6)
+
+
+def test_openmp_reductions():
+    body = """T sum = 0;
+        _Pragma("omp parallel for reduction(+ : sum)") for (int i = 0; i < 4; ++i) sum += i * x * x;
+        y = sum"""
+    assert jax.grad(scalar(body, flags=["-fopenmp"]))(1.0) == 12
+
+
 def test_threads_of_its_own_are_refused():
     source = f"""{HEADER} #include <thread>
         template <class T> void f(js::In<T, 1> x, T& y) {{ std::thread([&] {{ y = x[0] * x[1]; }}).join(); }}

@@ -19,7 +19,7 @@ def test_code_runs(page, tmp_path):
         pytest.skip("a GPU test: nvcc is not installed")
     blocks = BLOCK.findall(page.read_text())
     for language, code in blocks:
-        if language in ("c", "cpp") and (name := re.match(r"// (\S+\.c(pp|u)?)\b", code)):
+        if language in ("c", "cpp", "fortran") and (name := re.match(r"(?://|!) (\S+\.(c|cpp|cu|f90))\b", code)):
             with (tmp_path / name[1]).open("a") as file:
                 file.write(code)
     (tmp_path / "page.py").write_text("\n".join(code for language, code in blocks if language == "python"))

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, run_python
 
 PACKAGE = ROOT / "python/jaxsplice"
-SHARED = {"_errors", "_files", "_keywords", "_locations", "_native", "_once", "_progress"}
+SHARED = {"_errors", "_files", "_keywords", "_locations", "_native", "_once", "_progress", "_wrapper"}
 ARROWS = {
     folder: set(re.findall(r"\w+", used))
     for folder, used in re.findall(r"^ {6}(\w+)/ .*→(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)

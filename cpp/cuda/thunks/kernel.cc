@@ -14,6 +14,7 @@ class KernelThunk final : public Thunk {
     runtime::Batch batch(call_);
     if (!batch.plan(execution.buffers, execution.error)) return false;
     if (batch.size() == 0) return true;
+    const runtime::SerialGuard guard(execution.executor, call_.serial);
     runtime::KernelRun run = {call_.name, execution};
     runtime::KernelContext context(run);
     const jaxsplice_batch axes = batch.axes();

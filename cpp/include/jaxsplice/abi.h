@@ -48,10 +48,11 @@ enum {
 
 // What a kernel does with a parameter.
 enum {
-  JAXSPLICE_PARAM_IN = 0,     // reads it
-  JAXSPLICE_PARAM_OUT = 1,    // writes all of it
-  JAXSPLICE_PARAM_INOUT = 2,  // updates it in place: both an operand and a result
-  JAXSPLICE_PARAM_STRING = 3  // reads it: UTF-8 as rank-1 uint8, with a final NUL
+  JAXSPLICE_PARAM_IN = 0,      // reads it
+  JAXSPLICE_PARAM_OUT = 1,     // writes all of it
+  JAXSPLICE_PARAM_INOUT = 2,   // updates it in place: both an operand and a result
+  JAXSPLICE_PARAM_STRING = 3,  // reads it: UTF-8 as rank-1 uint8, with a final NUL
+  JAXSPLICE_PARAM_STATE = 4    // a module has a string, but the kernel gets the object of that name
 };
 
 typedef struct jaxsplice_param {
@@ -106,6 +107,11 @@ struct jaxsplice_context {
 // The kernel has two overloads, for T as float and then as double. Its derivatives, if the library
 // has them, are the overloads of the kernel "<name>__derivative", whose signature is empty.
 #define JAXSPLICE_OVERLOAD_DIFFERENTIABLE 8u
+// Just before `params` in memory stands a pointer to a jaxsplice_meaning for each of them.
+#define JAXSPLICE_OVERLOAD_MEANINGS 16u
+// It makes a state. Its first parameter is an output that holds a jaxsplice_state, and the rest are
+// attributes. It is called directly, and never by a module.
+#define JAXSPLICE_OVERLOAD_MAKER 32u
 #define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) \
   ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
 
@@ -128,6 +134,29 @@ enum {
   JAXSPLICE_DERIVATIVE_SWEEPS = 2,   // a vjp, by forward mode
   JAXSPLICE_DERIVATIVE_TAPE = 3      // a vjp, by reverse mode
 };
+
+// One argument of the signature may take several parameters, which are then scalars.
+enum {
+  JAXSPLICE_FORM_PLAIN = 0,
+  JAXSPLICE_FORM_FIELD = 1,  // of a struct; `text` has the names of all, separated by commas
+  JAXSPLICE_FORM_KEY = 2,    // one of the two words of a Threefry key
+  JAXSPLICE_FORM_STATE = 3   // `text` is the same for all parameters of one type
+};
+
+// What Python gives for a parameter.
+typedef struct jaxsplice_meaning {
+  uint32_t form;
+  uint32_t place;  // among the parameters of its argument
+  const char* text;
+  const char* enumerators;  // null, or an enum's names, separated by commas
+  const int64_t* values;    // one for each of those
+} jaxsplice_meaning;
+
+typedef struct jaxsplice_state {
+  void* object;  // what kernels get
+  void* owner;
+  void (*destroy)(void* owner);
+} jaxsplice_state;
 
 // A kernel for one combination of dtypes.
 typedef struct jaxsplice_overload {

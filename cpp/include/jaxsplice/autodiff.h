@@ -14,6 +14,7 @@
 #ifndef JAXSPLICE_AUTODIFF_H_
 #define JAXSPLICE_AUTODIFF_H_
 
+#include "detail/autodiff/complex.h"
 #include "detail/autodiff/eigen.h"
 #include "detail/autodiff/kernels.h"
 #include "detail/autodiff/special.h"
@@ -59,17 +60,19 @@ namespace js = jaxsplice;
   JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, nullptr, function)
 
 // The same, with a text for Python's help().
-#define JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, doc, function)                     \
-  namespace {                                                                            \
-  struct jaxsplice_family_##name {                                                       \
-    template <class JaxspliceType>                                                       \
-    using Pointer = decltype(&function<JaxspliceType>);                                  \
-    template <class JaxspliceType>                                                       \
-    static constexpr Pointer<JaxspliceType> kFunction = &function<JaxspliceType>;        \
-    static constexpr int kAttributes = ::jaxsplice::detail::count_attributes(signature); \
-  };                                                                                     \
-  }                                                                                      \
-  JAXSPLICE_DETAIL_DIFFERENTIABLE(jaxsplice_family_##name, jaxsplice_kernel_##name,      \
+#define JAXSPLICE_DIFFERENTIABLE_DOC(name, signature, doc, function)                       \
+  namespace {                                                                              \
+  struct jaxsplice_family_##name {                                                         \
+    template <class JaxspliceType>                                                         \
+    using Adapter =                                                                        \
+        ::jaxsplice::detail::AdapterFor<decltype(&function<JaxspliceType>),                \
+                                        ::jaxsplice::detail::count_attributes(signature)>; \
+    template <class JaxspliceType>                                                         \
+    static constexpr auto kGiven = &function<JaxspliceType>;                               \
+    static constexpr int kAttributes = Adapter<float>::kAttributes;                        \
+  };                                                                                       \
+  }                                                                                        \
+  JAXSPLICE_DETAIL_DIFFERENTIABLE(jaxsplice_family_##name, jaxsplice_kernel_##name,        \
                                   jaxsplice_kernel_##name##__derivative, #name, signature, doc)
 
 #define JAXSPLICE_DETAIL_FUNCTION(Family, symbol, name, signature, doc) \

@@ -20,8 +20,10 @@ inline constexpr uint32_t kFeatureExports = 2;
 inline constexpr uint32_t kFeatureCuda = 4;
 // Set by a module that has a kRoutine thunk.
 inline constexpr uint32_t kFeatureRoutines = 8;
+// Set by a module that has a thunk with kThunkSerial.
+inline constexpr uint32_t kFeatureSerial = 16;
 inline constexpr uint32_t kKnownFeatures =
-    kFeaturePrograms | kFeatureExports | kFeatureCuda | kFeatureRoutines;
+    kFeaturePrograms | kFeatureExports | kFeatureCuda | kFeatureRoutines | kFeatureSerial;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -136,15 +138,18 @@ struct PtxLaunch {
   uint32_t grid[3], block[3], shared_bytes;
 };
 
+// A kernel runs its whole batch on one thread, while no other such kernel of the process runs.
+inline constexpr uint32_t kThunkSerial = 1;
+
 // Thunks form a tree. Children stand before their parent, and the last thunk is the root.
 struct Thunk {
   ThunkKind kind;
   uint32_t target;
   uint32_t entry;
-  uint32_t reserved;
-  Range slices;    // each thunk's slices follow those of the thunk before it
-  Range children;  // words
-  Range payload;   // bytes
+  uint32_t reserved;  // the flags, such as kThunkSerial
+  Range slices;       // each thunk's slices follow those of the thunk before it
+  Range children;     // words
+  Range payload;      // bytes
 };
 
 // A library of kernels, as described in abi.h.
@@ -152,7 +157,7 @@ struct Image {
   uint8_t digest[32];  // SHA-256 of `data`
   Range triple;        // bytes, such as "x86_64-linux-gnu"
   Range features;      // bytes: the CPU features that the code needs, separated by commas
-  Range data;          // bytes: a shared object, or for "nvptx64-nvidia-cuda", PTX
+  Range data;          // bytes: a shared object; PTX for "nvptx64-nvidia-cuda"; JSON for "native"
 };
 
 enum class CallbackKind : uint32_t {

@@ -10,14 +10,14 @@
 //   JAXSPLICE_KERNEL(scaled, "(n)->(n); factor", scaled<float>, scaled<double>);
 //
 // A function's parameters are an optional js::Context&, the operands, the results, and then the
-// attributes named after the semicolon. It computes one element of a batch, and may be called from
-// several threads at once.
+// attributes named after the semicolon. It may return its last result, if that is a scalar. It
+// computes one element of a batch, and may be called from several threads at once.
 #ifndef JAXSPLICE_KERNEL_H_
 #define JAXSPLICE_KERNEL_H_
 
 #include "abi.h"
 #include "context.h"
-#include "detail/loop.h"
+#include "detail/adapter.h"
 #include "detail/needs.h"
 #include "half.h"
 #include "view.h"
@@ -30,6 +30,18 @@
 // The same, with a text for Python's help().
 #define JAXSPLICE_KERNEL_DOC(name, signature, doc, ...) \
   JAXSPLICE_DETAIL_KERNEL(jaxsplice_kernel_##name, #name, signature, doc, __VA_ARGS__)
+
+// Inside a struct, lists the fields that Python gives as a dict or a named tuple. They may be
+// inherited, and in any order.
+#define JAXSPLICE_FIELDS(...) JAXSPLICE_DETAIL_FIELDS(JAXSPLICE_FORM_FIELD, __VA_ARGS__)
+
+// Lets Python give an enum's values by name: JAXSPLICE_ENUM(Edge, Edge::clip, Edge::wrap). Use it
+// in the enum's namespace or the global one.
+#define JAXSPLICE_ENUM(Enum, ...)                                                     \
+  [[maybe_unused]] constexpr auto jaxsplice_enumerators(::jaxsplice_enum_tag<Enum>) { \
+    return ::jaxsplice::detail::enumerators<Enum>(#__VA_ARGS__, __VA_ARGS__);         \
+  }                                                                                   \
+  static_assert(true)
 
 // The build of a derivative needs no other kernel.
 #ifdef JAXSPLICE_DETAIL_REQUEST
@@ -58,27 +70,40 @@
 #pragma GCC visibility push(hidden)
 namespace jaxsplice::detail {
 
+// A default may hold commas, in quotes or brackets.
 constexpr int count_attributes(const char* signature) {
-  while (*signature != '\0' && *signature != ';') ++signature;
-  int count = 0;
-  bool in_name = false;
-  for (; *signature != '\0'; ++signature) {
+  while (*signature != '\0' && *signature++ != ';') {
+  }
+  int count = 0, depth = 0;
+  char quote = 0;
+  for (bool in_item = false; *signature != '\0'; ++signature) {
     const char c = *signature;
-    const bool separator = c == ';' || c == ',' || static_cast<unsigned char>(c) <= ' ';
-    if (!separator && !in_name) ++count;
-    in_name = !separator;
+    if (quote != 0) {
+      if (c == quote) quote = 0;
+    } else if (c == ',' && depth == 0) {
+      in_item = false;
+    } else if (static_cast<unsigned char>(c) > ' ') {
+      count += !in_item;
+      in_item = true;
+      if (c == '\'' || c == '"') quote = c;
+      depth += (c == '(' || c == '[' || c == '{') - (c == ')' || c == ']' || c == '}');
+    }
   }
   return count;
 }
 
-template <int NumAttributes, auto... Function>
+template <int NumAttributes, auto First, auto... Other>
 struct Kernel {
-  static constexpr jaxsplice_overload kOverloads[] = {
-      overload<Function, NumAttributes>(Function)...};
+  template <auto Function>
+  using Its = AdapterFor<decltype(Function), NumAttributes>;
+  static_assert(((Its<Other>::kAttributes == Its<First>::kAttributes) && ...),
+                "a kernel must have functions whose attributes have the same fields");
+  static constexpr jaxsplice_overload kOverloads[] = {adapted_overload<Its<First>, First>(0),
+                                                      adapted_overload<Its<Other>, Other>(0)...};
 
   static constexpr jaxsplice_kernel describe(const char* name, const char* signature,
                                              const char* doc) {
-    return {name, signature, doc, kOverloads, sizeof...(Function), NumAttributes};
+    return {name, signature, doc, kOverloads, 1 + sizeof...(Other), Its<First>::kAttributes};
   }
 };
 

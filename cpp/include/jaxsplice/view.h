@@ -6,11 +6,19 @@
 
 #include "host_device.h"
 
+#ifdef JAXSPLICE_DETAIL_CHECKED
+#include "detail/bounds.h"
+#endif
+
 namespace jaxsplice {
 namespace detail {
 
 template <class Scalar, int Rank>
-class View {
+class View
+#ifdef JAXSPLICE_DETAIL_CHECKED
+    : public CheckedAccess<View<Scalar, Rank>, Scalar, std::make_integer_sequence<int, Rank>>
+#endif
+{
  public:
   JAXSPLICE_HOST_DEVICE View(Scalar* data, const int64_t* dims) : data_(data) {
     for (int k = 0; k < Rank; ++k) dims_[k] = dims[k];
@@ -29,7 +37,8 @@ class View {
   JAXSPLICE_HOST_DEVICE Scalar* begin() const { return data_; }
   JAXSPLICE_HOST_DEVICE Scalar* end() const { return data_ + size(); }
 
-  // Element `i` in row-major order, at any rank. Like operator(), it checks no bounds.
+#ifndef JAXSPLICE_DETAIL_CHECKED
+  // Element `i` in row-major order, at any rank. Only `checked=True` makes these two check bounds.
   JAXSPLICE_HOST_DEVICE Scalar& operator[](int64_t i) const { return data_[i]; }
 
   template <class... Index>
@@ -40,6 +49,7 @@ class View {
     ((offset = offset * dims_[k++] + static_cast<int64_t>(index)), ...);
     return data_[offset];
   }
+#endif
 
  private:
   Scalar* data_;

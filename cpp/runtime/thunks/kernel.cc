@@ -36,7 +36,7 @@ class KernelThunk final : public Thunk {
     for (uint32_t i = 0; i < call_.overload->num_params; ++i) {
       args[i] = {call_.operands[i].address(execution), plan_.args[i].dims, plan_.args[i].stride};
     }
-    KernelRun run = {call_.name, execution};
+    KernelRun run = {call_.name, execution, &call_};
     KernelContext context(run);
     call_.overload->loop(&context, args, plan_.size);
     return run.failed == 0;
@@ -48,7 +48,7 @@ class KernelThunk final : public Thunk {
     Batch batch(call_);
     if (!batch.plan(execution.buffers, execution.error)) return false;
     if (batch.size() == 0) return true;
-    KernelRun run = {call_.name, execution};
+    KernelRun run = {call_.name, execution, &call_};
     if (batch.size() == 1 || untimed) {
       KernelContext context(run);
       batch.run(&context, 0, batch.size());
@@ -107,14 +107,34 @@ class KernelThunk final : public Thunk {
   mutable uint32_t calls_ = 0;
 };
 
+class SerialKernelThunk final : public Thunk {
+ public:
+  explicit SerialKernelThunk(KernelCall call) : call_(call) {}
+
+  bool run(Execution& execution) const override {
+    Batch batch(call_);
+    if (!batch.plan(execution.buffers, execution.error)) return false;
+    if (batch.size() == 0) return true;
+    const SerialGuard guard(execution.executor, true);
+    KernelRun run = {call_.name, execution, &call_};
+    KernelContext context(run);
+    batch.run(&context, 0, batch.size());
+    return run.failed == 0;
+  }
+
+ private:
+  KernelCall call_;
+};
+
 bool suits(const jaxsplice_param& param, const Operand& operand, bool is_attribute) {
   const bool writes = param.kind == JAXSPLICE_PARAM_OUT || param.kind == JAXSPLICE_PARAM_INOUT;
   const Array& type = operand.fixed;
   if (type.dtype != param.dtype || type.rank < param.rank || operand.written != writes)
     return false;
-  if (!is_attribute) return param.kind != JAXSPLICE_PARAM_STRING;
+  const bool is_text = param.kind == JAXSPLICE_PARAM_STRING || param.kind == JAXSPLICE_PARAM_STATE;
+  if (!is_attribute) return !is_text;
   if (operand.buffer != format::kNone || type.rank != param.rank) return false;
-  return param.kind != JAXSPLICE_PARAM_STRING ||
+  return !is_text ||
          (type.bytes() > 0 && static_cast<const char*>(type.data)[type.bytes() - 1] == '\0');
 }
 
@@ -137,6 +157,25 @@ bool find_overwritten(KernelCall& call) {
       }
       call.overwritten |= uint64_t{1} << i;
     }
+  }
+  return true;
+}
+
+// Puts each state's object in the place of its name.
+bool find_states(const ThunkSource& source, KernelCall& call) {
+  Operand* operands = nullptr;
+  for (uint32_t i = call.num_arrays; i < source.operands.count; ++i) {
+    if (call.overload->params[i].kind != JAXSPLICE_PARAM_STATE) continue;
+    if (operands == nullptr) {
+      const size_t bytes = source.operands.count * sizeof(Operand);
+      operands = static_cast<Operand*>(source.linker.allocate(bytes));
+      if (operands == nullptr) return source.error.fail("out of memory while lowering the module");
+      __builtin_memcpy(operands, call.operands, bytes);
+      call.operands = operands;
+    }
+    void*& data = operands[i].fixed.data;
+    data = source.linker.find_state(static_cast<const char*>(data), source.error);
+    if (data == nullptr) return false;
   }
   return true;
 }
@@ -201,19 +240,24 @@ bool find_kernel_call(const ThunkSource& source, KernelCall& call) {
     }
     if (source.operands[i].written) call.result = i;
   }
-  if (call.result == format::kNone) return source.refuse("calls '", name, "' with no result");
+  if (call.result == format::kNone || overload.flags & JAXSPLICE_OVERLOAD_MAKER) {
+    return source.refuse("calls '", name, "' with no result");
+  }
   if (!fits_signature(kernel->signature, call)) {
     return source.refuse("passes '", name, "' slices that do not fit ", kernel->signature);
   }
   if (!find_overwritten(call)) return source.refuse("passes '", name, "' slices that overlap");
-  return true;
+  call.kernel = kernel;
+  call.serial = source.record.reserved & format::kThunkSerial;
+  return find_states(source, call);
 }
 
 const Thunk* lower_kernel(const ThunkSource& source) {
   KernelCall call;
   if (!find_kernel_call(source, call)) return nullptr;
   Plan plan = {};
-  return make_plan(source, call, plan) ? source.make<KernelThunk>(call, plan) : nullptr;
+  if (!make_plan(source, call, plan)) return nullptr;
+  return call.serial ? source.make<SerialKernelThunk>(call) : source.make<KernelThunk>(call, plan);
 }
 
 }  // namespace jaxsplice::runtime

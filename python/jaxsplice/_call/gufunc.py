@@ -17,7 +17,7 @@ from . import sharding
 from .lowering import emit
 from .op import Op
 from .primitive import bind
-from .signature import Signature
+from .signature import Core, Signature
 
 
 def operand_aval(name: str, index: int, operand: Any) -> Aval:
@@ -81,7 +81,7 @@ class GufuncOp(ShapedOp):
                 avals[i] = result
         split = sharding.split_batch(ctx, self.signature, values, avals)
 
-        def buffer(dtype: Any, core: tuple[str | int, ...], alias: int | None = None) -> Buffer:
+        def buffer(dtype: Any, core: Core, alias: int | None = None) -> Buffer:
             return Buffer(dtype, self.signature.module_dims(core), batched=True, alias=alias)
 
         aliases = dict(enumerate(self.in_place))

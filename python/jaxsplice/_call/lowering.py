@@ -1,7 +1,9 @@
 """Puts a module into a program, as one custom call."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,19 @@ from .. import _compat, _module
 from .._compat import Aval, Effect, LoweringContext, ir
 from . import poison
 from .registration import GRAPH_SUFFIX, SHARDED_TARGET, TARGET, register
+
+_emitted: contextvars.ContextVar[list[_module.Module] | None] = contextvars.ContextVar("emitted", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[_module.Module]]:
+    """The modules that are emitted meanwhile."""
+    modules: list[_module.Module] = []
+    token = _emitted.set(modules)
+    try:
+        yield modules
+    finally:
+        _emitted.reset(token)
 
 
 def emit(
@@ -31,6 +46,8 @@ def emit(
         platform == "cuda" and module.is_capturable and all(aval.size != 0 for aval in ctx.avals_out)
     )
     module = poison.apply(module)
+    if (emitted := _emitted.get()) is not None:
+        emitted.append(module)
     ordered_by = [effect for effect in _compat.ORDERED_EFFECTS if effect in effects]
     if ordered_by and not all(_compat.is_static_shape(aval.shape) for aval in ctx.avals_out):
         return _emit_between_tokens(ctx, name, module, operands, ordered_by)

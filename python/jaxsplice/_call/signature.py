@@ -1,9 +1,8 @@
 """NumPy's gufunc signatures, such as "(m,n),(n)->(m)", and the shapes that follow from them."""
 
 import operator
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _module
+from .formula import Formula
 
-Core = tuple[str | int, ...]
+Dimension = str | int | Formula
+Core = tuple[Dimension, ...]
 Shape = tuple[Any, ...]  # of ints or symbolic dimensions
-
-_GROUPS = re.compile(r"(\([^()]*\)(,\([^()]*\))*)?")
-_EXAMPLE = 'Write it like "(m,n),(n)->(m); scale", with "()" for a scalar'
 
 
 @dataclass(frozen=True)
@@ -25,20 +23,23 @@ class Signature:
     operands: tuple[Core, ...]
     results: tuple[Core, ...]
     attributes: tuple[str, ...] = ()
+    optional: frozenset[str] = frozenset()  # dimensions that an operand may lack
+    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
-        sides = (",".join(map(format_core, side)) for side in (self.operands, self.results))
-        return "->".join(sides) + "; " * bool(self.attributes) + ", ".join(self.attributes)
+        sides = (",".join(format_core(core, self.optional) for core in side) for side in (self.operands, self.results))
+        attributes = (f"{key}={self.defaults[key]!r}" if key in self.defaults else key for key in self.attributes)
+        return "->".join(sides) + "; " * bool(self.attributes) + ", ".join(attributes)
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
         """The dimensions that operands fix."""
-        return _names(self.operands)
+        return tuple(dict.fromkeys(dim for core in self.operands for dim in core if isinstance(dim, str)))
 
     @cached_property
     def keywords(self) -> tuple[str, ...]:
         """The dimensions that the caller must give."""
-        return tuple(name for name in _names(self.results) if name not in self.variables)
+        return tuple(name for name in names_in((*self.results, *self.operands)) if name not in self.variables)
 
     def keyword_sizes(self, name: str, given: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(_size(name, keyword, given) for keyword in self.keywords)
@@ -79,55 +80,56 @@ class Signature:
                 if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
                     raise refuse(f"{dim} is both {sizes[dim]} and {size}")
         try:
+            for i, (core, shape) in enumerate(zip(self.operands, shapes, strict=True)):
+                wanted = core_shape(core, sizes)
+                if wanted != tuple(shape[len(batches[i]) :]):
+                    raise ValueError(f"operand {i} must end in {wanted}")
+            results = [core_shape(core, sizes) for core in self.results]
+        except ValueError as error:
+            raise refuse(str(error)) from None
+        try:
             batch = jnp.broadcast_shapes(*batches)
         except ValueError:
             raise refuse(f"their leading dimensions, {', '.join(map(str, batches))}, do not broadcast") from None
-        return batch, [tuple(sizes[dim] if isinstance(dim, str) else dim for dim in core) for core in self.results]
+        return batch, results
+
+    def core_shapes(self, name: str, shapes: Sequence[Shape]) -> list[Shape]:
+        """What each operand's shape ends in."""
+        if any(len(shape) < len(core) for shape, core in zip(shapes, self.operands, strict=True)):
+            self.infer(name, shapes, [0] * len(self.keywords))  # raises
+        return [shape[len(shape) - len(core) :] for shape, core in zip(shapes, self.operands, strict=True)]
 
     def module_dims(self, core: Core) -> tuple[_module.Dim, ...]:
         """Named dimensions stay open, so that one module serves every size."""
-        names = (*self.variables, *self.keywords)
-        return tuple(_module.Variable(names.index(dim)) if isinstance(dim, str) else dim for dim in core)
+        formulas = (dim for each in (*self.operands, *self.results) for dim in each if isinstance(dim, Formula))
+        names = (*self.variables, *self.keywords, *dict.fromkeys(formulas))
+        return tuple(dim if isinstance(dim, int) else _module.Variable(names.index(dim)) for dim in core)
 
 
-def format_core(core: Core) -> str:
-    return f"({','.join(map(str, core))})"
+def format_core(core: Core, optional: frozenset[str] = frozenset()) -> str:
+    return f"({','.join(f'{dim}?' if dim in optional else str(dim) for dim in core)})"
 
 
-def parse_signature(text: str) -> Signature:
-    def refuse(reason: str) -> ValueError:
-        return ValueError(f"cannot read the signature {text!r}: {reason}. {_EXAMPLE}")
-
-    def dimension(word: str) -> str | int:
-        if re.fullmatch(r"[0-9]{1,18}", word):
-            return int(word)
-        if word.isidentifier():
-            return word
-        raise refuse(f"{word!r} is neither a name nor a size")
-
-    def cores(side: str) -> tuple[Core, ...]:
-        if not _GROUPS.fullmatch(side):
-            raise refuse(f"{side!r} is not a list of shapes in parentheses")
-        groups = re.findall(r"\(([^()]*)\)", side)
-        return tuple(tuple(map(dimension, group.removesuffix(",").split(","))) if group else () for group in groups)
-
-    shapes, _, names = re.sub(r"\s*(->|[(),;])\s*", r"\1", text.strip()).partition(";")
-    if shapes.count("->") != 1:
-        raise refuse('it needs exactly one "->"')
-    operands, results = map(cores, shapes.split("->"))
-    if not results:
-        raise refuse("it has no result")
-    attributes = tuple(names.split(",")) if names else ()
-    for i, name in enumerate(attributes):
-        if not name.isidentifier():
-            raise refuse(f"the attribute {name!r} is not a name")
-        if name in (*attributes[:i], *_names(operands), *_names(results)):
-            raise refuse(f"the name {name!r} is used twice; an attribute needs a name that nothing else has")
-    return Signature(operands, results, attributes)
+def names_in(cores: Sequence[Core]) -> tuple[str, ...]:
+    each = (dim.names if isinstance(dim, Formula) else [dim] for core in cores for dim in core)
+    return tuple(dict.fromkeys(name for names in each for name in names if isinstance(name, str)))
 
 
-def _names(cores: Sequence[Core]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(dim for core in cores for dim in core if isinstance(dim, str)))
+def core_shape(core: Core, sizes: Mapping[str, Any]) -> Shape:
+    """Raises ValueError if a formula gives no size."""
+    return tuple(_evaluate(dim, sizes) if isinstance(dim, Formula) else sizes.get(dim, dim) for dim in core)  # type: ignore[arg-type]
+
+
+def _evaluate(formula: Formula, sizes: Mapping[str, Any]) -> Any:
+    try:
+        size = formula.size(sizes)
+        if not size >= 0:
+            raise ValueError(f"{formula} is {size}, which is negative")
+    except ZeroDivisionError:
+        raise ValueError(f"{formula} divides by zero") from None
+    except jax.errors.InconclusiveDimensionOperation:
+        raise ValueError(f"{formula} may be negative. Give jax.export.symbolic_shape a constraint") from None
+    return size
 
 
 def _size(name: str, keyword: str, given: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .. import _compat
-from . import loans, results
+from . import loans, looping, results
 from .convention import Convention
 from .device_loans import DeviceBuffer, DeviceContext
 from .leaves import Leaf
@@ -45,8 +45,15 @@ class Adapter:
         self.lent_type = loans.Buffer if convention.style == "buffer" else None
         fit: Any = {"buffer": _lending, "update": _updating}.get(convention.style, _flat)
         self.function = fit(fn, convention)
+        if convention.loop:
+            kind = looping.Elements if convention.loop.vectorize else looping.Parts
+            self.function = functools.partial(kind, self.function, convention)
         self.flatten: Callable[[Any], Sequence[Any]] | None = convention.results.flatten_up_to
-        if convention.style == "debug" or any(leaf.needs_python for leaf in convention.result_leaves):
+        if (
+            convention.style == "debug"
+            or convention.loop
+            or any(leaf.needs_python for leaf in convention.result_leaves)
+        ):
             self.flatten = _no_leaves
         elif convention.results.num_nodes == 1:
             self.flatten = None
@@ -54,9 +61,11 @@ class Adapter:
             self.function = _with_x64(self.function, convention.x64)
 
     def conform(self, result: Any, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
-        return (
-            [] if self._convention.style == "debug" else results.conform(self._name, result, self._convention, shapes)
-        )
+        if self._convention.style == "debug":
+            return []
+        if isinstance(result, looping.Elements | looping.Parts):
+            return result.conform(self._name, shapes)
+        return results.conform(self._name, result, self._convention, shapes)
 
     def call_on_device(self, stream: int, device: int, addresses: list[int], shapes: list[tuple[int, ...]]) -> None:
         """In place of `function`, for a buffer callback on a GPU. The arguments come first."""

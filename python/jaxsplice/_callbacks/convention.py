@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,14 @@ from .leaves import Leaf
 Style = Literal["copy", "gufunc", "debug", "buffer", "update"]
 
 
+class Loop(NamedTuple):
+    """How a host_op's batch is cut up."""
+
+    ranks: tuple[int, ...]  # of the operands' cores
+    vectorize: bool
+    threads: bool
+
+
 @dataclass(frozen=True)
 class Convention:
     style: Style
@@ -24,6 +32,7 @@ class Convention:
     result_leaves: tuple[Leaf, ...]
     x64: bool
     updated: tuple[int, ...] = ()
+    loop: Loop | None = None
 
     @property
     def is_positional(self) -> bool:
@@ -34,11 +43,16 @@ class Convention:
         arguments = encode_tree(self.arguments, iter(self.argument_leaves))
         results = encode_tree(self.results, iter(self.result_leaves))
         fields = {"style": self.style, "arguments": arguments, "results": results, "x64": self.x64}
-        return json.dumps(fields | ({"updated": self.updated} if self.updated else {})).encode()
+        if self.updated:
+            fields["updated"] = self.updated
+        # Nested, so that a release that knows no loops fails, and does not call the function on the whole batch.
+        return json.dumps({"loop": self.loop._asdict(), "call": fields} if self.loop else fields).encode()
 
     @staticmethod
     def from_json(data: bytes) -> "Convention":
-        fields = json.loads(data)
+        fields, loop = json.loads(data), None
+        if given := fields.get("loop"):
+            fields, loop = fields["call"], Loop(tuple(given["ranks"]), given["vectorize"], given["threads"])
         argument_leaves, arguments = jax.tree.flatten(decode_tree(fields["arguments"]))
         result_leaves, results = jax.tree.flatten(decode_tree(fields["results"]))
         return Convention(
@@ -49,6 +63,7 @@ class Convention:
             tuple(result_leaves),
             fields["x64"],
             tuple(fields.get("updated", ())),
+            loop,
         )
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from .. import _call, _compat, _keywords, _module
 from .._module import Slice
+from .._wrapper import Wrapper
 from . import eager, references, tracing
 from .adapter import name_of
-from .convention import Convention
+from .convention import Convention, Loop
 from .leaves import Leaf
 from .op import Identity
 
@@ -34,17 +35,21 @@ class HostOp(_call.GufuncOp):
         return eager.call_compiled(self, operands)
 
 
-def host_op(fn: Callable[..., Any], signature: str, *, out_dtypes: Any = None) -> Callable[..., Any]:
+def host_op(
+    fn: Callable[..., Any], signature: str, *, out_dtypes: Any = None, vectorize: bool = False, threads: bool = False
+) -> Callable[..., Any]:
     """Makes a pure Python function a JAX operation, from a gufunc signature such as "(n,n),(n)->(n)".
 
-    `fn` must broadcast over leading axes, as NumPy's functions do. In return, `jax.vmap` is one call, and
-    each device computes its own shard of a batch.
+    `fn` must broadcast over leading axes, as NumPy's functions do, unless `vectorize` is set. `jax.vmap` is one
+    call, and each device computes its own shard of a batch.
 
     The operation's keywords are fixed while tracing, and reach `fn` as they are. A result dimension that
     no operand fixes is such a keyword, and reaches `fn` if it has a parameter of that name.
 
     Args:
       out_dtypes: one dtype for all results, or one for each. By default, that of the operands together.
+      vectorize: whether `fn` takes just one element of the batch, and so is called for each.
+      threads: whether parts of the batch run at once. That is faster only if `fn` releases the GIL, or waits.
     """
     tracing.check_callable(fn)
     name, parsed = name_of(fn), _call.parse_signature(signature)
@@ -52,24 +57,28 @@ def host_op(fn: Callable[..., Any], signature: str, *, out_dtypes: Any = None) -
     if declared is None and not parsed.operands:
         raise TypeError(f"{name} has no operands to take a dtype from, so pass out_dtypes=")
     result_tree: Any = jax.tree.structure((0,) * len(parsed.results) if len(parsed.results) > 1 else 0)
+    loop = Loop(tuple(map(len, parsed.operands)), bool(vectorize), bool(threads)) if vectorize or threads else None
 
     def operation(*operands: Any, **keywords: Any) -> Any:
         parsed.check_operand_count(name, len(operands))
         sizes = parsed.keyword_sizes(name, keywords)
-        operands = _settle_floats(name, operands)
+        settled = _settle_floats(name, operands)
+        missing = _call.Missing(parsed, settled)
+        operands = tuple(missing.add(settled))
         tree, leaves, carriers = tracing.flatten_operands(name, (operands, {}))
         dtypes = declared or (jnp.result_type(*(leaf.dtype for leaf in leaves)),) * len(parsed.results)
         results = tuple(Leaf(tracing.result_dtype(dtype)) for dtype in dtypes)
         if any(leaf.is_key for leaf in (*leaves, *results)):
             raise TypeError(f"host_op cannot pass PRNG keys for {name}. Pass jax.random.key_data(key) instead")
-        convention = Convention("gufunc", tree, leaves, result_tree, results, _compat.x64_enabled())
-        bound = Identity(_with_keywords(fn, parsed, keywords))
+        convention = Convention("gufunc", tree, leaves, result_tree, results, _compat.x64_enabled(), loop=loop)
+        bound = Identity(_with_keywords(fn, parsed, {**parsed.defaults, **keywords}))
         op = HostOp(name, parsed, sizes, tuple(leaf.carrier_dtype for leaf in results), (), bound, convention)
-        return result_tree.unflatten(map(Leaf.from_carrier, results, _call.bind(op, *carriers)))
+        return result_tree.unflatten(map(Leaf.from_carrier, results, missing.remove(_call.bind(op, *carriers))))
 
     operation.__name__ = operation.__qualname__ = name
     operation.__doc__ = f'{name} as a JAX operation with the signature "{parsed}".\n\n{fn.__doc__ or ""}'
-    return operation
+    operation.__module__ = getattr(fn, "__module__", None) or __name__
+    return Wrapper(operation, host_op, fn, signature, out_dtypes=out_dtypes, vectorize=vectorize, threads=threads)
 
 
 def _settle_floats(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:

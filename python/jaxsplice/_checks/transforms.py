@@ -11,7 +11,7 @@ import numpy as np
 from .. import _call, _compat
 from .._call import poison
 from .._errors import UnsupportedError
-from . import Unavailable
+from . import Unavailable, kernels
 from .compare import assert_same, is_inexact
 
 Function = Callable[..., Any]
@@ -65,12 +65,14 @@ def _mapped(f: Function, axes: Sequence[int | None], args: Sequence[Any]) -> Any
         raise Unavailable(str(error)) from None
 
 
-def vmap(f: Function, args: Sequence[Any]) -> None:
+def vmap(f: Function, args: Sequence[Any], has_kernels: bool) -> None:
     together: list[int | None] = [0] * len(args)
     alone = [[0 if i == k else None for i in range(len(args))] for k, arg in enumerate(args) if jax.tree.leaves(arg)]
     for axes in [together, *alone] if len(args) > 1 else [together]:
         batched, expected = _batch(f, args, axes, 3)
         assert_same(_mapped(f, axes, batched).lower().compile()(*batched), expected, f"under vmap with in_axes={axes}")
+    if has_kernels:
+        kernels.check_threads(jax.jit(jax.vmap(f)), *_batch(f, args, together, 3))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """From generated C++ to an image."""
 
+import dataclasses
 import os
 import shlex
 from collections.abc import Sequence
@@ -26,9 +27,8 @@ def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]
 
     def rewritten(machine: _toolchain.Target) -> _toolchain.Recipe:
         """A C++ compiler takes vectors that are wider than its target's apart, element by element."""
-        return recipe_for([source.retarget(target_for(machine)) if source.retarget else source for source in sources])[
-            0
-        ]
+        target = target_for(machine)
+        return recipe_for([source.retarget(target) if source.retarget else source for source in sources])[0]
 
     recipe = _toolchain.Recipe(
         _toolchain.host_target(), inline=first, more_inline=tuple(others), flags=flags, rewritten=rewritten
@@ -38,4 +38,6 @@ def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]
 
 def build_image(sources: Sequence[Source]) -> tuple[_module.Image, list[str]]:
     recipe, names = recipe_for(sources)
-    return _kernels.build_image(recipe, f"the generated kernel {names[0]}")[0], names
+    image, _ = _kernels.map_image(_toolchain.build(recipe), f"the generated kernel {names[0]}")
+    # The recipe holds all that the code calls, such as callbacks and states, so it must not outlive the image.
+    return dataclasses.replace(image, recipe=recipe), names

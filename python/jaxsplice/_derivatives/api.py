@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from .. import _keywords
 from .._errors import DerivativeError
+from .._wrapper import Wrapper
 from .fitting import Space
 from .linear_map import Flat, LinearMap, close_over
 from .state import without_refs
@@ -45,7 +46,7 @@ def with_derivatives(
         raise TypeError("with_derivatives needs a jvp rule, a vjp rule or both")
     _check_callable(f=f, **{key: rule for key, rule in [("jvp", jvp), ("vjp", vjp)] if rule is not None})
     name = getattr(f, "__name__", "the function")
-    barred = tuple(map(operator.index, no_derivative if isinstance(no_derivative, Iterable) else [no_derivative]))
+    barred = _places(no_derivative)
 
     def tangent_of(result: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         inputs, outputs = Space(primals), Space(result)
@@ -90,7 +91,7 @@ def with_derivatives(
         stateless.write(state)
         return result
 
-    return differentiable
+    return Wrapper(differentiable, with_derivatives, f, jvp, vjp, no_derivative=barred)
 
 
 def linear(f: Callable[..., Any], transpose: _Rule) -> Callable[..., Any]:
@@ -138,7 +139,14 @@ def linear(f: Callable[..., Any], transpose: _Rule) -> Callable[..., Any]:
             effects |= more
         return outputs.fill(LinearMap(name, closed, transposed, inputs.avals, outputs.avals, effects)(fixed, arrays))
 
-    return differentiable
+    return Wrapper(differentiable, linear, f, transpose)
+
+
+def _places(given: int | Iterable[int]) -> tuple[int, ...]:
+    places = list(given) if isinstance(given, Iterable) else [given]
+    if any(isinstance(place, bool) for place in places):
+        raise TypeError(f"no_derivative takes the places of operands, such as 1 or (0, 2), but got {given!r}")
+    return tuple(map(operator.index, places))
 
 
 def _rule_keywords(rule: _Rule, keywords: dict[str, Any], result: Any) -> dict[str, Any]:

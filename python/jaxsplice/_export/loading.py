@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .. import _call, _compat, _module, _native, _toolchain
+from .. import _call, _compat, _existing, _module, _native, _toolchain
 from .._callbacks import ordering, pickles, references, streaming
 from .._callbacks.channel import Channel
 from .._errors import LoadError
@@ -19,7 +19,7 @@ from .saving import PLACEHOLDER, known_variants
 
 def _choose(variants: list[_module.Image], what: str) -> _module.Image:
     host = _toolchain.host_target()
-    if variants[0].triple == _module.PTX_TRIPLE:
+    if variants[0].triple in (_module.PTX_TRIPLE, _module.NATIVE_TRIPLE):
         return variants[0]
     if variants[0].triple != host.triple:
         raise LoadError(
@@ -53,8 +53,10 @@ def load_code(contents: Contents, what: str, trust: bool) -> None:
         try:
             if chosen.triple == _module.PTX_TRIPLE:
                 _native.load_ptx(chosen.digest, chosen.data)
+            elif chosen.triple == _module.NATIVE_TRIPLE:
+                _existing.import_named(chosen)
             else:
-                _native.load_image(variants[0].digest, chosen.data, b"")
+                _native.load_image(variants[0].digest, chosen.data, b"", b"")
         except RuntimeError as error:
             raise LoadError(f"cannot load the code in {what}: {error}") from None
         known_variants[variants[0].digest] = variants

@@ -33,19 +33,22 @@ def gather(
     # A new function, because JAX would otherwise reuse what it lowered under other settings.
     jitted = jax.jit(_compat.named_like(lambda *args, **_: fn(*args), fn), keep_unused=True)
     extra = {} if jax.tree.leaves(specs) else PLACEHOLDER
-    with pickles.saving(may_pickle) as state:
+    with pickles.saving(may_pickle) as state, _call.recording() as emitted:
         exported = jax.export.export(jitted, platforms=platforms, disabled_checks=checks)(*specs, **extra)
         program, effects = programs.serialize(exported, vjp_order)
     made_with = {"python": platform.python_version(), "jax": jax.__version__, "jaxsplice": version}
     _, modules = programs.deserialize(Contents(program, effects, [], [], made_with), "its own export")
     keys = programs.callbacks(modules, _module.CallbackKind.PICKLED)
     blobs = [state.pickles.get(key) or pickles.loaded[key][0] for key in keys]
-    return Contents(program, effects, list(map(_variants, programs.images(modules).values())), blobs, made_with)
+    # Unlike those that were read back, the images that were emitted know how generated code was built.
+    uses = programs.images(emitted)
+    variants = list(map(_variants, (uses.get(digest, use) for digest, use in programs.images(modules).items())))
+    return Contents(program, effects, variants, blobs, made_with)
 
 
 def _variants(use: _module.Launch | _module.Routine | _module.Ptx) -> list[_module.Image]:
     """The image, and one for the oldest CPU of its architecture and for any GPU."""
-    image, recipe = use.image, _kernels.recipes.get(use.image.digest)
+    image, recipe = use.image, use.image.recipe or _kernels.recipes.get(use.image.digest)
     if not image.features or image.digest in known_variants:
         return known_variants.get(image.digest, [image])
     try:

@@ -10,7 +10,26 @@ import jax
 from .. import _compat
 from .._callbacks.adapter import name_of
 from .._errors import FallbackWarning, UnsupportedError
+from .._wrapper import Wrapper
 from .primitive import fuse_p
+
+
+class Fused(Wrapper):
+    """A jitted function that pickles. Pickles name this class, so it cannot move."""
+
+    __slots__ = ()
+
+    # JAX looks for these two without calling __getattr__.
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("lower")(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("trace")(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in Wrapper.__slots__:
+            raise AttributeError(name)
+        return getattr(self._function, name)
 
 
 def fuse(
@@ -53,7 +72,7 @@ def fuse(
             return f(*args, **kwargs)
         return _call(lambda: traced(*args, **kwargs), name, bool(strict))
 
-    return jax.jit(like_f(fused), **static)
+    return Fused(jax.jit(like_f(fused), **static), fuse, f, strict=strict, **static)
 
 
 def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:

@@ -1,11 +1,14 @@
 """C++ kernels as JAX operations."""
 
+from .checking import with_checked_indices
 from .derivative_code import ON_DEMAND, SUFFIX
 from .derivative_rules import DerivativeOp
-from .images import recipes
+from .images import map_image, recipes
 from .kernel import Kernel
-from .library import Library, build_image, open_library
-from .op import KernelOp, cpu_only
+from .library import Library
+from .op import KernelOp
+from .source import Source
+from .state import State
 
 __all__ = [
     "ON_DEMAND",
@@ -14,8 +17,9 @@ __all__ = [
     "Kernel",
     "KernelOp",
     "Library",
-    "build_image",
-    "cpu_only",
-    "open_library",
+    "Source",
+    "State",
+    "map_image",
     "recipes",
+    "with_checked_indices",
 ]

@@ -12,17 +12,21 @@ from .overload import Kind, Param
 Encoded = tuple[np.dtype, tuple[int, ...], bytes]
 
 
-def encode(label: str, value: Any, param: Param) -> Encoded:
+def encode(array: np.ndarray) -> Encoded:
+    return array.dtype, array.shape, array.tobytes()
+
+
+def to_array(label: str, value: Any, param: Param) -> np.ndarray:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         raise TypeError(
             f"{label} is traced, but an attribute must be known while tracing. Make it a static argument of "
             "jax.jit, or make it an operand in the kernel's signature"
         )
-    array = _string(label, value) if param.kind == Kind.STRING else convert(label, value, param.dtype)
+    array = _string(label, value) if param.kind in (Kind.STRING, Kind.STATE) else convert(label, value, param.dtype)
     if array.ndim != param.rank:
         wanted = f"an array of rank {param.rank}" if param.rank else "a scalar"
         raise TypeError(f"{label} must be {wanted}, but has shape {array.shape}")
-    return array.dtype, array.shape, array.tobytes()
+    return array
 
 
 def _string(label: str, value: Any) -> np.ndarray:
@@ -40,6 +44,8 @@ def convert(label: str, value: Any, dtype: np.dtype) -> np.ndarray:
         given = np.asarray(value)
     except ValueError:
         given = np.asarray(None)
+    if given.dtype == dtype and hasattr(value, "dtype"):
+        return given
     if given.dtype == object:
         numeric = all(isinstance(item, int | float) for item in given.flat)
     else:

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from .. import _call, _compat
-from .._call.signature import Core, Shape
+from .._call.signature import Core, Shape, core_shape
 from .derivative_code import SUFFIX, DerivativeCode, Found, Method, Request, mask
-from .op import KernelOp, cpu_only
+from .op import KernelOp
 from .overload import GRID
 
 Group = dict[int, Any]  # arrays, by the index of their operand or result
@@ -74,8 +74,9 @@ class Derivative:
         signature = self.function.signature
         sizes = dict(zip(signature.keywords, self.function.keyword_sizes, strict=True))
         for x, names in zip(self.point, signature.operands, strict=True):
-            sizes.update(zip(names[::-1], jnp.shape(x)[::-1], strict=False))  # type: ignore[arg-type]
-        return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in core)
+            pairs = zip(names[::-1], jnp.shape(x)[::-1], strict=False)
+            sizes.update((name, size) for name, size in pairs if isinstance(name, str))
+        return core_shape(core, sizes)
 
     def _size(self, cores: Sequence[Core]) -> Any:
         return sum(math.prod(self._shape(core)) for core in cores)
@@ -90,7 +91,7 @@ class Derivative:
 
     def _find(self, request: Request) -> Found:
         if self.platform == "cuda" and not self.function.runs_on_gpu:
-            raise cpu_only(self.function.name)
+            raise self.function.cpu_only()
         return self.code.find(request)
 
     def _inputs(self, found: Found) -> tuple[list[Any], list[Core]]:
@@ -177,6 +178,8 @@ class Derivative:
             (*function.attributes, (active.dtype, active.shape, active.tobytes())),
             bool(found.function.flags & GRID),
             scratch_bytes=0 if jax.export.is_symbolic_dim(memory) else memory,
+            serial=function.serial,
+            states=function.states,
         )
         return list(_call.bind(op, *arrays)[: len(outputs)])
 

@@ -109,11 +109,13 @@ class DerivativeCode:
         ]
         defines = [f"JAXSPLICE_DETAIL_OF={self.name}", f"JAXSPLICE_DETAIL_REQUEST={','.join(arguments)}"]
         try:
-            # The function's own build has shown any warnings. `omp simd` would promise what a tape cannot keep.
-            data, recipe = source.build(defines, ["-w", "-fno-openmp-simd"])
+            # The function's own build has shown any warnings. OpenMP would promise what a tape cannot keep.
+            data, recipe = source.build(defines, ["-w", "-fno-openmp", "-fno-openmp-simd"])
         except CompileError as error:
-            advice = f"\n\n{_ADVICE}" if "autodiff::Number" in str(error) else ""
-            raise CompileError(f"cannot differentiate {self.name}: {error}{advice}") from None
+            # The compiler's output is long. Where no assertion has named the remedy, the advice comes first.
+            needs_advice = "autodiff::Number" in str(error) and "(a kernel " not in str(error).partition("\n")[0]
+            advice = f". {_ADVICE}\n\n" if needs_advice else ": "
+            raise CompileError(f"cannot differentiate {self.name}{advice}{error}") from None
         image, entries = map_image(data, f"the derivative of {self.name}", recipe=recipe)
         return Found(image, 0, entries[self.name + SUFFIX].functions[0], request.slots, request.lanes)
 

@@ -19,6 +19,7 @@ from jax.interpreters import ad, mlir
 from .. import _call, _compat
 from .._call.signature import Shape
 from .._errors import DerivativeError
+from . import state
 from .derivative_calls import Derivative, Group
 from .derivative_code import DerivativeCode
 from .op import KernelOp
@@ -68,6 +69,9 @@ class DerivativeOp(_call.ShapedOp):
     def lower(self, ctx: _compat.LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         compute = functools.partial(self.compute, _compat.platform_of(ctx))
         return list(mlir.lower_fun(compute)(ctx, *operands))
+
+    def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any] | None:
+        return state.run_eagerly(self, self.function.states, operands)
 
     def compute(self, platform: str, *operands: Any) -> list[Any]:
         """By calls of kernels."""

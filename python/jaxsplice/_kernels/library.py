@@ -1,23 +1,37 @@
 """The kernels of an image, as Python callables."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from .. import _call, _module, _toolchain
+from .. import _call
 from .._errors import LoadError
+from .arguments import Arguments
 from .derivative_code import SUFFIX, Carried, DerivativeCode
-from .images import Entry, Function, map_image
+from .images import Function
 from .kernel import Kernel
-from .overload import Overload, match
+from .maker import Maker
+from .overload import MAKER, Meaning, Overload, match
+from .source import Source
 
 
 class Library:
     """The kernels of one build: `lib.name` or `lib["name"]`. Iterating gives their names."""
 
     __module__ = "jaxsplice.cpp"
+    __slots__ = ("__dict__", "__source", "__weakref__")  # the dict holds only kernels
 
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
-        vars(self).update(sorted((kernel.__name__, kernel) for kernel in kernels))
+    def __init__(self, source: Source) -> None:
+        self.__source = source
+        carried = {name + SUFFIX for name, entry in source.entries.items() if entry.is_differentiable}
+        for name in sorted(source.entries.keys() - carried):
+            try:
+                vars(self)[name] = member = _member(source, name)
+            except ValueError as error:
+                raise LoadError(f"kernel {name} in {source.what}: {error}") from None
+            member._library = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (self.__source.to_plain(),)
 
     def __getattr__(self, name: str) -> Kernel:
         raise AttributeError(self.__missing(name))
@@ -38,43 +52,37 @@ class Library:
         return f"the library has no kernel {name!r}; it has {', '.join(self)}"
 
 
-def build_image(recipe: _toolchain.Recipe, what: str) -> tuple[_module.Image, Library]:
-    data, inputs = _toolchain.build_with_inputs(recipe)
-    image, entries = map_image(data, what, recipe=recipe)
-    is_differentiable = any(entry.is_differentiable for entry in entries.values())
-    return image, _library(image, entries, what, _toolchain.Snapshot(recipe, inputs) if is_differentiable else None)
+def unpickle(fields: Mapping[str, Any]) -> Library:
+    """Pickles refer to this by its module and name, so neither may change."""
+    return Library(Source.from_plain(fields))
 
 
-def open_library(data: bytes, path: Path) -> Library:
-    image, entries = map_image(data, str(path), path)
-    return _library(image, entries, str(path), None)
+def _member(source: Source, name: str) -> Kernel | Maker:
+    entry = source.entries[name]
+    declared = _call.parse_signature(entry.signature)
+    arguments, overloads = match_functions(declared, entry.functions)
+    if entry.functions[0].flags & MAKER:
+        return Maker(source, name, declared, entry.functions[0].params)
+    code = None
+    if entry.is_differentiable:
+        code = DerivativeCode(name, overloads, source.snapshot or Carried(source.image, source.entries[name + SUFFIX]))
+    return Kernel(source, name, declared, arguments, overloads, code)
 
 
-def _library(image: _module.Image, entries: dict[str, Entry], what: str, source: _toolchain.Snapshot | None) -> Library:
-    carried = {name + SUFFIX for name, entry in entries.items() if entry.is_differentiable}
-    kernels = []
-    for name in entries.keys() - carried:
-        entry = entries[name]
-        try:
-            signature = _call.parse_signature(entry.signature)
-            overloads = _overloads(signature, entry.functions)
-        except ValueError as error:
-            raise LoadError(f"kernel {name} in {what}: {error}") from None
-        code = None
-        if entry.is_differentiable:
-            code = DerivativeCode(name, overloads, source or Carried(image, entries[name + SUFFIX]))
-        kernels.append(Kernel(image, name, signature, overloads, entry.doc, code))
-    return Library(kernels)
-
-
-def _overloads(signature: _call.Signature, functions: Sequence[Function]) -> tuple[Overload, ...]:
+def match_functions(
+    signature: _call.Signature, functions: Sequence[Function]
+) -> tuple[Arguments, tuple[Overload, ...]]:
+    meanings = {tuple(param.meaning for param in params if param.meaning != Meaning()) for _, params in functions}
+    if len(meanings) > 1:
+        raise ValueError("its functions differ in their structs, enums or states. Make them separate kernels")
+    arguments = Arguments(signature, functions[0].params)
     overloads: dict[str, Overload] = {}
     for index, (flags, params) in enumerate(functions):
         try:
-            overload = match(signature, index, flags, params)
+            overload = match(arguments.flat, index, flags, params)
         except ValueError as error:
             which = f"function {index + 1}" if len(functions) > 1 else "its function"
             raise ValueError(f'the signature "{signature}" does not match {which}: {error}') from None
         if overloads.setdefault(str(overload), overload) is not overload:
             raise ValueError(f"two of its functions are {overload}, so they cannot be told apart. Remove one")
-    return tuple(overloads.values())
+    return arguments, tuple(overloads.values())

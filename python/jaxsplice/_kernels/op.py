@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .. import _call, _compat, _module
 from .._errors import UnsupportedError
 from .._module import Slice
+from . import checking, state
 from .attributes import Encoded
 
 
@@ -16,22 +18,42 @@ class KernelOp(_call.GufuncOp):
     attributes: tuple[Encoded, ...]
     runs_on_gpu: bool
     scratch_bytes: int = field(default=0, kw_only=True)  # that it is likely to ask its context for, where known
+    serial: bool = field(default=False, kw_only=True)
+    states: tuple[state.Resource, ...] = field(default=(), kw_only=True)  # those that its attributes name
 
     def thunk(self, ctx: _compat.LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk:
-        if _compat.platform_of(ctx) == "cuda" and not self.runs_on_gpu:
-            raise cpu_only(self.name)
         updated = dict(zip(self.in_place, results, strict=False))
         slices = (
             *(updated.get(i, operand) for i, operand in enumerate(operands)),
             *results[len(updated) :],
             *(Slice(_module.Buffer(dtype, shape, data=data)) for dtype, shape, data in self.attributes),
         )
-        return _module.Launch(self.image, self.name, self.overload, slices)
+        return self.launch(ctx, slices)
 
+    def launch(self, ctx: _compat.LoweringContext, slices: tuple[Slice, ...]) -> _module.Launch:
+        """With a slice for each of the function's parameters."""
+        if _compat.platform_of(ctx) == "cuda" and not self.runs_on_gpu:
+            raise self.cpu_only()
+        for resource in self.states:
+            if _compat.is_exporting(ctx):
+                raise UnsupportedError(f"cannot export {self.name}: {self.tie_to_process}")
+            ctx.module_context.add_keepalive(resource)
+        return _module.Launch(checking.image_for(self.image), self.name, self.overload, slices, self.serial)
 
-def cpu_only(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} runs only on the CPU, but is being compiled for cuda. Mark its function JAXSPLICE_HOST_DEVICE and "
-        "load it from a .cu file; or write a launcher there, with js::Context& and only js::In, js::Out or js::InOut "
-        "for arrays; or move its operands with jax.device_put(x, jax.devices('cpu')[0])"
-    )
+    @property
+    def tie_to_process(self) -> str | None:
+        """Why it cannot run in a process without Python, if so."""
+        if not self.states:
+            return None
+        return f"its {self.states[0].type_name} is an object of this process. Pass what that holds as operands"
+
+    def cpu_only(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.name} runs only on the CPU, but is being compiled for cuda. Mark its function "
+            "JAXSPLICE_HOST_DEVICE and load it from a .cu file; or write a launcher there, with js::Context& and only "
+            "js::In, js::Out or js::InOut for arrays; or move its operands with "
+            "jax.device_put(x, jax.devices('cpu')[0])"
+        )
+
+    def run_eagerly(self, operands: Sequence[Any]) -> Sequence[Any] | None:
+        return state.run_eagerly(self, self.states, operands)

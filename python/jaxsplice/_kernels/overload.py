@@ -10,7 +10,7 @@ import numpy as np
 from .._call import Signature
 from .._call.signature import format_core
 
-_DENSE, GRID, _LAUNCHER, DIFFERENTIABLE = 1, 2, 4, 8  # as in abi.h
+_DENSE, GRID, _LAUNCHER, DIFFERENTIABLE, MAKER = 1, 2, 4, 8, 32  # as in abi.h
 
 
 class Kind(enum.IntEnum):
@@ -20,16 +20,36 @@ class Kind(enum.IntEnum):
     OUT = 1
     INOUT = 2
     STRING = 3
+    STATE = 4
+
+
+class Form(enum.IntEnum):
+    """As in abi.h."""
+
+    PLAIN = 0
+    FIELD = 1
+    KEY = 2
+    STATE = 3
+
+
+class Meaning(NamedTuple):
+    """What Python gives for a parameter."""
+
+    form: Form = Form.PLAIN
+    place: int = 0  # among the parameters of its argument
+    name: str = ""  # of a field, or of a state's type
+    enumerators: tuple[tuple[str, int], ...] = ()
 
 
 class Param(NamedTuple):
     kind: Kind
     dtype: np.dtype
     rank: int
+    meaning: Meaning = Meaning()
 
     def __str__(self) -> str:
-        if self.kind == Kind.STRING:
-            return "a string"
+        if self.kind in (Kind.STRING, Kind.STATE):
+            return f"a {self.kind.name.lower()}"
         role = {Kind.IN: "an input", Kind.OUT: "an output", Kind.INOUT: "an in-place array"}[self.kind]
         return f"{role} of rank {self.rank}"
 
@@ -58,6 +78,7 @@ def match(signature: Signature, index: int, flags: int, params: Sequence[Param])
         raise ValueError(
             f"the function has {len(params)} parameters, but the signature needs {expected}: {num_operands} for "
             f"operands, {len(fresh)} for results that are not in place, and {len(signature.attributes)} for attributes"
+            ". What it returns counts as the last result"
         )
     wanted = [
         *(({Kind.IN, Kind.INOUT}, core, "an operand", "js::In", "a value") for core in signature.operands),
@@ -71,7 +92,7 @@ def match(signature: Signature, index: int, flags: int, params: Sequence[Param])
                 f"{format_core(core)}, which needs {remedy}"
             )
     for i, name in enumerate(signature.attributes, len(wanted)):
-        if params[i].kind not in (Kind.IN, Kind.STRING):
+        if params[i].kind not in (Kind.IN, Kind.STRING, Kind.STATE):
             raise ValueError(f"parameter {i + 1} is {params[i]}, but the signature makes it the attribute {name}")
     for result, i in enumerate(in_place):
         if signature.operands[i] != signature.results[result]:

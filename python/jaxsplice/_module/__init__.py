@@ -2,6 +2,7 @@
 
 from .dtypes import DTYPES
 from .model import (
+    NATIVE_TRIPLE,
     PTX_TRIPLE,
     Buffer,
     Call,
@@ -33,6 +34,7 @@ from .writer import write
 
 __all__ = [
     "DTYPES",
+    "NATIVE_TRIPLE",
     "PTX_TRIPLE",
     "Buffer",
     "Call",

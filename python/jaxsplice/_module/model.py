@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class Image:
     data: bytes = field(repr=False)
     triple: str
     features: tuple[str, ...] = ()
+    recipe: Any = field(default=None, repr=False)  # of generated code; it is not written
 
     @cached_property
     def digest(self) -> bytes:
@@ -92,6 +94,7 @@ class Launch:
     name: str
     overload: int
     slices: tuple[Slice, ...]
+    serial: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,7 @@ class Overlap:
 
 
 PTX_TRIPLE = "nvptx64-nvidia-cuda"
+NATIVE_TRIPLE = "native"  # the image only names code that the process has
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class _Reader:
         bits = records.CALLBACK_HAS_EFFECT, records.CALLBACK_DETACHED, records.CALLBACK_ON_DEVICE
         return Callback(CallbackKind(kind), key, data, *(bool(flags & bit) for bit in bits))
 
-    def _thunk(self, kind: int, target: int, entry: int, *ranges: int) -> tuple[Thunk, int]:
+    def _thunk(self, kind: int, target: int, entry: int, flags: int, *ranges: int) -> tuple[Thunk, int]:
         slices = tuple(_span(self._slices, *ranges[:2]))
         children = [self._orphans.pop(child) for child in _span(self._words, *ranges[2:4])]
         payload = self._bytes(*ranges[4:])
@@ -142,7 +142,8 @@ class _Reader:
             case ThunkKind.SEQUENCE:
                 return Sequence(tuple(child for child, _ in children)), depth
             case ThunkKind.KERNEL:
-                return Launch(self._images[target], payload.decode(), entry, slices), depth
+                serial = bool(flags & records.THUNK_SERIAL)
+                return Launch(self._images[target], payload.decode(), entry, slices, serial), depth
             case ThunkKind.ROUTINE:
                 callees = tuple(child for child, _ in children)
                 return Routine(self._images[target], payload.decode(), slices, callees, bool(entry)), depth

@@ -21,7 +21,8 @@ FEATURE_PROGRAMS = 1
 FEATURE_EXPORTS = 2
 FEATURE_CUDA = 4
 FEATURE_ROUTINES = 8
-KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS | FEATURE_CUDA | FEATURE_ROUTINES
+FEATURE_SERIAL = 16
+KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS | FEATURE_CUDA | FEATURE_ROUTINES | FEATURE_SERIAL
 
 HEADER = Struct("<8sIIIII4x")  # magic, version, checksum, features, size, sections
 SECTION = Struct("<IIII")  # kind, record size, offset, count
@@ -41,7 +42,7 @@ class Section(enum.IntEnum):
 RECORDS = {
     Section.BUFFERS: Struct("<BBHIIIII"),  # role, dtype, flags, alias, dims, data
     Section.SLICES: Struct("<IBB2xIIQI4x"),  # buffer, dtype, flags, dims, offset, repeated axes
-    Section.THUNKS: Struct("<III4xIIIIII"),  # kind, target, entry, slices, children, payload
+    Section.THUNKS: Struct("<IIIIIIIIII"),  # kind, target, entry, flags, slices, children, payload
     Section.IMAGES: Struct("<32sIIIIII"),  # digest, triple, features, data
     Section.CALLBACKS: Struct("<IIIIII"),  # kind, flags, key, data
     Section.WORDS: Struct("<q"),
@@ -76,6 +77,7 @@ BUFFER_BATCHED = 1
 SLICE_WHOLE = 1
 SLICE_WRITTEN = 2
 SLICE_PASSED = 4
+THUNK_SERIAL = 1
 CALLBACK_HAS_EFFECT = 1
 CALLBACK_DETACHED = 2
 CALLBACK_ON_DEVICE = 4

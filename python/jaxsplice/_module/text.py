@@ -90,9 +90,9 @@ class _Printer:
                 yield "sequence"
                 for step in steps:
                     yield from _indented(self.thunk(step))
-            case Launch(image, name, overload, slices):
+            case Launch(image, name, overload, slices, serial):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
-                yield f"kernel {name}{self._arguments(slices)}, overload {overload} in {label}"
+                yield f"kernel {name}{self._arguments(slices)}, overload {overload} in {label}{', serial' * serial}"
             case Routine(image, name, slices, callees, in_parts):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
                 how = ", for each part" * in_parts + ", which may call" * bool(callees)

@@ -151,14 +151,17 @@ class _Writer:
     def add_thunk(self, thunk: Thunk, depth: int = 1) -> int:
         if depth > records.MAX_DEPTH:
             raise ValueError(f"thunks are nested over {records.MAX_DEPTH} deep; flatten the program")
-        target = entry = 0
+        target = entry = flags = 0
         slices: tuple[Slice, ...] = ()
         indices = [self.add_thunk(child, depth + 1) for child in children(thunk)]
         payload = b""
         match thunk:
             case Sequence():
                 kind = ThunkKind.SEQUENCE
-            case Launch(image, name, entry, slices):
+            case Launch(image, name, entry, slices, serial):
+                if serial:
+                    flags = records.THUNK_SERIAL
+                    self._features |= records.FEATURE_SERIAL
                 kind, target, payload = ThunkKind.KERNEL, self._image(image), name.encode()
             case Routine(image, name, slices, _, entry):
                 kind, target, payload = ThunkKind.ROUTINE, self._image(image), name.encode()
@@ -190,7 +193,7 @@ class _Writer:
         for piece in slices:
             self._slice(piece)
         ranges = (first, len(slices), *self._words(indices), *self._bytes(payload))
-        return self._append(Section.THUNKS, kind, target, entry, *ranges)
+        return self._append(Section.THUNKS, kind, target, entry, flags, *ranges)
 
     def finish(self) -> bytes:
         data = bytearray(records.HEADER.size + records.SECTION.size * len(Section))

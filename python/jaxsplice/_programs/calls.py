@@ -47,7 +47,7 @@ def launch_step(op: _kernels.KernelOp, operands: Sequence[View], results: Sequen
         Use(Var(shape, dtype, memory.ATTRIBUTE, writable=False, data=data).whole)
         for dtype, shape, data in op.attributes
     ]
-    return steps.Step(steps.Launch(op.image, op.name, op.overload, op.runs_on_gpu, op.scratch_bytes), uses)
+    return steps.Step(steps.Launch(op), uses)
 
 
 def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -78,7 +78,7 @@ def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords
 
     cores = zip(signature.results, results, strict=True)
     sizes = {dim: size for core, view in cores for dim, size in zip(core[::-1], view.shape[::-1], strict=False)}
-    op = f._op(overload, {key: sizes.get(key, 0) for key in signature.keywords} | keywords)
+    op = f._op(overload, {key: sizes.get(key, 0) for key in signature.keywords} | keywords, operands)
     batch, shapes = signature.infer(name, [view.shape for view in operands], op.keyword_sizes)
     for i, (view, core) in enumerate(zip(results, shapes, strict=True)):
         if view.shape != (*batch, *core):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _call, _compat, _compiler, _kernels, _module
+from .. import _call, _compat, _compiler, _module
 from .._callbacks import streaming
 from .._compat import Aval, LoweringContext
 from .._errors import UnsupportedError
@@ -40,10 +40,8 @@ class Linker:
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
         match action:
-            case steps.Launch(image, name, overload, runs_on_gpu):
-                if self._on_gpu and not runs_on_gpu:
-                    raise _kernels.cpu_only(name)
-                return _module.Launch(image, name, overload, slices)
+            case steps.Launch(op):
+                return op.launch(self._ctx, slices)
             case steps.Generated(source):
                 image, names = self._code.built
                 return _module.Routine(image, names[source], slices, assembly.callees(source, self))

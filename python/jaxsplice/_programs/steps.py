@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import _module
 from .._compiler import Source
+from .._kernels import KernelOp
 from .memory import ATTRIBUTE, Var, View
 
 
@@ -25,11 +26,11 @@ class Fill:
 
 @dataclass(frozen=True)
 class Launch:
-    image: _module.Image
-    name: str
-    overload: int
-    runs_on_gpu: bool
-    scratch_bytes: int
+    op: KernelOp
+
+    @property
+    def name(self) -> str:
+        return self.op.name
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ def _refuse_collectives(jaxpr: Any) -> None:
 def _check(action: steps.Action) -> None:
     if isinstance(action, steps.Xla):
         raise _refusal(action.reason)
+    if isinstance(action, steps.Launch) and action.op.tie_to_process:
+        raise UnsupportedError(f"cannot build {action.name} into a standalone library: {action.op.tie_to_process}")
     if isinstance(action, steps.Handler) and action.name.startswith("lapack_"):
         raise _refusal(f"it calls {action.name}: eig, schur, hessenberg, tridiagonal and QR with pivoting need LAPACK")
     if isinstance(action, steps.Callback | steps.Handler | steps.Ptx):
@@ -156,15 +158,17 @@ class _Linker:
             digest, name = None, self._names[action.source]
         else:
             assert isinstance(action, steps.Launch)
-            digest, name = action.image.digest, action.name
-            self.scratch_bytes = max(self.scratch_bytes, action.scratch_bytes)
+            digest, name = action.op.image.digest, action.name
+            self.scratch_bytes = max(self.scratch_bytes, action.op.scratch_bytes)
             if digest not in _kernels.recipes:
                 raise UnsupportedError(
                     f"the kernel {name} came from load_library, but js.aot needs its source. Use load"
                 )
+            if _kernels.recipes[digest].has_fortran:
+                raise _refusal(f"the kernel {name} has Fortran, which only jaxsplice.cpp.load builds")
             if digest not in self.units:
                 self._add(Unit(_kernels.recipes[digest], digest, []))
         self.units[digest].kernels.extend({name} - set(self.units[digest].kernels))
         if isinstance(action, steps.Generated):
             return _module.Routine(self._images[digest], name, slices, assembly.callees(action.source, self))
-        return _module.Launch(self._images[digest], name, action.overload, slices)
+        return _module.Launch(self._images[digest], name, action.op.overload, slices, action.op.serial)

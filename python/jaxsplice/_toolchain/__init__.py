@@ -1,6 +1,7 @@
 """Compilers, targets and the build cache. Nothing here imports JAX."""
 
 from .build import build, build_with_inputs, still_builds
+from .cache import cached_file
 from .recipe import Recipe
 from .snapshot import Snapshot
 from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
@@ -13,6 +14,7 @@ __all__ = [
     "Toolchain",
     "build",
     "build_with_inputs",
+    "cached_file",
     "check_runs_here",
     "cpu_model",
     "host_gpus",

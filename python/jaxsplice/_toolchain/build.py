@@ -1,6 +1,5 @@
 """Builds a shared library from a recipe, or takes it from the cache."""
 
-import codecs
 import hashlib
 import os
 import re
@@ -13,17 +12,11 @@ from typing import Any
 
 from .. import _progress
 from .._errors import CompileError
-from . import cache, inputs, nvcc, processes, ziglang
+from . import cache, fortran, inputs, nvcc, processes, texts, ziglang
 from .compiler import Compiler, find_compiler, no_compiler
-from .recipe import ENVIRONMENT, Recipe
+from .recipe import ENVIRONMENT, Recipe, is_fortran
 from .runners import Argument
 from .target import cpu_model
-
-# UTF-32 stands first, since its little-endian mark starts with UTF-16's.
-_WIDE_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 
 def build(recipe: Recipe) -> bytes:
@@ -35,16 +28,26 @@ def build_with_inputs(recipe: Recipe) -> tuple[bytes, inputs.Inputs]:
     compiler, linker, is_generated = find_compiler(), None, recipe.rewritten is not None
     if compiler is None and is_generated:
         compiler, linker = ziglang.bare_compiler(recipe.target.triple) or (None, None)
-    tools = [compiler, *[nvcc.find_nvcc() for _ in range(recipe.has_cuda)]]
-    tools_key = _digest([part for tool in tools if tool for part in tool.identity]) if all(tools) else None
+    cuda = nvcc.find_nvcc() if recipe.has_cuda else None
+    gfortran = fortran.find_gfortran() if recipe.has_fortran else None
+    lacking = None
+    if compiler is None:
+        lacking = no_compiler(is_generated)
+    elif recipe.has_cuda and cuda is None:
+        lacking = nvcc.no_nvcc()
+    elif recipe.has_fortran and gfortran is None:
+        lacking = fortran.no_gfortran()
+    identities = [part for tool in (compiler, cuda, gfortran) if tool for part in tool.identity]
+    tools_key = None if lacking else _digest(identities)
     if found := cache.find(recipe_key, tools_key):
         return found
-    if compiler is None or tools_key is None:
-        raise no_compiler(is_generated) if compiler is None else nvcc.no_nvcc()
+    if lacking:
+        raise lacking
+    assert compiler is not None and tools_key is not None
     started = time.time_ns()
     with tempfile.TemporaryDirectory(prefix="jaxsplice-") as work:
         try:
-            library, used = _compile(recipe, compiler, tools[-1] or compiler, linker, Path(work))
+            library, used = _compile(recipe, compiler, cuda or compiler, gfortran, linker, Path(work))
         except CompileError as error:
             raise CompileError(str(error).replace(f"{work}/", "")) from None
     fingerprint = used.fingerprint()
@@ -66,18 +69,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _read(source: Path) -> bytes:
-    try:
-        return source.read_bytes()
-    except OSError as error:
-        raise CompileError(f"cannot read the source file {source}: {error.strerror}") from None
-
-
 def _recipe_key(recipe: Recipe) -> str:
     """Covers all that is known before compiling. The entry itself lists the headers and libraries."""
     return _digest(
         [
-            [(source, hashlib.sha256(_read(source)).digest()) for source in recipe.sources],
+            [(source, hashlib.sha256(texts.read(source)).digest()) for source in recipe.sources],
             [recipe.inline, *recipe.more_inline] if recipe.more_inline else recipe.inline,
             [recipe.target, recipe.compile_flags(False), recipe.compile_flags(True), recipe.link_flags()],
             [os.environ.get(name) for name in ENVIRONMENT],
@@ -85,30 +81,26 @@ def _recipe_key(recipe: Recipe) -> str:
             any(not re.fullmatch(r"-[OfmgWw][\w=+-]*", flag) for flag in recipe.flags) and os.getcwd(),
             any("native" in flag for flag in recipe.flags) and cpu_model(),
             *([recipe.target.gpus, recipe.cuda_flags()] if recipe.has_cuda else []),
+            *([recipe.fortran_flags(), recipe.is_serial] if recipe.has_fortran else []),
         ]
     )
 
 
-def _text_of(source: Path) -> str:
-    data = _read(source)
-    encoding = next((name for name, marks in _WIDE_ENCODINGS.items() if data.startswith(marks)), None)
-    return data.decode(encoding, "replace") if encoding else data.decode("utf-8-sig", "surrogateescape")
-
-
 def source_arguments(source: Path, copy: Path) -> list[Argument]:
     """Compilers read no UTF-16, which some editors save, so they get a copy that stands for the file."""
-    if not _read(source).startswith(tuple(mark for marks in _WIDE_ENCODINGS.values() for mark in marks)):
+    if not texts.wide_encoding(texts.read(source)):
         return [source]
-    name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
-    copy.write_bytes(f'#line 1 "{name}"\n{_text_of(source)}'.encode())
+    copy.write_bytes(f"#line 1 {texts.c_string(source)}\n{texts.text_of(source)}".encode())
     return ["-iquote", source.parent, copy]
 
 
 def _compile(
-    recipe: Recipe, compiler: Compiler, cuda: Compiler, linker: Compiler | None, work: Path
+    recipe: Recipe, compiler: Compiler, cuda: Compiler, gfortran: Compiler | None, linker: Compiler | None, work: Path
 ) -> tuple[bytes, inputs.Inputs]:
     """Without a `linker`, the compiler links."""
-    sources = [*recipe.sources, *recipe.write_inline(work)]
+    sources = [*(source for source in recipe.sources if not is_fortran(source)), *recipe.write_inline(work)]
+    if gfortran:
+        sources.append(fortran.write_runtime(work))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles, scans = list[Future[Any]](), list[Future[Any]]()
     progress = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
@@ -121,19 +113,22 @@ def _compile(
             ]
             tool, failure = cuda if source.suffix == ".cu" else compiler, f"cannot compile {source}"
             if source.suffix == ".cu":
-                arguments = [*nvcc.arguments(recipe, source, _text_of(source), work / f"{i}.cu")]
+                arguments = [*nvcc.arguments(recipe, source, texts.text_of(source), work / f"{i}.cu")]
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
             scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
-        notes = b"".join(done.result().stderr for done in compiles)
+        built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"")
+        notes = built.notes + b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
-    output = work / "kernels.so"
+    output, listed = work / "kernels.so", ", ".join(map(str, recipe.sources or sources))
     link_flags = [*recipe.link_flags(), *(nvcc.link_flags(cuda) if recipe.has_cuda else ()), "-Wl,--trace"]
     linked = (linker or compiler).run(
-        [*objects, *(["-shared", "-Bsymbolic"] if linker else link_flags), "-o", str(output)],
-        f"cannot link {', '.join(map(str, sources))} (a source file or one of `libraries` may be missing)",
+        [*objects, *built.to_link, *(["-shared", "-Bsymbolic"] if linker else link_flags), "-o", str(output)],
+        f"cannot link {listed} (a source file or one of `libraries` may be missing)",
     )
     if not output.is_file():
         raise CompileError(f"{compiler.command[0]} made no library. Check that it is a C++ compiler, and `flags`")
     if text := (notes + linked.stderr).decode(errors="replace").strip():
-        warnings.warn(f"the compiler said:\n{text.replace(f'{work}/', '')}", stacklevel=5)
-    return output.read_bytes(), inputs.collect(sources, preprocessed, linked.stdout, recipe.search_dirs(), work)
+        warnings.warn(f"the compiler said:\n{text.replace(f'{work}/', '')}", stacklevel=6)
+    return output.read_bytes(), inputs.collect(
+        [*sources, *built.inputs], preprocessed, linked.stdout, recipe.search_dirs(), work
+    )

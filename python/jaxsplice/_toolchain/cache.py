@@ -40,7 +40,7 @@ def size_limit() -> int:
 def entries() -> list[tuple[Path, os.stat_result]]:
     """Least recently used first."""
     found = []
-    for path in folder().glob("*.kernel"):
+    for path in (*folder().glob("*.kernel"), *folder().glob("*.so")):
         with contextlib.suppress(OSError):
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
@@ -61,7 +61,7 @@ def find(recipe_key: str, compiler_key: str | None) -> tuple[bytes, Inputs] | No
                 checksum, body = file.read(32), file.read()
         except OSError:
             continue
-        if info.st_uid != os.geteuid() or info.st_mode & 0o022 or checksum != _checksum(path, body):
+        if not _is_private(info) or checksum != _checksum(path, body):
             continue
         header, library = body.split(b"\n", 1)
         fingerprint, inputs = json.loads(header)
@@ -76,10 +76,7 @@ def store(recipe_key: str, compiler_key: str, inputs: Inputs, fingerprint: str, 
     path = folder() / f"{recipe_key}-{compiler_key}.kernel"
     body = json.dumps([fingerprint, dataclasses.asdict(inputs)]).encode() + b"\n" + library
     try:
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with replacing(path, 0o600) as file:
-            file.write(_checksum(path, body) + body)
+        _write(path, _checksum(path, body) + body)
     except OSError as error:
         warnings.warn(
             f"jaxsplice cannot write to its cache in {path.parent} ({error.strerror}), so it will compile this "
@@ -88,6 +85,29 @@ def store(recipe_key: str, compiler_key: str, inputs: Inputs, fingerprint: str, 
         )
         return
     trim(size_limit())
+
+
+def cached_file(library: bytes) -> Path:
+    """A file that holds just these bytes, and outlasts the process. Raises OSError."""
+    path = folder() / f"{hashlib.sha256(library).hexdigest()[:32]}.so"
+    if path.is_file() and _is_private(path.stat()) and path.read_bytes() == library:
+        os.utime(path)
+    else:
+        _write(path, library)
+    if not _is_private(path.parent.stat()):
+        raise PermissionError(f"others can write to {path.parent}")
+    return path
+
+
+def _is_private(info: os.stat_result) -> bool:
+    return info.st_uid == os.geteuid() and not info.st_mode & 0o022
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with replacing(path, 0o600) as file:
+        file.write(data)
 
 
 def remembered(identity: object, make: Callable[[], bytes]) -> bytes:

@@ -49,6 +49,8 @@ class Compiler:
                 failure += f" ({reason[1]})"
             if re.search("unable to deduce .auto|<overloaded function type>", output):
                 output += "\n\nFor a template, give JAXSPLICE_KERNEL each function, as in f<float>, f<double>."
+            if re.search(r"expected primary-expression before .>.(?s:.*)JAXSPLICE_DIFFERENTIABLE", output):
+                output += "\n\nJAXSPLICE_DIFFERENTIABLE takes the name of a template with the one parameter T."
             if re.search(
                 "calling a (constexpr )?__host__ function|is undefined in device code|Unresolved extern", output
             ):
@@ -59,17 +61,21 @@ class Compiler:
 
 
 def find_compiler() -> Compiler | None:
-    """The compiler that CXX names, or else the first on the PATH."""
-    setting = os.environ.get("CXX", "").strip()
+    return find_tool("CXX", _USUAL_NAMES)
+
+
+def find_tool(variable: str, usual_names: Sequence[str]) -> Compiler | None:
+    """The compiler that an environment variable names, or else the first on the PATH."""
+    setting = os.environ.get(variable, "").strip()
     if not setting:
-        return next((Compiler((path,)) for path in map(shutil.which, _USUAL_NAMES) if path), None)
+        return next((Compiler((path,)) for path in map(shutil.which, usual_names) if path), None)
     try:
         name, *arguments = [setting] if shutil.which(setting) else shlex.split(setting)
     except ValueError as error:
-        raise CompileError(f"cannot read CXX={setting!r}: {error}") from None
+        raise CompileError(f"cannot read {variable}={setting!r}: {error}") from None
     if path := shutil.which(name):
-        return Compiler((path, *arguments))
-    raise CompileError(f"CXX names the compiler {name!r}, which was not found. Correct CXX, or unset it")
+        return Compiler((os.path.abspath(path), *arguments))
+    raise CompileError(f"{variable} names the compiler {name!r}, which was not found. Correct {variable}, or unset it")
 
 
 def no_compiler(is_generated: bool = False) -> CompileError:

@@ -1,6 +1,7 @@
 """What to build, and the compiler arguments that follow from it."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +34,14 @@ _NVCC_FLAGS = (
     "-Xptxas",
     "-Xcompiler",
 )
+FIXED_FORM = (".f", ".for", ".ftn", ".f77", ".fpp")
+_FORTRAN = (*FIXED_FORM, ".f90", ".f95", ".f03", ".f08")
+_FORTRAN_FLAG = re.compile(
+    r"-(no)?cpp$|-std=(legacy|gnu|f\d+)$|-f(no-)?(fixed-(form|line)|free-(form|line)|default-(real|double|integer)|real-"
+    r"|integer-|dec|allow-(arg|inv)|automatic|recursive|init-|implicit-none|check=|backslash|cray-pointer|dollar-ok"
+    r"|range-check|underscoring|second-underscore|max-stack-var-size|f2c|convert=|d-lines|align-commons|stack-arrays)"
+)
+_CHECKED = "JAXSPLICE_DETAIL_CHECKED"  # as in view.h
 _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 ENVIRONMENT = (*_INCLUDE_VARIABLES, "LIBRARY_PATH", "LD_RUN_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
@@ -49,6 +58,7 @@ class Recipe:
     flags: tuple[str, ...] = ()
     libraries: tuple[str | Path, ...] = ()
     inline_is_cuda: bool = field(default=False, repr=False)
+    is_serial: bool = field(default=False, repr=False)  # Fortran may then keep local arrays in static memory
     more_inline: tuple[str, ...] = field(default=(), repr=False)  # further files of C++, which build in parallel
     # For generated code: the recipe whose code suits another target.
     rewritten: Callable[[Target], "Recipe"] | None = field(default=None, repr=False, compare=False)
@@ -63,6 +73,25 @@ class Recipe:
     @property
     def has_cuda(self) -> bool:
         return self.inline_is_cuda or any(source.suffix == ".cu" for source in self.sources)
+
+    @property
+    def has_fortran(self) -> bool:
+        return any(map(is_fortran, self.sources))
+
+    @property
+    def is_checked(self) -> bool:
+        return _CHECKED in self.defines
+
+    def with_checks(self) -> "Recipe":
+        """A check throws, which it could not from a loop under `omp simd`."""
+        flags = (*self.flags, "-fno-openmp-simd", "-Wno-unknown-pragmas")
+        return replace(self, defines=(*self.defines, _CHECKED), flags=flags)
+
+    def fortran_flags(self) -> list[str]:
+        """Those of `flags` that are for gfortran, but for the folders to search."""
+        is_shared = lambda flag: _compiles(flag, is_c=False) and not flag.startswith(("-std=", "-I", "-i", "-Wno-unk"))
+        shared = [word for flag in self._grouped_flags() if is_shared(flag[0]) for word in flag]
+        return [*shared, *filter(_FORTRAN_FLAG.match, self.flags)]
 
     def cuda_flags(self) -> tuple[list[str], list[str]]:
         """Those of `flags` that are for nvcc, and those that it passes on to the host's compiler."""
@@ -126,12 +155,16 @@ class Recipe:
             is_nvccs = self.has_cuda and word.startswith(_NVCC_FLAGS)
             takes_value |= is_nvccs and word in ("-arch", "-code", "-gencode", "-Xptxas", "-Xcompiler", "-ccbin")
             flag = (word, next(words, "")) if takes_value else (word,)
-            if for_nvcc or not is_nvccs:
+            if (for_nvcc or not is_nvccs) and not (self.has_fortran and _FORTRAN_FLAG.match(word)):
                 yield flag
 
     def _folders(self, option: str) -> list[Path]:
         flags = ("".join(flag) for flag in self._grouped_flags())
         return [Path(flag.removeprefix(option)).absolute() for flag in flags if flag.startswith(option)]
+
+
+def is_fortran(source: Path) -> bool:
+    return source.suffix.lower() in _FORTRAN
 
 
 def _compiles(flag: str, is_c: bool) -> bool:

@@ -4,34 +4,66 @@ import dataclasses
 import functools
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .._errors import CompileError
+from .._locations import include_dir
 from .build import build_with_inputs
 from .inputs import Inputs, contents_digest
 from .recipe import Recipe
+from .target import Target
 
 _BINARY = (b"\x7fELF", b"!<arch>")
+_OPTIONS = ("inline", "inline_is_cuda", "defines", "flags", "is_serial")
 
 
 class Snapshot:
     """Keeps the text of the user's own files, so that an edit or a deletion does not reach later builds."""
 
-    def __init__(self, recipe: Recipe, inputs: Inputs) -> None:
-        self._recipe = recipe
-        self._digests: dict[str, bytes] = {}
-        self._texts: dict[str, bytes] = {}
+    def __init__(self, recipe: Recipe, digests: dict[str, bytes], texts: dict[str, bytes]) -> None:
+        self.recipe, self._digests, self._texts = recipe, digests, texts
+
+    @staticmethod
+    def take(recipe: Recipe, inputs: Inputs) -> "Snapshot":
+        digests, texts = {}, {}
         own = (*(f"{folder}/" for folder in inputs.folders), *map(str, recipe.libraries))
-        for name in filter(lambda name: name.startswith(own), inputs.files):
+        for name in inputs.files:
+            # Our own headers are those of whichever release builds more.
+            if not name.startswith(own) or name.startswith(f"{include_dir()}/jaxsplice/"):
+                continue
             data = Path(name).read_bytes()
-            self._digests[name] = hashlib.sha256(data).digest()
+            digests[name] = hashlib.sha256(data).digest()
             if not data.startswith(_BINARY):
-                self._texts[name] = data
+                texts[name] = data
+        return Snapshot(recipe, digests, texts)
+
+    def for_target(self, target: Target) -> "Snapshot":
+        return Snapshot(dataclasses.replace(self.recipe, target=target), self._digests, self._texts)
+
+    def to_plain(self) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "target": dataclasses.astuple(recipe.target),
+            "paths": {key: list(map(str, getattr(recipe, key))) for key in ("sources", "include_dirs", "libraries")},
+            "options": {key: getattr(recipe, key) for key in _OPTIONS},
+            "digests": self._digests,
+            "texts": self._texts,
+        }
+
+    @staticmethod
+    def from_plain(fields: Mapping[str, Any]) -> "Snapshot":
+        # Only the name of a library is not absolute.
+        paths: Any = {
+            key: tuple(Path(x) if x.startswith("/") else x for x in xs) for key, xs in fields["paths"].items()
+        }
+        recipe = Recipe(Target(*fields["target"]), **paths, **fields["options"])
+        return Snapshot(recipe, fields["digests"], fields["texts"])
 
     def build(self, defines: Sequence[str], flags: Sequence[str]) -> tuple[bytes, Recipe]:
         """With more macros and flags. Returns the library, and what it was built from."""
-        base = self._copy if self._changed() else self._recipe
+        base = self._copy if self._changed() else self.recipe
         recipe = dataclasses.replace(base, defines=(*base.defines, *defines), flags=(*base.flags, *flags))
         library, inputs = build_with_inputs(recipe)
         if stale := self._changed().intersection(inputs.files):
@@ -49,7 +81,7 @@ class Snapshot:
         for name, text in self._texts.items():
             moved(name).parent.mkdir(parents=True, exist_ok=True)
             moved(name).write_bytes(text)
-        recipe = self._recipe
+        recipe = self.recipe
         return dataclasses.replace(
             recipe, sources=tuple(map(moved, recipe.sources)), include_dirs=tuple(map(moved, recipe.include_dirs))
         )

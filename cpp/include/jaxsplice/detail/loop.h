@@ -39,11 +39,13 @@ struct Loop;
 
 template <auto Function, bool HasContext, int NumAttributes, int... Place, class... Taken>
 struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
-  static_assert(sizeof...(Taken) > 0, "a kernel needs a result: a js::Out or a reference");
+  static_assert(sizeof...(Taken) > 0,
+                "a kernel needs a result: a js::Out, a reference or a returned number");
   static_assert(sizeof...(Taken) <= JAXSPLICE_MAX_PARAMS, "a kernel takes at most 64 parameters");
 
   static constexpr int kNumArrays = static_cast<int>(sizeof...(Taken)) - NumAttributes;
-  static constexpr bool kGrid = kCuda && !HasContext;
+  static constexpr bool kGrid =
+      kCuda && !HasContext && ((Param<Taken>::kInfo.kind != JAXSPLICE_PARAM_STATE) && ...);
   static constexpr bool kLauncher =
       kCuda && HasContext && ((Place >= kNumArrays || is_view<Taken>(0)) && ...);
   static constexpr bool kDense =
@@ -117,22 +119,18 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
                                                        kLauncher * JAXSPLICE_OVERLOAD_LAUNCHER};
 };
 
-template <auto Function, bool HasContext, int NumAttributes, class Result, class... Taken>
-constexpr jaxsplice_overload overload_of() {
-  static_assert(__is_same(Result, void),
-                "a kernel returns void; take each result as a js::Out or a reference instead");
-  using Order = typename MakeIndices<sizeof...(Taken)>::Type;
-  return Loop<Function, HasContext, NumAttributes, Order, Taken...>::kOverload;
+template <auto Function, bool HasContext, int NumAttributes, class... Taken>
+using LoopOf = Loop<Function, HasContext, NumAttributes,
+                    typename MakeIndices<sizeof...(Taken)>::Type, Taken...>;
+
+template <auto Function, int NumAttributes, class... Taken>
+constexpr jaxsplice_overload overload(void (*)(Taken...)) {
+  return LoopOf<Function, false, NumAttributes, Taken...>::kOverload;
 }
 
-template <auto Function, int NumAttributes, class Result, class... Taken>
-constexpr jaxsplice_overload overload(Result (*)(Taken...)) {
-  return overload_of<Function, false, NumAttributes, Result, Taken...>();
-}
-
-template <auto Function, int NumAttributes, class Result, class... Taken>
-constexpr jaxsplice_overload overload(Result (*)(Context&, Taken...)) {
-  return overload_of<Function, true, NumAttributes, Result, Taken...>();
+template <auto Function, int NumAttributes, class... Taken>
+constexpr jaxsplice_overload overload(void (*)(Context&, Taken...)) {
+  return LoopOf<Function, true, NumAttributes, Taken...>::kOverload;
 }
 
 }  // inline namespace

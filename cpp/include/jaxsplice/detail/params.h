@@ -53,6 +53,18 @@ JAXSPLICE_DETAIL_DTYPE(_Float16, JAXSPLICE_FLOAT16);
 #undef JAXSPLICE_DETAIL_INTEGER
 #undef JAXSPLICE_DETAIL_DTYPE
 
+template <bool Holds>
+struct When {};
+template <>
+struct When<true> {
+  using Void = void;
+};
+template <class Given>
+inline constexpr bool kIsEnum = __is_enum(Given);
+template <class Given>
+inline constexpr uint8_t kDtype<Given, typename When<kIsEnum<Given>>::Void> =
+    kDtype<__underlying_type(Given)>;
+
 // std::complex and its likes.
 template <template <class> class Complex, class Given>
 inline constexpr uint8_t kDtype<Complex<Given>, decltype(void(declare<Complex<Given>>().imag()))> =
@@ -65,8 +77,9 @@ template <class Given, int Kind, int Rank>
 struct ParamOf {
   static_assert(kDtype<Given> != 0,
                 "a kernel parameter must be a number, a reference to one, js::In, js::Out, "
-                "js::InOut or a string, and js::Context& can only come first; numbers are bool, "
-                "int8_t to uint64_t, js::float16, js::bfloat16, float, double and std::complex");
+                "js::InOut, a string, js::Key, js::State or a struct with JAXSPLICE_FIELDS, and "
+                "js::Context& can only come first; numbers are bool, int8_t to uint64_t, enums, "
+                "js::float16, js::bfloat16, float, double and std::complex");
   using Element = Given;
   static constexpr int kRank = Rank;
   static constexpr jaxsplice_param kInfo = {Kind, kDtype<Given>, Rank, 0};

@@ -42,6 +42,9 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
       "a kernel that is differentiable cannot take std::complex<T>. Take the real and "
       "the imaginary parts");
 
+  static constexpr auto kFunction = Family::template Adapter<typename Plan::Type>::template adapted<
+      Family::template kGiven<typename Plan::Type>>();
+
   template <int At>
   static constexpr bool kHeld = Plan::kHeld >> At & 1;
   template <int At>
@@ -103,7 +106,10 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
   }
 
   // A vjp by the tape. Only the parameters in `finished` are stored. The others go on adding up.
-  void reverse(jaxsplice_context* context, uint64_t changed, Tape<Inner>& tape, uint64_t finished) {
+  // It never runs on a GPU, but nvcc wants its lambdas to be able to.
+  JAXSPLICE_HOST_DEVICE void reverse(jaxsplice_context* context, uint64_t changed,
+                                     Tape<Inner>& tape, uint64_t finished) {
+#ifndef __CUDA_ARCH__
     const auto seed = [&](int64_t input) { return Slope{1, static_cast<uint32_t>(input), &tape}; };
     (load<Place>(changed, seed), ...);
     call(context);
@@ -120,6 +126,7 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
       adjoints[input] = Adjoint();
     };
     ((is_among<Place>(finished) ? for_inputs<Place>(store) : void()), ...);
+#endif
   }
 
  private:
@@ -224,7 +231,7 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
   template <class... Value>
   JAXSPLICE_HOST_DEVICE static void call_with([[maybe_unused]] jaxsplice_context* raw,
                                               Value&&... values) {
-    constexpr auto function = Family::template kFunction<typename Plan::Type>;
+    constexpr auto function = kFunction;
     if constexpr (Plan::Plain::kHasContext) {
       Context context(raw);
       function(context, values...);

@@ -123,10 +123,8 @@ template <class Family>
 struct Differentiable {
   template <class Scalar>
   static constexpr jaxsplice_overload marked() {
-    constexpr auto function = Family::template kFunction<Scalar>;
-    jaxsplice_overload found = overload<function, Family::kAttributes>(function);
-    found.flags |= JAXSPLICE_OVERLOAD_DIFFERENTIABLE;
-    return found;
+    return adapted_overload<typename Family::template Adapter<Scalar>,
+                            Family::template kGiven<Scalar>>(JAXSPLICE_OVERLOAD_DIFFERENTIABLE);
   }
   static constexpr jaxsplice_overload kOverloads[] = {marked<float>(), marked<double>()};
   static constexpr int kAttributes = Family::kAttributes;

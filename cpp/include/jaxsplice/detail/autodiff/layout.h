@@ -2,7 +2,7 @@
 #ifndef JAXSPLICE_DETAIL_AUTODIFF_LAYOUT_H_
 #define JAXSPLICE_DETAIL_AUTODIFF_LAYOUT_H_
 
-#include "../loop.h"
+#include "../adapter.h"
 #include "tape.h"
 
 namespace jaxsplice::detail {
@@ -72,9 +72,9 @@ template <class... Taken>
 Parameters<true, typename MakeIndices<sizeof...(Taken)>::Type, Taken...> parameters_of(
     void (*)(Context&, Taken...));
 
-// `Family::kFunction<T>` is the user's template for T, and has the type `Family::Pointer<T>`.
+// `Family::kGiven<T>` is the user's template for T, and `Family::Adapter<T>` fits it to a loop.
 template <class Family, class Type>
-using ParametersFor = decltype(parameters_of(typename Family::template Pointer<Type>()));
+using ParametersFor = decltype(parameters_of(Family::template Adapter<Type>::Flat::pointer()));
 
 constexpr uint64_t below(int place) {
   return place < 64 ? (uint64_t{1} << place) - 1 : ~uint64_t{0};
@@ -98,7 +98,8 @@ struct Layout {
   static constexpr uint64_t kUpdated = Plain::template kOfKind<JAXSPLICE_PARAM_INOUT>;
   static constexpr uint64_t kFresh = Plain::template kOfKind<JAXSPLICE_PARAM_OUT>;
   static constexpr uint64_t kOperands = kArrays & ~kFresh, kResults = kUpdated | kFresh;
-  static constexpr bool kOnGpu = kCuda && kMethod != kTape && !Plain::kHasContext;
+  static constexpr bool kOnGpu = kCuda && kMethod != kTape && !Plain::kHasContext &&
+                                 Plain::template kOfKind<JAXSPLICE_PARAM_STATE> == 0;
   // The places that need memory of their own.
   static constexpr uint64_t kHeld = Lifted::kNumbers | kResults;
   static constexpr bool kDense = ((kArrays | kHeld) & ~Plain::kScalars) == 0 && !Plain::kHasContext;

@@ -1,5 +1,5 @@
 // The elementary functions of <cmath>, and min, max and clamp, for Numbers. Where one has no
-// derivative, it gives what JAX does. Each is also declared in std, for qualified calls.
+// derivative, it gives what JAX does.
 #ifndef JAXSPLICE_DETAIL_AUTODIFF_MATH_H_
 #define JAXSPLICE_DETAIL_AUTODIFF_MATH_H_
 
@@ -11,16 +11,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "overloads.h"
 #include "rules.h"
-
-// Makes `name`, in the namespaces autodiff and std alike, mean the overloads of both.
-#define JAXSPLICE_DETAIL_SHARE(name)         \
-  using std::name;                           \
-  }                                          \
-  namespace std {                            \
-  using ::jaxsplice::detail::autodiff::name; \
-  }                                          \
-  namespace jaxsplice::detail::autodiff {
 
 // `partial` is an expression in the argument x and the result y.
 #define JAXSPLICE_DETAIL_CHAIN(name, from, partial)                                \
@@ -34,15 +26,17 @@
   JAXSPLICE_DETAIL_CHAIN(name, std, partial) JAXSPLICE_DETAIL_SHARE(name)
 
 // A function whose derivative is zero, or whose result is no float.
-#define JAXSPLICE_DETAIL_FLAT(name, Result)                      \
-  template <class... Given, class Type = Common<Given...>>       \
-  JAXSPLICE_HOST_DEVICE Result name(const Given&... x) {         \
-    return std::name(static_cast<ScalarOf<Type>>(scalar(x))...); \
-  }                                                              \
+#define JAXSPLICE_DETAIL_FLAT(name, Result)                                  \
+  template <class First, class... Rest, class Type = Common<First, Rest...>> \
+  JAXSPLICE_HOST_DEVICE Result name(const First& x, const Rest&... rest) {   \
+    return std::name(static_cast<ScalarOf<Type>>(scalar(x)),                 \
+                     static_cast<ScalarOf<Type>>(scalar(rest))...);          \
+  }                                                                          \
   JAXSPLICE_DETAIL_SHARE(name)
 
 // Begins a function of two arguments, of which one may be plain.
-#define JAXSPLICE_DETAIL_BINARY(name)                                             \
+#define JAXSPLICE_DETAIL_BINARY(name) JAXSPLICE_DETAIL_BINARY_WITH(name, JAXSPLICE_DETAIL_SHARE)
+#define JAXSPLICE_DETAIL_BINARY_WITH(name, share)                                 \
   template <class Value, class Slope>                                             \
   JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,  \
                                                   const Number<Value, Slope>& b); \
@@ -51,12 +45,11 @@
   JAXSPLICE_HOST_DEVICE Type name(const First& a, const Second& b) {              \
     return name(Type(a), Type(b));                                                \
   }                                                                               \
-  JAXSPLICE_DETAIL_SHARE(name)                                                    \
-  template <class Value, class Slope>                                             \
+  share(name) template <class Value, class Slope>                                 \
   JAXSPLICE_HOST_DEVICE Number<Value, Slope> name(const Number<Value, Slope>& a,  \
                                                   const Number<Value, Slope>& b)
 
-namespace jaxsplice::detail::autodiff {
+namespace jaxsplice::detail::autodiff::math {
 
 inline constexpr double kPi = 3.14159265358979323846, kTwoOverRootPi = 1.12837916709551257390;
 inline constexpr double kLn2 = 0.693147180559945309417, kLn10 = 2.30258509299404568402;
@@ -119,8 +112,12 @@ JAXSPLICE_HOST_DEVICE Type tie(const Type& a, const Type& b) {
   return with_value((a + b) / 2, scalar(a));
 }
 
-JAXSPLICE_DETAIL_BINARY(max) { return a == b ? tie(a, b) : a < b ? b : a; }
-JAXSPLICE_DETAIL_BINARY(min) { return a == b ? tie(a, b) : b < a ? b : a; }
+JAXSPLICE_DETAIL_BINARY_WITH(max, JAXSPLICE_DETAIL_SHARE_CXX) {
+  return a == b ? tie(a, b) : a < b ? b : a;
+}
+JAXSPLICE_DETAIL_BINARY_WITH(min, JAXSPLICE_DETAIL_SHARE_CXX) {
+  return a == b ? tie(a, b) : b < a ? b : a;
+}
 JAXSPLICE_DETAIL_BINARY(fmax) { return isnan(a) ? b : max(a, b); }
 JAXSPLICE_DETAIL_BINARY(fmin) { return isnan(a) ? b : min(a, b); }
 JAXSPLICE_DETAIL_BINARY(fdim) { return max(a - b, 0); }
@@ -192,7 +189,7 @@ template <class First, class Second, class Third, class Type = Common<First, Sec
 Type lerp(const First& a, const Second& b, const Third& t) {
   return with_value(Type(a + t * (b - a)), std::lerp(scalar(a), scalar(b), scalar(t)));
 }
-JAXSPLICE_DETAIL_SHARE(lerp)
+JAXSPLICE_DETAIL_SHARE_CXX(lerp)
 #endif
 
 JAXSPLICE_DETAIL_UNARY(sqrt, 0.5f / y)
@@ -256,22 +253,22 @@ JAXSPLICE_DETAIL_BINARY(pow) {
   return {y, through(a, by_base) + through(b, [&] { return x == 0 ? Value(0) : y * log(x); })};
 }
 
+template <class First, class Second, class Third, class Type = Common<First, Second, Third>>
+JAXSPLICE_HOST_DEVICE Type hypot(const First& a, const Second& b, const Third& c) {
+  return hypot(hypot(Type(a), Type(b)), Type(c));
+}
+
 JAXSPLICE_DETAIL_BINARY(hypot) {
   if (a == 0 && b == 0) return tie(fabs(a), fabs(b));
   const Value y = hypot(a.value, b.value);
   return {y, a.slope.times(a.value / y) + b.slope.times(b.value / y)};
 }
 
-template <class First, class Second, class Third, class Type = Common<First, Second, Third>>
-JAXSPLICE_HOST_DEVICE Type hypot(const First& a, const Second& b, const Third& c) {
-  return hypot(hypot(Type(a), Type(b)), Type(c));
-}
-JAXSPLICE_DETAIL_SHARE(hypot)
-
 JAXSPLICE_DETAIL_BINARY(atan2) {
-  const Value inverse = 1 / (a.value * a.value + b.value * b.value);
-  return {atan2(a.value, b.value),
-          a.slope.times(b.value * inverse) + b.slope.times(-a.value * inverse)};
+  // Scaled, since the squares may be out of range.
+  const auto scale = 1 / std::fmax(std::fabs(scalar(a)), std::fabs(scalar(b)));
+  const Value y = a.value * scale, x = b.value * scale, inverse = scale / (x * x + y * y);
+  return {atan2(a.value, b.value), a.slope.times(x * inverse) + b.slope.times(-y * inverse)};
 }
 
 template <class Given, class Low, class High, class Type = Common<Given, Low, High>,
@@ -286,6 +283,7 @@ JAXSPLICE_HOST_DEVICE Number<Value, Slope> clamp(const Number<Value, Slope>& x,
                                                  const Number<Value, Slope>& high) {
   return min(max(x, low), high);
 }
+JAXSPLICE_DETAIL_SHARE_CXX(clamp)
 
 // What T needs as a plain float, for the calls that are unqualified. Any other function of one of
 // these names is preferred, since it is more special.
@@ -308,12 +306,8 @@ JAXSPLICE_HOST_DEVICE constexpr Widest<Given, Low, High> clamp(Given x, Low low,
 }
 
 }  // namespace unqualified
-}  // namespace jaxsplice::detail::autodiff
+}  // namespace jaxsplice::detail::autodiff::math
 
-namespace std {
-using ::jaxsplice::detail::autodiff::clamp;
-}
-
-using namespace jaxsplice::detail::autodiff::unqualified;
+using namespace jaxsplice::detail::autodiff::math::unqualified;
 
 #endif  // JAXSPLICE_DETAIL_AUTODIFF_MATH_H_

@@ -87,7 +87,8 @@ struct Number {
   JAXSPLICE_HOST_DEVICE explicit operator Float() const {
     static_assert(kNever<Float>,
                   "a kernel that is differentiable casts a T to float or double, which would lose "
-                  "its derivative. Keep it a T, or write js::value(x) to drop the derivative");
+                  "its derivative. Keep it a T, or write js::value(x) to drop the derivative. A "
+                  "rule of js::with_derivatives must get a T as an argument, and not capture it");
     return 0;
   }
   template <class Float, std::enable_if_t<std::is_same_v<Float, long double>, char> = 0>
@@ -95,7 +96,8 @@ struct Number {
     static_assert(kNever<Float>,
                   "a kernel that is differentiable passes a T to a function of plain floats. For "
                   "<cmath>, write exp(x) and not std::exp(x), or include <jaxsplice/autodiff.h> "
-                  "before your own headers. For another function, use js::with_derivatives");
+                  "before your own headers. For another function, use js::with_derivatives, or if "
+                  "its result needs no derivative, js::value(x)");
     return 0;
   }
 

@@ -5,7 +5,7 @@
 
 #include "math.h"
 
-namespace jaxsplice::detail::autodiff {
+namespace jaxsplice::detail::autodiff::math {
 
 #define JAXSPLICE_DETAIL_BESSEL(name)                                                             \
   using ::name##n;                                                                                \
@@ -15,7 +15,9 @@ namespace jaxsplice::detail::autodiff {
             through(x, [&] { return (name##n(n - 1, x.value) - name##n(n + 1, x.value)) / 2; })}; \
   }                                                                                               \
   JAXSPLICE_DETAIL_CHAIN(name##0, , -name##n(1, x))                                               \
-  JAXSPLICE_DETAIL_CHAIN(name##1, , (name##0(x) - name##n(2, x)) / 2)
+  JAXSPLICE_DETAIL_CHAIN(name##1, , (name##0(x) - name##n(2, x)) / 2)                             \
+  JAXSPLICE_DETAIL_SHARE_POSIX(name##n)                                                           \
+  JAXSPLICE_DETAIL_SHARE_POSIX(name##0) JAXSPLICE_DETAIL_SHARE_POSIX(name##1)
 #if defined(_XOPEN_SOURCE) || defined(_GNU_SOURCE)
 JAXSPLICE_DETAIL_BESSEL(j)
 JAXSPLICE_DETAIL_BESSEL(y)
@@ -24,13 +26,20 @@ JAXSPLICE_DETAIL_BESSEL(y)
 
 #ifdef _GNU_SOURCE
 JAXSPLICE_DETAIL_CHAIN(exp10, , y* ScalarOf<Value>(kLn10))
+JAXSPLICE_DETAIL_SHARE_POSIX(exp10)
 #endif
 
 // libc++ lacks these. They are for the CPU alone.
 #if defined(__STDCPP_MATH_SPEC_FUNCS__) || defined(__cpp_lib_math_special_functions)
 
-#define JAXSPLICE_DETAIL_SPECIAL(name) \
-  JAXSPLICE_DETAIL_SHARE(name) namespace unqualified { using std::name; }
+// A stand-in lets a float be passed without std::, and gives way to a function of the user's.
+#define JAXSPLICE_DETAIL_SPECIAL(name)                                                       \
+  JAXSPLICE_DETAIL_IN_STD(name) JAXSPLICE_DETAIL_BY_ARGUMENT(name, ) namespace unqualified { \
+    template <class... Given, class = Widest<Given...>>                                      \
+    auto name(Given... x) {                                                                  \
+      return std::name(x...);                                                                \
+    }                                                                                        \
+  }
 
 // Not for unqualified calls, since many programs have a constant of this name.
 template <class First, class Second, class Type = Common<First, Second>>
@@ -38,7 +47,7 @@ Type beta(const First& a, const Second& b) {
   const Type logarithm = lgamma(Type(a)) + lgamma(Type(b)) - lgamma(Type(a + b));
   return exp(with_value(logarithm, 0)) * std::beta(scalar(a), scalar(b));
 }
-JAXSPLICE_DETAIL_SHARE(beta)
+JAXSPLICE_DETAIL_IN_STD(beta)
 
 JAXSPLICE_DETAIL_CHAIN(expint, std, exp(x) / x)
 JAXSPLICE_DETAIL_SPECIAL(expint)
@@ -241,6 +250,6 @@ JAXSPLICE_DETAIL_ELLIPTIC(ellint_3)
 
 #endif
 
-}  // namespace jaxsplice::detail::autodiff
+}  // namespace jaxsplice::detail::autodiff::math
 
 #endif  // JAXSPLICE_DETAIL_AUTODIFF_SPECIAL_H_

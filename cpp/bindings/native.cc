@@ -1,0 +1,170 @@
+#include "bindings/native.h"
+
+#include <dlfcn.h>
+#include <pybind11/stl.h>
+
+#include <cfenv>
+#include <functional>
+
+#include "bindings/interpreter.h"
+#include "bindings/ufunc.h"
+#include "host/c_call.h"
+#include "host/objects.h"
+#include "jaxsplice/context.h"
+#include "runtime/batch.h"
+#include "runtime/kernel_context.h"
+
+namespace jaxsplice::bindings {
+namespace {
+
+using Triples = std::vector<std::tuple<int, uint32_t, uint32_t>>;
+
+// XLA's threads flush subnormals, which this code was not written for.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+#ifdef __x86_64__  // fesetmode would also set the x87's mode, which takes longer
+  DefaultFloatMode() { __builtin_ia32_ldmxcsr(saved_ & ~kFlushBits); }
+  ~DefaultFloatMode() { __builtin_ia32_ldmxcsr(saved_); }
+
+ private:
+  static constexpr unsigned kFlushBits = 0x8040;
+  const unsigned saved_ = __builtin_ia32_stmxcsr();
+#else
+  DefaultFloatMode() {
+    fegetmode(&saved_);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~DefaultFloatMode() { fesetmode(&saved_); }
+
+ private:
+  femode_t saved_;
+#endif
+};
+
+// Keeps the shared library that holds some code from being unloaded. Null if none holds it.
+std::shared_ptr<void> pin(void* code) {
+  Dl_info info;
+  void* handle = dladdr(code, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  return handle ? std::shared_ptr<void>(handle, dlclose) : nullptr;
+}
+
+// A thread may read its own state without the GIL.
+bool has_exception(const PyThreadState& thread) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return thread.current_exception != nullptr;
+#else
+  return thread.curexc_type != nullptr;
+#endif
+}
+
+// A loop reports an error by taking the GIL and setting an exception. On a thread that has no state
+// of its own, that would be lost.
+const PyThreadState* lasting_thread_state() {
+  if (const PyThreadState* thread = PyGILState_GetThisThreadState()) return thread;
+  const InPython python;
+  return PyGILState_GetThisThreadState();
+}
+
+void fail_with_exception(jaxsplice_context* context) {
+  const InPython python;
+  char text[128];
+  runtime::StoredError error(text, sizeof text);
+  context->fail(context, python.entered(error) ? py::error_already_set().what() : text);
+}
+
+class NativeKernel : jaxsplice_kernel {
+ public:
+  NativeKernel(std::string its_name, std::string its_signature, py::object owner)
+      : name_(std::move(its_name)),
+        signature_(std::move(its_signature)),
+        owner_(std::move(owner)) {}
+
+  void add_ufunc_loop(py::handle ufunc, int index, const Triples& listed) {
+    const auto params = to_params(listed);
+    add(params, [loop = UfuncLoop(ufunc, index, params)](auto* context, auto* args, int64_t count) {
+      const PyThreadState* thread = lasting_thread_state();
+      if (thread == nullptr) return context->fail(context, "Python is shutting down");
+      loop.run(args, count);
+      if (has_exception(*thread)) fail_with_exception(context);
+    });
+  }
+
+  void add_function(uintptr_t address, const Triples& listed, const Triples& passed, bool returns) {
+    void* const function = reinterpret_cast<void*>(address);
+    const auto params = to_params(listed);
+    std::vector<host::CCall::Argument> arguments;
+    for (const auto& [way, param, axis] : passed) {
+      arguments.push_back({static_cast<host::CCall::Argument::Way>(way), param, axis});
+    }
+    add(params, [call = host::CCall(function, params, arguments, returns), pinned = pin(function)](
+                    auto*, auto* args, int64_t count) { call.run(args, count); });
+  }
+
+  // Once this has been called, no loop may be added.
+  static void publish(const std::shared_ptr<NativeKernel>& self, const std::string& digest) {
+    if (self->overloads_.empty()) self->describe();
+    host::publish_object("image " + digest, {self, &self->library_});
+  }
+
+ private:
+  struct Loop {
+    std::vector<jaxsplice_param> params;
+    std::function<void(jaxsplice_context*, const jaxsplice_arg*, int64_t)> run;
+  };
+
+  static std::vector<jaxsplice_param> to_params(const Triples& listed) {
+    if (listed.size() > JAXSPLICE_MAX_PARAMS) throw py::value_error("it has over 64 parameters");
+    std::vector<jaxsplice_param> params;
+    for (const auto& [kind, dtype, rank] : listed) {
+      params.push_back({uint8_t(kind), uint8_t(dtype), uint8_t(rank), 0});
+    }
+    return params;
+  }
+
+  void add(const std::vector<jaxsplice_param>& params, decltype(Loop::run) run) {
+    loops_.push_back({params, std::move(run)});
+  }
+
+  void describe() {
+    for (const Loop& loop : loops_) {
+      overloads_.push_back({run, loop.params.data(), static_cast<uint32_t>(loop.params.size()), 0});
+    }
+    const auto count = static_cast<uint32_t>(overloads_.size());
+    static_cast<jaxsplice_kernel&>(*this) = {
+        name_.c_str(), signature_.c_str(), nullptr, overloads_.data(), count, 0};
+  }
+
+  static void run(jaxsplice_context* context, const jaxsplice_arg* args, int64_t count) {
+    const runtime::KernelCall& call = static_cast<runtime::KernelContext*>(context)->call();
+    const auto& self = *static_cast<const NativeKernel*>(call.kernel);
+    const Loop& loop = self.loops_[static_cast<size_t>(call.overload - self.overloads)];
+    const DefaultFloatMode mode;
+    detail::guarded(context, [&] { loop.run(context, args, count); });
+  }
+
+  const std::string name_, signature_;
+  const SharedObject owner_;
+  std::vector<Loop> loops_;
+  std::vector<jaxsplice_overload> overloads_;
+  const jaxsplice_kernel_list list_ = {this, nullptr};
+  jaxsplice_library library_ = {JAXSPLICE_ABI_VERSION, &list_};
+};
+
+}  // namespace
+
+void bind_native(py::module_& module) {
+  py::class_<NativeKernel, std::shared_ptr<NativeKernel>>(module, "NativeKernel",
+                                                          py::module_local())
+      .def(py::init<std::string, std::string, py::object>())
+      .def("add_ufunc_loop", &NativeKernel::add_ufunc_loop)
+      .def("add_function", &NativeKernel::add_function)
+      .def("publish", &NativeKernel::publish);
+  module.def("ufunc_loop_address", [](py::handle ufunc, int index) {
+    return reinterpret_cast<uintptr_t>(UfuncLoop::address(ufunc, index));
+  });
+  module.def("is_in_library",
+             [](uintptr_t address) { return pin(reinterpret_cast<void*>(address)) != nullptr; });
+}
+
+}  // namespace jaxsplice::bindings

@@ -1,0 +1,109 @@
+"""C++ objects that Python makes, and that kernels take as attributes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+
+from .. import _call, _module, _native
+from .overload import Param
+
+
+@dataclass(eq=False)
+class Resource:
+    """Whatever holds this keeps the object alive: its handle, and the traces and lowerings that use it."""
+
+    key: str
+    type_name: str
+    image: _module.Image
+    native: _native.StateObject
+    is_open: bool = True
+
+
+class State:
+    """A handle to a C++ object from `JAXSPLICE_STATE`. Pass it to kernels of the same library, as an attribute.
+
+    The object is destroyed once the handle is closed or collected, and every compiled function that uses it is gone.
+    A handle is a context manager, and a pytree with no leaves.
+    """
+
+    __module__ = "jaxsplice.cpp"
+
+    def __init__(self, resource: Resource) -> None:
+        self._type_name = resource.type_name
+        # The finalizer alone holds the resource, so that closing and collecting are one thing.
+        self._release = weakref.finalize(self, _release, resource)
+
+    def close(self) -> None:
+        """Gives the object up. Using the handle afterwards raises `ValueError`, and closing it again does nothing."""
+        self._release()
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return not self._release.alive
+
+    def _resource(self, label: str = "the state") -> Resource:
+        if not (pending := self._release.peek()):
+            raise ValueError(f"{label}, a {self._type_name}, is closed. Make a new one, or close it later")
+        resource: Resource = pending[2][0]
+        return resource
+
+    def __enter__(self) -> "State":
+        self._resource()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<jaxsplice state {self._type_name}{', closed' * self.closed}>"
+
+    def __deepcopy__(self, _: object) -> "State":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle {self!r}, which is a C++ object. Make it again in the other process")
+
+
+def _flatten(state: State) -> tuple[tuple[()], State]:
+    state._resource()
+    return (), state
+
+
+jax.tree_util.register_pytree_node(State, _flatten, lambda state, _: state)
+
+
+def resource_of(label: str, value: Any, param: Param, image: _module.Image) -> Resource:
+    wanted = param.meaning.name
+    if not isinstance(value, State):
+        raise TypeError(f"{label} must be a {wanted} that the library has made, but got {type(value).__name__}")
+    resource = value._resource(label)
+    if resource.type_name != wanted:
+        raise TypeError(f"{label} must be a {wanted}, but got a {resource.type_name}")
+    if resource.image.digest != image.digest:
+        raise TypeError(f"{label} was made by another library, whose {wanted} may differ. Make it with this one")
+    return resource
+
+
+# What calls outside jit have compiled. JAX's own cache would keep their objects for good.
+_compiled: dict[_call.Op, tuple[Callable[..., Sequence[Any]], Sequence[Resource]]] = {}
+
+
+def run_eagerly(op: _call.Op, resources: Sequence[Resource], operands: Sequence[Any]) -> Sequence[Any] | None:
+    if not resources:
+        return None
+    entry = _compiled.get(op) or (jax.jit(lambda *arrays: _call.bind(op, *arrays)), resources)
+    if all(resource.is_open for resource in resources):
+        _compiled[op] = entry
+    with jax.disable_jit(False):
+        return list(entry[0](*operands))
+
+
+def _release(resource: Resource) -> None:
+    resource.is_open = False
+    for op, (_, resources) in _compiled.copy().items():
+        if resource in resources:
+            _compiled.pop(op, None)

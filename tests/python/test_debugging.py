@@ -1,0 +1,87 @@
+"""checked=True, and what debuggers see of a kernel."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from support import HEADER, PRELUDE, close, fails, random, run
+
+import jaxsplice as js
+
+SOURCE = """#include <jaxsplice/autodiff.h>
+template <class T> T pick(js::In<T, 2> m, int32_t i, int32_t j, int32_t k) {
+  T sum = m(i, j);
+#pragma omp simd reduction(+ : sum)
+  for (int n = 0; n < 2; ++n) sum += m[k * n];
+  return sum;
+}
+JAXSPLICE_DIFFERENTIABLE(pick, "(m,n),(),(),()->()", pick);
+"""
+M = random(2, 3)
+
+
+def test_checked_names_the_kernel_the_index_the_size_and_the_line():
+    pick = js.cpp.load_inline(SOURCE, checked=True, flags=["-Wall", "-Wextra", "-Werror"]).pick
+    close(pick(M, 1, 2, 4), M[1, 2] + M[0, 0] + M[1, 1])
+    for indices, message in [
+        ((0, 3, 0), "'pick' failed: index 3 is out of range for axis 1 of size 3, at inline.cpp:3"),
+        ((-1, 0, 0), "index -1 is out of range for axis 0 of size 2"),
+        ((0, 0, 6), "index 6 is out of range for a view of size 6, at inline.cpp:5"),
+    ]:
+        with fails(message):
+            pick(M, *indices).block_until_ready()
+    with fails("index 6 is out of range"):
+        jax.jit(jax.grad(pick))(M, 0, 0, 6).block_until_ready()
+    with pytest.raises(ValueError, match="compute-sanitizer"):
+        js.cpp.load_inline(SOURCE, cuda=True, checked=True)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, js.fuse])
+def test_check_op_checks_indices_first(wrap):
+    source = f"""{HEADER} void f(js::In<float, 1> x, js::Out<float, 1> y) {{ y[x.size() << 40] = x[0]; }}
+        JAXSPLICE_KERNEL(f, "(n)->(n)", f);"""
+    with pytest.raises(AssertionError, match=r"outputs +FAILS.*out of range for a view of size 3, at inline.cpp:3"):
+        js.testing.check_op(wrap(js.cpp.load_inline(source).f), np.ones(3))
+
+
+def crash(folder, statement, flags):
+    """The command for a process whose kernel has `statement` on line 4."""
+    (folder / "model.cpp").write_text(f"""{HEADER}__attribute__((noinline)) float look_up(int32_t i) {{
+        {statement}
+        }}
+        JAXSPLICE_KERNEL(f, "()->()", look_up);""")
+    return [sys.executable, "-c", f"{PRELUDE}print(js.cpp.load('model.cpp', flags={flags}).f(4))"]
+
+
+@pytest.mark.slow
+def test_gdb_shows_the_function_and_the_line(tmp_path):
+    command = crash(tmp_path, "return *reinterpret_cast<volatile float*>(i);", ["-g"])
+    said = run(
+        "gdb", "-batch", "-nx", "-iex", "set debuginfod enabled off", "-ex", "run", "--args", *command, cwd=tmp_path
+    )
+    assert "look_up (i=4) at " in said and "model.cpp:4" in said
+
+
+@pytest.mark.slow
+def test_address_sanitizer_shows_the_function_and_the_line(tmp_path):
+    command = crash(
+        tmp_path, "static float* volatile table = new float[4]; return table[i];", ["-g", "-fsanitize=address"]
+    )
+    preload = " ".join(run("c++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so"))
+    environment = {**os.environ, "LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
+    # Older sanitizers crash at start if the kernel randomises addresses too widely.
+    plain_addresses = ["setarch", "--addr-no-randomize"]
+    if subprocess.run([*plain_addresses, "true"]).returncode == 0:
+        command = [*plain_addresses, *command]
+    said = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200).stderr
+    assert "heap-buffer-overflow" in said and "in look_up(int)" in said and "model.cpp:4" in said
+
+
+def test_without_a_cache_the_code_still_loads(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXSPLICE_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="cannot write to its cache"), pytest.warns(match="debugger will not find"):
+        assert js.cpp.load_inline(SOURCE, flags=["-g"]).pick(M, 0, 0, 0) == 3 * M[0, 0]
