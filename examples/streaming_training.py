@@ -1,11 +1,11 @@
 """A whole training run as one scan. One channel feeds it batches, and another drives a progress bar."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import trange
+from tqdm import tqdm
 
 import jaxsplice as js
 
@@ -35,11 +35,18 @@ def load_batches() -> None:
             batches.put((x, x @ TRUE_WEIGHTS + rng.normal(0, 0.01, BATCH)))
 
 
+def show_progress() -> None:
+    for loss in (bar := tqdm(losses, total=STEPS)):
+        bar.set_postfix(loss=float(loss), refresh=False)
+
+
 def main() -> None:
-    threading.Thread(target=load_batches, daemon=True).start()
-    weights = train(jnp.zeros(FEATURES))  # returns at once
-    for _ in (bar := trange(STEPS)):
-        bar.set_postfix(loss=float(losses.get(timeout=60)), refresh=False)
+    # Both channels are served by threads, because on a GPU the call does not return until it has ended.
+    with ThreadPoolExecutor() as pool, batches, losses:
+        loading = pool.submit(load_batches)
+        pool.submit(show_progress)
+        weights = train(jnp.zeros(FEATURES)).block_until_ready()
+    loading.result()
     np.testing.assert_allclose(weights, TRUE_WEIGHTS, atol=5e-3)
     print("The weights match those that made the data")
 

@@ -8,6 +8,7 @@
 #include "bindings/interpreter.h"
 #include "bindings/interrupt.h"
 #include "host/channel.h"
+#include "host/message.h"
 #include "host/pool_executor.h"
 
 namespace jaxsplice::bindings {
@@ -93,6 +94,15 @@ void close_channels() {
   }
 }
 
+// XLA's own threads never get as far as the GIL.
+bool is_only_python_thread() {
+  if (!on_main_thread()) return false;
+  const InPython python;
+  host::Message ignored;
+  return python.entered(ignored) &&
+         py::len(py::module_::import("sys").attr("_current_frames")()) == 1;
+}
+
 template <auto Make>
 auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::string& structure,
               Timeout timeout) {
@@ -103,6 +113,7 @@ auto live_end(std::shared_ptr<Channel> channel, std::string key, const std::stri
 }  // namespace
 
 void bind_channel(py::module_& module) {
+  host::set_solitude_test(is_only_python_thread);
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel", py::module_local())
       .def(py::init(&make_channel))
       .def("put", put)

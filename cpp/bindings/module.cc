@@ -63,8 +63,10 @@ void bind_ffi(py::module_& module) {
   module.attr("FFI_VERSION") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   const auto describe = [&](ffi::Backend backend) {
     const ffi::Handlers found = ffi::handlers(backend);
-    return py::make_tuple(py::dict(py::arg("instantiate") = handler(found.instantiate),
-                                   py::arg("execute") = handler(found.execute)),
+    py::dict stages(py::arg("instantiate") = handler(found.instantiate),
+                    py::arg("execute") = handler(found.execute));
+    if (found.initialize != nullptr) stages["initialize"] = handler(found.initialize);
+    return py::make_tuple(stages,
                           py::dict(py::arg("type_id") = py::capsule(found.state_type_id),
                                    py::arg("type_info") = py::capsule(found.state_type_info)));
   };

@@ -1,5 +1,7 @@
 #include "cuda/device.h"
 
+#include <algorithm>
+
 namespace jaxsplice::cuda {
 namespace {
 
@@ -12,6 +14,16 @@ struct Devices {
 Devices& devices() {
   static auto* instance = new Devices;
   return *instance;
+}
+
+// Of each size. One block is being read while the next is written, and a backlog needs more.
+constexpr size_t kMinReserved = 2, kMaxReserved = 64, kReservedBytes = size_t{4} << 20;
+
+// A power of two, so that a program's calls keep finding the same few blocks.
+size_t block_size(size_t bytes) {
+  size_t size = 4096;
+  while (size < bytes) size *= 2;
+  return size;
 }
 
 }  // namespace
@@ -36,31 +48,43 @@ std::vector<Device*> Device::all() {
   return found;
 }
 
-// Sizes are powers of two, so that a program's calls keep finding the same few blocks.
+bool Device::reserve(size_t bytes, runtime::Error& error) {
+  const size_t size = block_size(bytes);
+  const size_t count = std::clamp(kReservedBytes / size, kMinReserved, kMaxReserved);
+  const std::lock_guard lock(mutex_);
+  if (reserved_.count(size) != 0) return true;
+  void* data;
+  if (!driver().cuMemHostAlloc(error, &data, count * size, kHostAllocPortable)) return false;
+  reserved_.insert(size);
+  for (size_t i = 0; i < count; ++i) {
+    Event event;
+    if (!driver().cuEventCreate(error, &event, kEventDisableTiming)) return false;
+    idle_memory_.emplace(std::pair(size, false),
+                         new Pinned{static_cast<char*>(data) + i * size, size, event, true});
+  }
+  return true;
+}
+
 Device::Loan<Pinned> Device::pinned(size_t bytes, runtime::Error& error) {
-  size_t size = 4096;
-  while (size < bytes) size *= 2;
+  const size_t size = block_size(bytes);
   {
     const std::lock_guard lock(mutex_);
-    for (auto [next, end] = idle_memory_.equal_range(size); next != end; ++next) {
+    const auto end = idle_memory_.upper_bound({size, true});
+    for (auto next = idle_memory_.lower_bound({size, false}); next != end; ++next) {
       const int status = driver().cuEventQuery.raw(next->second->event);
       if (status == kNotReady) continue;
       if (status != 0) return report("cuEventQuery", status, error), Loan<Pinned>();
       return {idle_memory_.extract(next).mapped(), {this}};
     }
   }
-  void* data;
   Event event;
-  if (!driver().cuEventCreate(error, &event, kEventDisableTiming) ||
-      !driver().cuMemHostAlloc(error, &data, size, kHostAllocPortable)) {
-    return {};
-  }
-  return {new Pinned{static_cast<char*>(data), size, event}, {this}};
+  if (!driver().cuEventCreate(error, &event, kEventDisableTiming)) return {};
+  return {new Pinned{new char[size], size, event, false}, {this}};
 }
 
 void Device::put_back(Pinned* memory) {
   const std::lock_guard lock(mutex_);
-  idle_memory_.emplace(memory->bytes, memory);
+  idle_memory_.emplace(std::pair(memory->bytes, !memory->is_locked), memory);
 }
 
 Device::Loan<Branch> Device::branch(Stream parent, runtime::Error& error) {

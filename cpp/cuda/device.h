@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "cuda/backlog.h"
@@ -13,11 +14,13 @@
 
 namespace jaxsplice::cuda {
 
-// Page-locked host memory. It is not used again until the work recorded in `event` has finished.
+// Host memory, usually page-locked. It is not used again until the work recorded in `event` has
+// finished.
 struct Pinned {
   char* data;
   size_t bytes;
   Event event;
+  bool is_locked;
 };
 
 // A second stream, with an event to fork from its parent and one to join it again.
@@ -41,7 +44,11 @@ class Device {
   template <class Resource>
   using Loan = std::unique_ptr<Resource, Return<Resource>>;
 
-  // Each returns null after reporting why.
+  // Pins a few blocks that can hold this much, unless it has already.
+  bool reserve(size_t bytes, runtime::Error& error);
+
+  // Each returns null after reporting why. If no reserved block is idle, this gives plain memory,
+  // for which a copy waits, because pinning more could deadlock.
   Loan<Pinned> pinned(size_t bytes, runtime::Error& error);
   Loan<Branch> branch(Stream parent, runtime::Error& error);
   // Loads `ptx`, which ends in a NUL, the first time that it sees `digest`.
@@ -63,7 +70,9 @@ class Device {
   };
 
   std::mutex mutex_;
-  std::multimap<size_t, Pinned*> idle_memory_;
+  std::set<size_t> reserved_;
+  // By size, and then whether it is plain.
+  std::multimap<std::pair<size_t, bool>, Pinned*> idle_memory_;
   // By parent, because a branch that has joined a graph's capture stays in it until that ends.
   std::multimap<Stream, Branch*> idle_branches_;
   std::map<std::string, Code> code_;

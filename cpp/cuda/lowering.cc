@@ -46,6 +46,17 @@ const Thunk* lower(const ThunkSource& source) {
   return type_of(kind)->lower(source);
 }
 
+bool load(const host::LoadedModule& module, Execution& execution) {
+  const int ordinal = StreamExecutor::of(execution).device.ordinal;
+  const uint64_t bit = ordinal < 64 ? uint64_t{1} << ordinal : 0;
+  if (module.loaded_on & bit) return true;
+  for (const Thunk* thunk : module.to_load) {
+    if (!static_cast<const GpuThunk*>(thunk)->load(execution)) return false;
+  }
+  module.loaded_on |= bit;
+  return true;
+}
+
 bool is_capturable(const runtime::Module& module) {
   for (const format::Thunk& thunk : module.thunks) {
     if (!type_of(thunk.kind)->capturable) return false;

@@ -3,6 +3,7 @@
 #define JAXSPLICE_CUDA_THUNKS_H_
 
 #include "cuda/device.h"
+#include "host/loaded_module.h"
 #include "runtime/thunk.h"
 
 namespace jaxsplice::cuda {
@@ -16,6 +17,28 @@ using runtime::ThunkSource;
 
 // A host::LoadedModule::Lowering.
 const Thunk* lower(const ThunkSource& source);
+
+// A thunk that needs code loaded or host memory pinned. Either may wait for every stream, and so
+// deadlock with a collective that is waiting for another GPU; and neither belongs in a graph's
+// capture.
+class GpuThunk : public Thunk {
+ public:
+  virtual bool load(Execution& execution) const = 0;
+
+ protected:
+  ~GpuThunk() = default;
+};
+
+template <class Kind, class... Argument>
+const Thunk* make_gpu_thunk(const ThunkSource& source, Argument... arguments) {
+  const Thunk* thunk = source.make<Kind>(arguments...);
+  if (thunk != nullptr) static_cast<host::LoadedModule&>(source.linker).to_load.push_back(thunk);
+  return thunk;
+}
+
+// Loads all that a module needs on the execution's GPU, once. XLA does this before a program
+// starts.
+bool load(const host::LoadedModule& module, Execution& execution);
 
 // Whether no thunk waits for the GPU or calls the host, so that XLA may capture it in a CUDA graph.
 bool is_capturable(const runtime::Module& module);

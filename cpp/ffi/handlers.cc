@@ -103,7 +103,10 @@ uint32_t describe(void* const* buffers, int64_t count, runtime::Array* arrays) {
   return written;
 }
 
-XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const runtime::Program& program,
+enum class Stage { kInitialize, kExecute };
+
+template <Stage At>
+XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const host::LoadedModule& module,
                    runtime::Executor& executor) {
   runtime::Array nearby[kInlineArrays];
   std::vector<runtime::Array> many;
@@ -114,14 +117,20 @@ XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const runtime::Program& progr
   const uint32_t num_results = describe(frame.rets.rets, frame.rets.size, arrays + num_operands);
   host::Message message;
   runtime::Execution execution = {arrays, executor, message};
-  if (program.run(execution, num_operands, num_results)) return nullptr;
+  const runtime::Program& program = module.program();
+  if constexpr (At == Stage::kExecute) {
+    if (program.run(execution, num_operands, num_results)) return nullptr;
+  } else if (program.check(execution, num_operands, num_results) && cuda::load(module, execution)) {
+    return nullptr;
+  }
   if (find_attribute<XLA_FFI_ByteSpan>(frame.attrs, "prints_failure", XLA_FFI_AttrType_STRING)) {
     std::fprintf(stderr, "jaxsplice: %s\n", message.text().c_str());
   }
   return to_error(frame, XLA_FFI_Error_Code_INTERNAL, message.text());
 }
 
-XLA_FFI_Error* run_on_gpu(const XLA_FFI_CallFrame& frame, const runtime::Program& program) {
+template <Stage At>
+XLA_FFI_Error* run_on_gpu(const XLA_FFI_CallFrame& frame, const host::LoadedModule& module) {
   XLA_FFI_Stream_Get_Args args = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
   if (XLA_FFI_Error* error = frame.api->XLA_FFI_Stream_Get(&args)) return error;
   host::Message message;
@@ -130,7 +139,7 @@ XLA_FFI_Error* run_on_gpu(const XLA_FFI_CallFrame& frame, const runtime::Program
   if (device == nullptr || args.stream == nullptr)
     return to_error(frame, XLA_FFI_Error_Code_INTERNAL, message.text());
   cuda::StreamExecutor executor(*device, static_cast<cuda::Stream>(args.stream));
-  return run(frame, program, executor);
+  return run<At>(frame, module, executor);
 }
 
 template <Backend On>
@@ -150,23 +159,24 @@ XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) try {
   return to_error(*frame, XLA_FFI_Error_Code_INTERNAL, error.what());
 }
 
-template <Backend On>
-XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) try {
+template <Backend On, Stage At>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) try {
   if (answers_query(*frame, On, {0})) return nullptr;
   XLA_FFI_State_Get_Args args = {XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr,         frame->ctx,
                                  XLA_FFI_ExecutionStage_INSTANTIATE, &state_type(On), nullptr};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
-  const runtime::Program& program = static_cast<const host::LoadedModule*>(args.state)->program();
-  if (On != Backend::kCpu) return run_on_gpu(*frame, program);
+  const auto& module = *static_cast<const host::LoadedModule*>(args.state);
+  if (On != Backend::kCpu) return run_on_gpu<At>(*frame, module);
   XlaExecutor executor(*frame);
-  return run(*frame, program, executor);
+  return run<At>(*frame, module, executor);
 } catch (const std::exception& error) {
   return to_error(*frame, XLA_FFI_Error_Code_INTERNAL, error.what());
 }
 
 template <Backend On>
 Handlers handlers_for() {
-  return {instantiate<On>, execute<On>, &state_type(On), &state_type_info};
+  return {instantiate<On>, On == Backend::kCpu ? nullptr : handle<On, Stage::kInitialize>,
+          handle<On, Stage::kExecute>, &state_type(On), &state_type_info};
 }
 
 }  // namespace

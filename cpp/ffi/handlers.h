@@ -14,6 +14,8 @@ enum class Backend { kCpu, kCuda, kCudaGraph };
 struct Handlers {
   // Verifies and lowers the `module` attribute, once for each call site of an executable.
   XLA_FFI_Handler* instantiate;
+  // For a GPU, loads code and pins memory before a program starts. Otherwise null.
+  XLA_FFI_Handler* initialize;
   XLA_FFI_Handler* execute;
   // The type of a call site's state. XLA fills in the id when the type is registered, which must
   // happen before the handlers are. The CUDA plugin has a registry of its own, and so another id.

@@ -44,8 +44,7 @@ const std::string* Channel::intern(const std::string& structure) {
 
 template <class Ready>
 Channel::Status Channel::wait(std::unique_lock<std::mutex>& lock, std::condition_variable& signal,
-                              Ready ready, const Patience& patience) {
-  const auto over = [&] { return ready() || closed_; };
+                              Ready over, const Patience& patience) {
   if (over()) return Status::kDone;
   if (patience.seconds == 0.0) return Status::kTimedOut;
   const auto start = Clock::now();
@@ -67,21 +66,48 @@ Channel::Status Channel::wait(std::unique_lock<std::mutex>& lock, std::condition
   return Status::kDone;
 }
 
-Channel::Status Channel::put(Item& item, const Patience& patience) {
+size_t Channel::size() {
+  const std::lock_guard lock(mutex_);
+  return size_ + awaited_;
+}
+
+bool Channel::promise() {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) ++awaited_;
+  return !closed_;
+}
+
+void Channel::withdraw() {
+  const std::lock_guard lock(mutex_);
+  if (kept_ > 0) {
+    --kept_;
+  } else if (--awaited_ == 0) {
+    has_item_.notify_all();
+  }
+}
+
+Channel::Status Channel::put(Item& item, const Patience& patience, bool is_sent) {
   std::unique_lock lock(mutex_);
-  const Status status = wait(lock, has_room_, [this] { return size_ < capacity_; }, patience);
+  const auto over = [this] { return size_ < capacity_ || closed_; };
+  const Status status = wait(lock, has_room_, over, patience);
   if (status != Status::kDone) return status;
-  if (closed_) return Status::kClosed;
+  const bool was_promised = is_sent && awaited_ > 0;
+  if (closed_ && !was_promised) return Status::kClosed;
+  if (was_promised) {
+    --awaited_;
+    ++kept_;
+  }
   items_.push_back(std::move(item));
   size_ = items_.size();
   lock.unlock();
-  has_item_.notify_one();
+  closed_ ? has_item_.notify_all() : has_item_.notify_one();
   return Status::kDone;
 }
 
 Channel::Status Channel::take(const std::function<bool(Item&)>& accept, const Patience& patience) {
   std::unique_lock lock(mutex_);
-  const Status status = wait(lock, has_item_, [this] { return size_ > 0; }, patience);
+  const auto over = [this] { return size_ > 0 || (closed_ && awaited_ == 0); };
+  const Status status = wait(lock, has_item_, over, patience);
   if (status != Status::kDone) return status;
   if (items_.empty()) return Status::kClosed;
   if (!accept(items_.front())) {

@@ -45,21 +45,28 @@ class Channel {
   Channel(std::string name, size_t capacity) : name_(std::move(name)), capacity_(capacity) {}
 
   const std::string& name() const { return name_; }
-  size_t size() const { return size_; }
+  size_t size();  // with the items that are promised
   bool closed() const { return closed_; }
   // Equal texts give the same address, for as long as the channel lives.
   const std::string* intern(const std::string& structure);
 
-  // Waits for room. Moves from `item` only when done.
-  Status put(Item& item, const Patience& patience);
+  // Waits for room. Moves from `item` only when done. A computation's item may be a promised one.
+  Status put(Item& item, const Patience& patience, bool is_sent = false);
+  // An item that is promised before the channel is closed still arrives, and is waited for. False
+  // if it is closed already. withdraw() ends one promise, kept or not.
+  bool promise();
+  void withdraw();
   // Waits for an item, and hands it to `accept`. If that returns false, it stays in the queue.
   Status take(const std::function<bool(Item&)>& accept, const Patience& patience);
   // Wakes all who wait. Items that are queued can still be taken.
   void close();
 
+  // How many compiled ends of each kind there are.
+  std::atomic<int> senders{0}, receivers{0};
+
  private:
   template <class Ready>
-  Status wait(std::unique_lock<std::mutex>& lock, std::condition_variable& signal, Ready ready,
+  Status wait(std::unique_lock<std::mutex>& lock, std::condition_variable& signal, Ready over,
               const Patience& patience);
 
   const std::string name_;
@@ -71,7 +78,13 @@ class Channel {
   // Written under the lock, and polled without it.
   std::atomic<size_t> size_{0};
   std::atomic<bool> closed_{false};
+  std::atomic<size_t> awaited_{0};  // promised, and not yet put
+  size_t kept_ = 0;                 // promised and put, but not yet withdrawn
 };
+
+// Says whether this thread is the only one that could serve a channel.
+using SolitudeTest = bool (*)();
+void set_solitude_test(SolitudeTest test);
 
 // The host functions behind `send` and `recv`. They need no GIL.
 FunctionPointer make_sender(std::shared_ptr<Channel> channel, const std::string& structure,

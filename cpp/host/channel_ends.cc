@@ -19,33 +19,74 @@ std::vector<Array> arrays_of(const Operand* operands, uint32_t count, const Exec
   return arrays;
 }
 
-class End : public runtime::HostFunction {
+// A wait is looked into once it has lasted this long.
+constexpr uint64_t kLongWaitNanoseconds = 2'000'000'000;
+std::atomic<SolitudeTest> is_alone{nullptr};
+
+// One call's wait. It ends early if the call holds the only thread that could end it otherwise.
+class Wait {
  public:
-  End(std::shared_ptr<Channel> channel, const std::string& structure, std::optional<double> timeout)
-      : channel_(std::move(channel)), structure_(channel_->intern(structure)), timeout_(timeout) {}
+  Wait(Execution& execution, const std::atomic<int>& other_ends)
+      : executor_(execution.executor), other_ends_(other_ends) {}
 
- protected:
-  ~End() = default;
-
-  Channel::Patience patience(Execution& execution) const {
-    return {timeout_, [&execution] { return execution.executor.interrupted(); }};
+  Channel::Patience patience(std::optional<double> timeout) {
+    return {timeout, [this] { return executor_.interrupted() || is_hopeless(); }};
   }
 
-  bool report(Status status, const char* verb, const char* closed, const char* remedy,
-              runtime::Error& error) const {
+  bool hopeless = false;
+
+ private:
+  bool is_hopeless() {
+    const uint64_t now = executor_.nanoseconds();
+    if (since_ == 0) since_ = now;
+    const SolitudeTest test = is_alone;
+    return hopeless = now - since_ > kLongWaitNanoseconds && other_ends_ == 0 && test && test();
+  }
+
+  runtime::Executor& executor_;
+  const std::atomic<int>& other_ends_;
+  uint64_t since_ = 0;
+};
+
+class End : public runtime::HostFunction {
+ public:
+  End(std::shared_ptr<Channel> channel, const std::string& structure, std::optional<double> timeout,
+      std::atomic<int> Channel::* count)
+      : channel_(std::move(channel)),
+        structure_(channel_->intern(structure)),
+        timeout_(timeout),
+        count_((*channel_).*count) {
+    ++count_;
+  }
+
+ protected:
+  ~End() { --count_; }
+
+  bool report(Status status, const Wait& wait, const char* verb, const char* closed,
+              const char* remedy, runtime::Error& error) const {
     if (status == Status::kDone || status == Status::kRefused) return status == Status::kDone;
     error.fail(verb, " on the channel '", channel_->name().c_str(), "' ");
+    if (wait.hopeless) {
+      return error.fail(
+          "would wait for ever: the call does not return first, as on any GPU, and there is no "
+          "other thread. ",
+          remedy, " on a thread that starts before the call");
+    }
     if (status == Status::kInterrupted) return error.fail("was interrupted");
     if (status == Status::kClosed) return error.fail("failed: it is closed", closed);
     std::ostringstream seconds;
     seconds << *timeout_;
-    return error.fail("timed out after ", seconds.str().c_str(), " s. ", remedy,
-                      ", or give the Channel a longer timeout");
+    return error.fail(
+        "timed out after ", seconds.str().c_str(), " s. ", remedy,
+        ", or give the Channel a longer timeout. On a GPU, that takes another thread");
   }
 
   const std::shared_ptr<Channel> channel_;
   const std::string* const structure_;
   const std::optional<double> timeout_;
+
+ private:
+  std::atomic<int>& count_;
 };
 
 class Sender final : public End {
@@ -54,10 +95,15 @@ class Sender final : public End {
 
   bool call(const Operand* operands, uint32_t count, uint32_t, Execution& execution) override {
     Item item(structure_, arrays_of(operands, count, execution), execution.executor);
-    return report(channel_->put(item, patience(execution)), "send",
+    Wait wait(execution, channel_->receivers);
+    const Status status = channel_->put(item, wait.patience(timeout_), /*is_sent=*/true);
+    return report(status, wait, "send",
                   ". Wait for the computation, with jax.effects_barrier(), before closing it",
                   "Take items out with get()", execution.error);
   }
+
+  bool promise() override { return channel_->promise(); }
+  void withdraw() override { channel_->withdraw(); }
 };
 
 class Receiver final : public End {
@@ -73,14 +119,15 @@ class Receiver final : public End {
       taken = std::move(item);
       return true;
     };
-    const Status status = channel_->take(std::cref(accept), patience(execution));
+    Wait wait(execution, channel_->senders);
+    const Status status = channel_->take(std::cref(accept), wait.patience(timeout_));
     for (size_t i = 0; i < taken.arrays().size(); ++i) {
       const Array& array = taken.arrays()[i];
       if (array.dtype != results[i].dtype) continue;
       copy_bytes(execution.executor, results[i].data, array.data, array.bytes());
     }
-    return report(status, "recv", " and empty. Put in an item for every recv", "Feed it with put()",
-                  execution.error);
+    return report(status, wait, "recv", " and empty. Put in an item for every recv",
+                  "Feed it with put()", execution.error);
   }
 
  private:
@@ -110,14 +157,16 @@ class Receiver final : public End {
 
 }  // namespace
 
+void set_solitude_test(SolitudeTest test) { is_alone = test; }
+
 FunctionPointer make_sender(std::shared_ptr<Channel> channel, const std::string& structure,
                             std::optional<double> timeout) {
-  return std::make_shared<Sender>(std::move(channel), structure, timeout);
+  return std::make_shared<Sender>(std::move(channel), structure, timeout, &Channel::senders);
 }
 
 FunctionPointer make_receiver(std::shared_ptr<Channel> channel, const std::string& structure,
                               std::optional<double> timeout) {
-  return std::make_shared<Receiver>(std::move(channel), structure, timeout);
+  return std::make_shared<Receiver>(std::move(channel), structure, timeout, &Channel::receivers);
 }
 
 }  // namespace jaxsplice::host

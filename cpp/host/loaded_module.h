@@ -2,6 +2,7 @@
 #ifndef JAXSPLICE_HOST_LOADED_MODULE_H_
 #define JAXSPLICE_HOST_LOADED_MODULE_H_
 
+#include <atomic>
 #include <memory>
 #include <memory_resource>
 #include <string_view>
@@ -24,6 +25,11 @@ class LoadedModule final : public runtime::Linker {
   const runtime::Program& program() const { return program_; }
   // Of a callback that a thunk has been lowered for.
   const FunctionPointer& function(uint32_t index) const { return functions_[index]; }
+
+  // For another lowering than the runtime's: the thunks that it must see before a first run, and a
+  // bit for each device on which it has.
+  std::vector<const runtime::Thunk*> to_load;
+  mutable std::atomic<uint64_t> loaded_on{0};
 
  private:
   void* allocate(size_t bytes) override;

@@ -107,6 +107,10 @@ class HostFunction {
   // The first `num_arguments` operands are read, and the rest written. Runs may overlap.
   virtual bool call(const Operand* operands, uint32_t num_arguments, uint32_t num_results,
                     Execution& execution) = 0;
+  // A GPU may go on, and make a call later. If this says that the promise matters, withdraw() must
+  // follow, whether or not the call is made.
+  virtual bool promise() { return false; }
+  virtual void withdraw() {}
 
  protected:
   ~HostFunction() = default;

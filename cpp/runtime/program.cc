@@ -60,13 +60,17 @@ bool Program::check_arrays(const Execution& execution) const {
   return true;
 }
 
-bool Program::run(Execution& execution, uint32_t num_operands, uint32_t num_results) const {
+bool Program::check(Execution& execution, uint32_t num_operands, uint32_t num_results) const {
   if (num_operands != num_operands_ || num_results != num_results_) {
     return execution.error.fail("the call has ", num_operands, " operands and ", num_results,
                                 " results, but the module expects ", num_operands_, " and ",
                                 num_results_);
   }
-  if (!check_arrays(execution)) return false;
+  return check_arrays(execution);
+}
+
+bool Program::run(Execution& execution, uint32_t num_operands, uint32_t num_results) const {
+  if (!check(execution, num_operands, num_results)) return false;
   for (uint32_t i = num_operands_; i < num_operands_ + num_aliased_; ++i) {
     const Array& result = execution.buffers[i];
     const Array& operand = execution.buffers[module_.buffers[i].alias];

@@ -11,7 +11,9 @@ class Program {
   // `data` must be aligned to kModuleAlignment, and outlive the program as `linker` must.
   bool load(const void* data, size_t size, Linker& linker, Error& error);
 
-  // Checks the call's arrays against the module, then runs the thunks.
+  // Checks the call's arrays against the module.
+  bool check(Execution& execution, uint32_t num_operands, uint32_t num_results) const;
+  // Does that, and then runs the thunks.
   bool run(Execution& execution, uint32_t num_operands, uint32_t num_results) const;
 
   const Module& module() const { return module_; }

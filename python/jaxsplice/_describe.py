@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from . import _call, _compat, _fuse, _module
+from ._export.programs import images
 from ._programs.cutting import reasons
 from ._programs.linking import generated_sources
 from ._programs.program import ProgramOp
@@ -23,10 +24,12 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
     platform = platform and platform.lower().replace("gpu", "cuda")
     jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     traced = jitted.trace(*args)
-    lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
+    with _call.recording() as emitted:
+        lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
+    whole = {digest: use.image for digest, use in images(emitted).items()}
     parts = [
         f"module {i}, {len(data)} bytes, called with ({operands})\n"
-        + textwrap.indent(_module.to_text(_module.read(data)), "  ")
+        + textwrap.indent(_module.to_text(_module.read(data), whole), "  ")
         for i, (data, operands) in enumerate(_call.find_modules(lowered.compiler_ir()))
     ]
     if cuts := list(_cuts(traced.jaxpr.jaxpr, "cpu" if (platform or jax.default_backend()) == "cpu" else "cuda")):

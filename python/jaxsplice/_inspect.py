@@ -25,9 +25,10 @@ def inspect(path: Path) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
 
 
-def _modules(modules: Iterable[_module.Module]) -> Iterator[str]:
+def _modules(modules: Iterable[_module.Module], images: Iterable[_module.Image] = ()) -> Iterator[str]:
+    whole = {image.digest: image for image in images}
     for i, module in enumerate(modules):
-        yield f"\nmodule {i}\n{textwrap.indent(_module.to_text(module), '  ')}"
+        yield f"\nmodule {i}\n{textwrap.indent(_module.to_text(module, whole), '  ')}"
 
 
 def _export(contents: container.Contents, what: str) -> Iterator[str]:
@@ -48,7 +49,7 @@ def _export(contents: container.Contents, what: str) -> Iterator[str]:
     yield from (f"pickled callback: {len(blob)} bytes" for blob in contents.pickles)
     for kind in (_module.CallbackKind.NAMED, _module.CallbackKind.CHANNEL, _module.CallbackKind.HANDLER):
         yield from (f"{kind.name.lower()}: {key}" for key in programs.callbacks(modules, kind))
-    yield from _modules(modules)
+    yield from _modules(modules, (variants[0] for variants in contents.images))
 
 
 def _library(data: bytes, what: str) -> Iterator[str]:

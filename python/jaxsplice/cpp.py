@@ -11,6 +11,7 @@ from typing import Any
 from . import _locations, _toolchain
 from ._errors import LoadError
 from ._kernels import ON_DEMAND, Kernel, Library, Source, State
+from ._toolchain import nvcc
 
 __all__ = ["Kernel", "Library", "State", "include_dir", "load", "load_inline", "load_library"]
 
@@ -145,6 +146,7 @@ def _build(recipe: _toolchain.Recipe, what: str, serial: bool, checked: bool) ->
     if recipe.has_cuda:
         if checked:
             raise ValueError("checked=True cannot check the code of a GPU. Run it under compute-sanitizer instead")
-        recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=_toolchain.host_gpus()))
+        gpus = nvcc.buildable(_toolchain.host_gpus())
+        recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=gpus))
     recipe = dataclasses.replace(recipe.with_checks() if checked else recipe, is_serial=bool(serial))
     return Library(Source.built(recipe, what, bool(serial)))

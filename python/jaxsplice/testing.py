@@ -35,7 +35,7 @@ class Report(Mapping[str, bool]):
 def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | None = None) -> Report:
     """Tries `f(*args)` under each transformation, and reports which of them hold.
 
-    The checks are "outputs" (each is written in full, and no kernel's index is out of range), "reference" if
+    The checks are "outputs" (each is written in full, no operand is, and no index is out of range), "reference" if
     one is given, "jit", "vmap" (for kernels, also on a batch large enough to show a race), "derivatives",
     "sharding" and "export". One that `f` does not support, such as derivatives without a
     rule, is reported as unavailable. Some checks scale float arguments by a few percent, so give values
@@ -51,10 +51,12 @@ def check_op(f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | 
     args = jax.tree.map(jnp.asarray, args)
     failure = f"{getattr(f, '__name__', 'the operation')} fails a check"
     try:
+        before = [compare.widened(x).copy() for x in jax.tree.leaves(args)]
         has_kernels = kernels.check_indices(f, args)  # first, since a bad index may spoil any memory
+        jax.block_until_ready(f(*args))  # a call that cannot work at all fails with its own error
+        transforms.operands_kept(args, before)
     except AssertionError as error:
         raise AssertionError(f"{failure}:\n{Report({'outputs': ('FAILS', str(error))})}") from None
-    jax.block_until_ready(f(*args))  # a call that cannot work at all fails with its own error
 
     def against_reference(f: Callable[..., Any], args: Any) -> None:
         assert reference is not None

@@ -75,6 +75,8 @@ struct Impatient final : runtime::Executor {
   }
   bool interrupted() override { return true; }
   uint64_t nanoseconds() override { return now += 1'000'000'000; }
+  void lock_serial() override {}
+  void unlock_serial() override {}
   void* allocate(size_t) override { return nullptr; }
   void release(void*) override {}
 

@@ -1,5 +1,6 @@
 """These tests need an NVIDIA GPU. With --simulate-gpu, they run against simulator/ instead."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -24,9 +25,18 @@ def simulated(request, tmp_path_factory):
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # a call on a GPU does not return first
         return simulator.install(tmp_path_factory.mktemp("simulator"))
     if jax.default_backend() != "gpu":
         pytest.skip("JAX finds no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_loaded_during_a_call(simulated):
+    count = lambda: ctypes.c_int.in_dll(simulated, "late_loads").value if simulated else 0
+    before = count()
+    yield
+    assert count() == before
 
 
 @pytest.fixture

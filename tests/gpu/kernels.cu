@@ -1,5 +1,6 @@
 // The kernels of the GPU tests.
 #include <jaxsplice/autodiff.h>
+#include <jaxsplice/random.h>
 
 template <class T>
 JAXSPLICE_HOST_DEVICE void axpy(T a, T x, T y, T& out) {
@@ -58,3 +59,19 @@ JAXSPLICE_HOST_DEVICE void log_sum_exp(js::In<T, 1> x, T& y, T scale) {
   y = log(sum);
 }
 JAXSPLICE_DIFFERENTIABLE(log_sum_exp, "(n)->(); scale", log_sum_exp);
+
+enum class Noise { none, normal };
+JAXSPLICE_ENUM(Noise, Noise::none, Noise::normal);
+
+template <class T>
+struct Detector {
+  T gain, spread;
+  JAXSPLICE_FIELDS(gain, spread);
+};
+
+template <class T>
+JAXSPLICE_HOST_DEVICE T measure(js::Key key, T x, Detector<T> detector, Noise noise) {
+  const auto draw = noise == Noise::none ? 0 : js::Random(key).normal<js::Plain<T>>();
+  return detector.gain * x + detector.spread * draw;
+}
+JAXSPLICE_DIFFERENTIABLE(measure, "(),(),()->(); noise=normal", measure);

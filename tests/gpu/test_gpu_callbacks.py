@@ -1,7 +1,9 @@
 """Callbacks and channels."""
 
+import contextlib
 import ctypes
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -47,14 +49,64 @@ def test_a_debug_callback_is_not_waited_for():
     @jax.jit
     def function(x):
         for k in range(3):
-            js.debug_callback(lambda x: gate.wait(30) and seen.append(x.sum()), x + k, ordered=True)
+            js.debug_callback(lambda x: gate.wait(30) and seen.append(x.sum()), x + k)
         return x + 1
 
     assert_array_equal(function(X), X + 1)
     assert seen == []
     gate.set()
     jax.effects_barrier()
-    assert seen == [15, 21, 27]
+    assert sorted(seen) == [15, 21, 27]
+
+
+def test_callbacks_keep_their_order_beside_jaxs_own():
+    seen = []
+    slowly = lambda x: time.sleep(0.05) or seen.append("ours")
+
+    @jax.jit
+    def function(x):
+        js.debug_callback(slowly, x, ordered=True)
+        jax.debug.callback(lambda x: seen.append("JAX's"), x, ordered=True)
+
+    function(X)
+    jax.effects_barrier()
+    assert seen == ["ours", "JAX's"]
+
+
+def test_a_buffer_callback_with_an_effect_waits_for_those_before_it():
+    seen = []
+    jax.jit(lambda x: js.debug_callback(lambda x: time.sleep(0.2) or seen.append("first"), x))(X)
+    jax.jit(js.buffer_callback(lambda ctx, out, x: seen.append("second"), X, has_side_effect=True))(X)
+    jax.effects_barrier()
+    assert seen == ["first", "second"]
+
+
+@pytest.mark.parametrize("capacity", [2, 1000])
+def test_what_was_sent_before_closing_arrives(capacity):
+    gate = threading.Event()
+
+    @jax.jit
+    def count(x):
+        js.debug_callback(lambda: gate.wait(30))  # holds back all that follows
+        return jax.lax.fori_loop(0, 100, lambda _, x: (js.send(channel, x), x + 1)[1], x)
+
+    with js.Channel("counted", capacity) as channel:
+        assert count(0) == 100
+    assert channel.qsize() == 100
+    with pytest.raises(js.ChannelClosedError):
+        channel.put(0)
+    threading.Timer(0.1, gate.set).start()
+    assert list(map(int, channel)) == list(range(100))
+    jax.effects_barrier()
+
+
+def test_a_recv_that_nobody_could_feed_fails_early():
+    channel, start = js.Channel("unfed"), time.monotonic()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="would wait for ever.*on a thread that starts before"):
+        jax.jit(lambda: js.recv(channel, X))().block_until_ready()
+    assert time.monotonic() - start < 30
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # it may report the same failure
+        jax.effects_barrier()
 
 
 def test_channels_keep_their_order():
@@ -94,6 +146,26 @@ def test_buffer_callback_lends_device_memory_and_the_stream():
     assert kept[1:] == [(2, 0), "PyCapsule", True]
     with pytest.raises(BufferError, match="has returned"):
         kept[0].__dlpack__()
+
+
+@pytest.mark.parametrize(("dtype", "code"), [(np.float16, 2), (jnp.bfloat16, 4), (jnp.float8_e5m2, 12)])
+def test_the_types_that_a_buffer_is_exported_as(dtype, code):
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    seen = []
+
+    def look(ctx, out, x):
+        capsule = x.__dlpack__(stream=ctx.stream)
+        seen.append(ctypes.c_uint8.from_address(pointer_of(capsule, b"dltensor") + 20).value)
+        if dtype == np.float16:
+            assert (x.__cuda_array_interface__["typestr"], x.__cuda_array_interface__["stream"]) == ("<f2", None)
+        else:
+            with pytest.raises(BufferError, match="Use DLPack"):
+                _ = x.__cuda_array_interface__
+
+    jax.jit(js.buffer_callback(look, X))(X.astype(dtype)).block_until_ready()
+    assert seen == [code]
 
 
 def test_cupy_in_a_buffer_callback(real_gpu):

@@ -46,6 +46,14 @@ def test_derivatives(lib):
             assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_key_a_struct_and_an_enum(lib):
+    keys, x = jax.random.split(jax.random.key(0), 300), random(300)
+    noise = jax.vmap(jax.random.normal)(keys)
+    value, slopes = jax.value_and_grad(lambda d: lib.measure(keys, x, d).sum())({"gain": 2.0, "spread": 3.0})
+    assert_allclose([slopes["gain"], slopes["spread"]], [x.sum(), noise.sum()], rtol=1e-3)
+    assert_allclose(value, np.sum(2 * x + 3 * noise), rtol=1e-3)
+
+
 def test_a_launcher(lib):
     x = random(3, 1000)
     assert_array_equal(lib.reverse(x), x[:, ::-1])

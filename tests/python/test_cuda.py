@@ -59,7 +59,7 @@ def test_the_ptx_assembles(tmp_path):
     recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=(90,)))
     arguments = nvcc.arguments(recipe, recipe.sources[0], recipe.sources[0].read_text(), tmp_path / "k.cu")
     said = NVCC.run([*arguments, "-Xptxas=-v", "-c", "-o", tmp_path / "k.o"], "").stderr.decode()
-    assert said.count("for 'sm_90'") == 2 * 9 + 1 and "warning" not in said
+    assert said.count("for 'sm_90'") == 2 * 11 + 2 and "warning" not in said
     (tmp_path / "k.ptx").write_text(PTX)
     NVCC.run(["-arch=sm_90", "-cubin", tmp_path / "k.ptx", "-o", tmp_path / "k.cubin"], "")
 
@@ -105,6 +105,16 @@ def test_paths_and_macros_reach_no_shell(tmp_path):
     source.write_text(HEADER + body.replace("JAXSPLICE_HOST_DEVICE", "__device__"))
     with pytest.raises(js.CompileError, match="the kernel f is __device__"):
         load()
+
+
+@needs_nvcc
+def test_a_gpu_that_is_too_old_or_too_new_for_nvcc(monkeypatch):
+    source = f'{HEADER} JAXSPLICE_HOST_DEVICE float f(float x) {{ return x; }} JAXSPLICE_KERNEL(f, "()->()", f);'
+    monkeypatch.setattr("jaxsplice._toolchain.host_gpus", lambda: (30, 90, 990))
+    with pytest.warns(UserWarning, match="cannot build for compute capability 3.0"):
+        f = js.cpp.load_inline(source, cuda=True).f
+    built = re.findall(r"PTX for compute_(\d+)", js.describe(f, X, platform="cuda"))
+    assert "90" in built and all(90 <= int(number) < 990 for number in built)
 
 
 def test_without_nvcc(monkeypatch):

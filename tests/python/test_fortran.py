@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from support import HEADER, close, f32, fails, mesh, random, sharded
+from support import HEADER, close, f32, fails, mesh, random, run, sharded
 
 import jaxsplice as js
 
@@ -81,6 +81,44 @@ def test_stop_and_a_bad_index_fail_only_the_call(tmp_path):
         with fails(message):
             model(x).block_until_ready()
     assert model(2.0) == 1
+
+
+def test_input_and_output_that_fail(tmp_path):
+    body = """real :: w(3)
+        character(8) :: text
+        w = 1
+        text = merge("1.5     ", "nonsense", x /= 5)
+        if (x == 6) open(7, file="no such table", status="old")
+        if (x == 7) call exit(1)
+        if (x == 8) open(7, file="no such table", status="old", err=9)
+        if (x == 8) stop
+        9 read(text, *) model
+        read(text, "(I8)", iostat=k) n
+        if (x < 5) print *, w(int(x))"""
+    model = load(tmp_path, {"f.f90": function(body)}, checked=True)
+    for x, message in [
+        (4, "upper bound"),
+        (5, "Bad real number.*line 12 of .*f.f90"),
+        (6, "no such table"),
+        (7, "EXIT"),
+    ]:
+        with fails(message):
+            model(x).block_until_ready()
+        assert model(1) == model(8) == 1.5
+
+
+@pytest.mark.slow
+def test_stop_in_a_library_from_cmake(tmp_path):
+    (tmp_path / "wrap.cpp").write_text(WRAPPER)
+    (tmp_path / "f.F90").write_text(function("if (x < 0) stop 3\nmodel = x"))
+    (tmp_path / "CMakeLists.txt").write_text("""cmake_minimum_required(VERSION 3.18)
+        project(model LANGUAGES CXX Fortran)
+        find_package(jaxsplice REQUIRED)
+        jaxsplice_add_kernels(model wrap.cpp f.F90)""")
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-Djaxsplice_DIR={js.cpp.include_dir()}/../cmake")
+    run("cmake", "--build", tmp_path / "build")
+    with fails("STOP 3"):
+        js.cpp.load_library(tmp_path / "build/libmodel.so").model(-1.0).block_until_ready()
 
 
 def test_a_common_block_needs_serial(tmp_path):

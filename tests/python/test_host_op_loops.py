@@ -40,6 +40,16 @@ def test_cores_and_several_results(threads):
     close(sizes, np.full((3, 2), 5))
 
 
+def test_a_function_that_returns_the_same_buffer_each_time():
+    buffer = np.zeros(2)
+    close(js.host_op(lambda x: buffer.fill(x) or buffer, "()->(2)", vectorize=True)(jnp.arange(2.0)), [[0, 0], [1, 1]])
+
+
+def test_a_function_of_one_element_without_the_option():
+    with fails("pass vectorize=True"):
+        js.host_op(math.gamma, "()->()")(jnp.ones(2))
+
+
 @both
 def test_failures(threads):
     call = lambda fn: jax.jit(js.host_op(fn, "()->()", vectorize=True, threads=threads))(jnp.arange(-1.0, 9)).tolist()

@@ -130,6 +130,18 @@ def test_numba():
             js.native_op(refused)
 
 
+def test_a_gufunc_that_writes_to_its_operand():
+    def median(x, out):
+        x[0], x[1] = x[1], x[0]
+        out[0] = x[1]
+
+    make = lambda **options: numba.guvectorize(["float32[:], float32[:]"], "(n)->()", **options)(median)
+    with pytest.raises(js.UnsupportedError, match="writable_args"):
+        js.native_op(make(writable_args=(0,)))
+    with pytest.raises(AssertionError, match="wrote to its operand 0"):
+        js.testing.check_op(js.native_op(make()), X[0].copy())
+
+
 def test_it_keeps_its_owner_for_as_long_as_it_is_needed():
     owner = numba.cfunc("float32(float32)")(lambda x: 2 * x)
     watched, compiled = weakref.ref(owner), jax.jit(js.native_op(owner)).lower(X).compile()

@@ -84,6 +84,8 @@ def test_defaults_and_enums(lib):
     for wrong in ("reflect", 1):
         with pytest.raises(ValueError, match="edge of take must be one of 'clip', 'wrap'"):
             lib.take(x, 4, edge=wrong)
+    with pytest.raises(ValueError, match="in C.. that is 7"):
+        lib.take(x, 4, edge=enum.IntEnum("Edge", "wrap clip").wrap)
     close(js.host_op(np.round, "()->(); decimals=1")(1.26), 1.3)
 
 
@@ -100,6 +102,8 @@ def test_structs(lib):
     close(lib.force(spring, np.array([0.0, 1.0]), fixed=fixed, offset=-100), np.ones(2))
     with pytest.raises(TypeError, match="operand 0 of force lacks coils and has 'coil'; the struct's fields are"):
         lib.force({"stiffness": 1, "coil": 1, "edge": 7}, np.ones(2))
+    with pytest.raises(TypeError, match="in this order: x0, x1.height, x1.width, x1.power"):
+        lib.pulse(1.0, Pulse(1.0, 2.5, 1.0))
     with pytest.raises(TypeError, match="must be a dict or a named tuple of height, width, power"):
         lib.pulse(1.0, (1.0, 2.0, 2))
 

@@ -10,14 +10,24 @@ class StagedCall final : public Backlog::Call {
   StagedCall(host::FunctionPointer function, Device& device)
       : function_(std::move(function)), device_(device) {}
 
+  ~StagedCall() override {
+    if (is_promised_) function_->withdraw();
+  }
+
+  // For a call that nothing waits for.
+  void promise() { is_promised_ = function_->promise(); }
+
+  static size_t bytes_for(Table<Operand> operands, const Execution& execution) {
+    size_t size = 0;
+    for (const Operand& operand : operands) size += padded(operand.bytes_in(execution));
+    return size;
+  }
+
   // Starts copying the arguments, and records when that will have ended.
   bool fetch(Table<Operand> operands, Execution& execution) {
-    size_t size = 0, rank = 0;
-    for (const Operand& operand : operands) {
-      size += padded(operand.bytes_in(execution));
-      rank += operand.in(execution).rank;
-    }
-    if (!(memory_ = device_.pinned(size, execution.error))) return false;
+    size_t rank = 0;
+    for (const Operand& operand : operands) rank += operand.in(execution).rank;
+    if (!(memory_ = device_.pinned(bytes_for(operands, execution), execution.error))) return false;
     bytes = memory_->bytes;
     dims_.reserve(rank);
     const Stream stream = StreamExecutor::of(execution).stream();
@@ -76,18 +86,26 @@ class StagedCall final : public Backlog::Call {
   std::vector<int64_t> dims_;
   std::vector<Operand> copies_;
   uint32_t num_arguments_ = 0;
+  bool is_promised_ = false;
 };
 
-class CallbackThunk final : public Thunk {
+class CallbackThunk final : public GpuThunk {
  public:
   CallbackThunk(const host::FunctionPointer* function, Table<Operand> operands, uint32_t flags)
       : function_(function), operands_(operands), flags_(flags) {
     for (const Operand& operand : operands) num_arguments_ += !operand.written;
   }
 
+  bool load(Execution& execution) const override {
+    return flags_ & format::kCallbackOnDevice ||
+           StreamExecutor::of(execution).device.reserve(StagedCall::bytes_for(operands_, execution),
+                                                        execution.error);
+  }
+
   bool run(Execution& execution) const override {
     Device& device = StreamExecutor::of(execution).device;
     if (flags_ & format::kCallbackOnDevice) {
+      if (flags_ & format::kCallbackHasEffect) device.backlog.drain();
       return (*function_)
                  ->call(operands_.data, num_arguments_, operands_.count - num_arguments_,
                         execution) &&
@@ -96,6 +114,7 @@ class CallbackThunk final : public Thunk {
     auto call = std::make_unique<StagedCall>(*function_, device);
     if (!call->fetch(operands_, execution)) return false;
     if ((flags_ & format::kCallbackDetached) && num_arguments_ == operands_.count) {
+      call->promise();
       device.backlog.add(std::move(call));
       return true;
     }
@@ -116,8 +135,8 @@ const Thunk* lower_callback(const ThunkSource& source) {
   if (callback.kind == format::CallbackKind::kHandler)
     return source.refuse("calls a CPU's handler");
   const auto& module = static_cast<const host::LoadedModule&>(source.linker);
-  return source.make<CallbackThunk>(&module.function(source.record.target), source.operands,
-                                    callback.flags);
+  return make_gpu_thunk<CallbackThunk>(source, &module.function(source.record.target),
+                                       source.operands, callback.flags);
 }
 
 }  // namespace jaxsplice::cuda

@@ -64,12 +64,16 @@ bool run_raise(const Parts& parts, Execution& execution) {
 
 template <bool (*Run)(const Parts&, Execution&)>
 const Thunk* make(const ThunkSource& source) {
-  struct Control final : Thunk {
+  struct Control final : GpuThunk {
     explicit Control(Parts given) : parts(given) {}
+    bool load(Execution& execution) const override {
+      return StreamExecutor::of(execution).device.reserve(parts.operand->bytes_in(execution),
+                                                          execution.error);
+    }
     bool run(Execution& execution) const override { return Run(parts, execution); }
     Parts parts;
   };
-  return source.make<Control>(Parts{source.operands.data, source.children});
+  return make_gpu_thunk<Control>(source, Parts{source.operands.data, source.children});
 }
 
 }  // namespace

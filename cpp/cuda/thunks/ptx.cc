@@ -6,7 +6,7 @@
 namespace jaxsplice::cuda {
 namespace {
 
-class PtxThunk final : public Thunk {
+class PtxThunk final : public GpuThunk {
  public:
   PtxThunk(const format::Image* image, const char* code, runtime::Text payload,
            Table<Operand> operands)
@@ -15,6 +15,10 @@ class PtxThunk final : public Thunk {
         name_{payload.data + sizeof launch_, payload.size - sizeof launch_},
         operands_(operands) {
     std::memcpy(&launch_, payload.data, sizeof launch_);
+  }
+
+  bool load(Execution& execution) const override {
+    return find(StreamExecutor::of(execution).device, execution.error) != nullptr;
   }
 
   bool run(Execution& execution) const override {
@@ -70,7 +74,7 @@ const Thunk* lower_ptx(const ThunkSource& source) {
         "Use jaxsplice.export");
     return nullptr;
   }
-  return source.make<PtxThunk>(&image, code, payload, source.operands);
+  return make_gpu_thunk<PtxThunk>(source, &image, code, payload, source.operands);
 }
 
 }  // namespace jaxsplice::cuda

@@ -112,6 +112,8 @@ struct jaxsplice_context {
 // It makes a state. Its first parameter is an output that holds a jaxsplice_state, and the rest are
 // attributes. It is called directly, and never by a module.
 #define JAXSPLICE_OVERLOAD_MAKER 32u
+// With a stream and a count of 0, the loop loads its code onto the GPU, and computes nothing.
+#define JAXSPLICE_OVERLOAD_LOADS 64u
 #define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) \
   ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
 

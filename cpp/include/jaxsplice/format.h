@@ -22,8 +22,10 @@ inline constexpr uint32_t kFeatureCuda = 4;
 inline constexpr uint32_t kFeatureRoutines = 8;
 // Set by a module that has a thunk with kThunkSerial.
 inline constexpr uint32_t kFeatureSerial = 16;
-inline constexpr uint32_t kKnownFeatures =
-    kFeaturePrograms | kFeatureExports | kFeatureCuda | kFeatureRoutines | kFeatureSerial;
+// Set by a module that has an image without its data.
+inline constexpr uint32_t kFeatureBareImages = 32;
+inline constexpr uint32_t kKnownFeatures = kFeaturePrograms | kFeatureExports | kFeatureCuda |
+                                           kFeatureRoutines | kFeatureSerial | kFeatureBareImages;
 inline constexpr uint32_t kNone = 0xffffffff;
 
 inline constexpr uint32_t kMaxModuleBytes = 1u << 30;
@@ -154,7 +156,7 @@ struct Thunk {
 
 // A library of kernels, as described in abi.h.
 struct Image {
-  uint8_t digest[32];  // SHA-256 of `data`
+  uint8_t digest[32];  // SHA-256 of `data`, which may be left out
   Range triple;        // bytes, such as "x86_64-linux-gnu"
   Range features;      // bytes: the CPU features that the code needs, separated by commas
   Range data;          // bytes: a shared object; PTX for "nvptx64-nvidia-cuda"; JSON for "native"

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -99,6 +100,10 @@ class Adapter:
         summary = traceback.format_exception_only(error)[-1].strip()
         if isinstance(error, AttributeError) and isinstance(error.obj, np.ndarray):
             summary += ". It gets NumPy arrays; use jnp.asarray where it needs JAX's"
+        if self._convention.style == "gufunc" and re.search(
+            "converted to Python scalars|truth value of an array", summary
+        ):
+            summary += ". If it takes just one element of a batch, pass vectorize=True to host_op"
         text = f"the callback {self._name} failed with {summary}\n\n{''.join(traceback.format_exception(error))}"
         text = text.encode(errors="backslashreplace").decode()
         # A program that returns nothing has no result whose use would raise.

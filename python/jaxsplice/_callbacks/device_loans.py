@@ -9,7 +9,10 @@ from .. import _native
 from .loans import ExecutionContext
 
 _CUDA = 2  # DLPack's number for it
-_CODES = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+# DLPack's types, by NumPy's kind, or else by name.
+_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_NAMED = {"bfloat16": 4, **{f"float8_{name}": code for code, name in enumerate(_FLOAT8S, 7)}}
 
 
 class DeviceContext(ExecutionContext):
@@ -41,9 +44,16 @@ class DeviceBuffer:
         return self._address if self.size else 0
 
     @property
+    def _is_numpys(self) -> bool:
+        return self.dtype.type.__module__ == "numpy"
+
+    @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._is_numpys:
+            raise BufferError(f"CUDA's array interface has no {self.dtype}. Use DLPack, as in torch.from_dlpack")
         data = self._pointer(), not self.writeable
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": self._stream}
+        # A consumer would wait for any stream that is named here.
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": None}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, self._device
@@ -51,13 +61,8 @@ class DeviceBuffer:
     def __dlpack__(
         self, *, stream: int | None = None, copy: bool | None = None, dl_device: Any = None, **_: Any
     ) -> Any:
-        code = _CODES.get(self.dtype.name, _CODES.get(self.dtype.kind))
-        if (
-            code is None
-            or self.dtype.name.startswith("float8")
-            or copy
-            or dl_device not in (None, (_CUDA, self._device))
-        ):
+        code = _KINDS.get(self.dtype.kind) if self._is_numpys else _NAMED.get(self.dtype.name)
+        if code is None or copy or dl_device not in (None, (_CUDA, self._device)):
             raise BufferError(f"DLPack can only share this buffer of {self.dtype} where it is, if it knows that dtype")
         pointer = self._pointer()
         if stream not in (self._stream, -1):  # the consumer works on another stream

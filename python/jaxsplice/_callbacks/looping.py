@@ -26,8 +26,8 @@ class Elements:
         self._batch, cores = _split_shapes(convention, arrays)
         whole = [np.broadcast_to(x, self._batch + core) for x, core in zip(arrays, cores, strict=True)]
         indices = list(np.ndindex(self._batch))
-        # As without a loop, the function may write to its arguments.
-        call = lambda index: fn(*(x[index].copy() if core else x[index] for x, core in zip(whole, cores, strict=True)))
+        # As without a loop, the function may write to its arguments, and later to what it has returned.
+        call = lambda index: _copied(fn(*(_copied(x[index]) for x in whole)))
         parts = _map(convention, lambda part: list(map(call, indices[part])), _parts(convention, len(indices)))
         self._returned = list(itertools.chain.from_iterable(parts))
 
@@ -66,7 +66,7 @@ class Parts:
             return x.copy() if is_shared else x.take(np.arange(part.start, part.stop), axis)
 
         self._parts = _parts(convention, batch[self._axis])
-        call = lambda part: fn(*(cut(x, axis, part) for x, axis in zip(arrays, axes, strict=True)))
+        call = lambda part: _copied(fn(*(cut(x, axis, part) for x, axis in zip(arrays, axes, strict=True))))
         self._returned = _map(convention, call, self._parts)
 
     def conform(self, name: str, shapes: Sequence[Shape]) -> list[np.ndarray]:
@@ -84,6 +84,12 @@ def _split_shapes(convention: Convention, arrays: Sequence[np.ndarray]) -> tuple
     assert convention.loop is not None
     cuts = [(x.shape, x.ndim - rank) for x, rank in zip(arrays, convention.loop.ranks, strict=True)]
     return np.broadcast_shapes(*(shape[:cut] for shape, cut in cuts)), [shape[cut:] for shape, cut in cuts]
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _stack(values: Sequence[Any], dtype: np.dtype) -> np.ndarray:

@@ -68,7 +68,8 @@ class CallbackOp(_call.Op):
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         callback = self.reference(ctx)
         if _compat.platform_of(ctx) == "cuda":
-            detached = self.observes and ordering.install()
+            # Nothing could make JAX's own ordered callbacks wait for an ordered one of ours.
+            detached = self.observes and self.effect not in _compat.ORDERED_EFFECTS and ordering.install()
             callback = dataclasses.replace(callback, detached=detached, on_device=self.convention.style == "buffer")
         module = call_module(callback, ctx.avals_in, ctx.avals_out, self.aliases)
         return _call.emit_once(ctx, self.name, module, operands, self.effects, self.sharding)

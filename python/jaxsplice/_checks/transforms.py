@@ -12,7 +12,7 @@ from .. import _call, _compat
 from .._call import poison
 from .._errors import UnsupportedError
 from . import Unavailable, kernels
-from .compare import assert_same, is_inexact
+from .compare import assert_same, is_inexact, widened
 
 Function = Callable[..., Any]
 
@@ -32,6 +32,12 @@ def outputs_written(f: Function, args: Sequence[Any]) -> None:
         assert_same(results[1], results[0], "with other bytes in the outputs beforehand")
     except AssertionError as error:
         raise AssertionError(f"an output is left unwritten, or read before it is written: {error}") from None
+
+
+def operands_kept(args: Sequence[Any], before: Sequence[Any]) -> None:
+    for i, (x, copy) in enumerate(zip(jax.tree.leaves(args), before, strict=True)):
+        if widened(x).tobytes() != copy.tobytes():
+            raise AssertionError(f"the function wrote to its operand {i}. Have it work on a copy")
 
 
 def jit(f: Function, args: Sequence[Any]) -> None:

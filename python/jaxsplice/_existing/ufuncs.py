@@ -60,6 +60,10 @@ def _check_numbas(fn: Any, name: str) -> None:
         raise UnsupportedError(
             f'numba has compiled no loop of {name} yet. Give it signatures, as in numba.vectorize(["float32(float32)"])'
         )
+    if getattr(getattr(fn, "gufunc_builder", None), "writable_args", None):
+        raise UnsupportedError(
+            f"{name} has writable_args, but JAX's arrays cannot change. Copy the operand inside the function"
+        )
     dispatcher = fn.gufunc_builder.nb_func if hasattr(fn, "gufunc_builder") else fn._dispatcher
     if any(compiled.objectmode for compiled in dispatcher.overloads.values()):
         raise needs_python(name, "numba compiled it in object mode")

@@ -107,6 +107,9 @@ def _enumerated(label: str, value: Any, param: Param) -> Any:
     if not known or param.kind != Kind.IN or not isinstance(value, str | int | enum.Enum):
         return value
     if isinstance(value, enum.Enum):
+        # As an argument of a jitted function, an IntEnum would be only its number.
+        if isinstance(value, int) and known.get(value.name, value) != value:
+            raise ValueError(f"{label} is {value!r}, but in C++ that is {known[value.name]}. Number the two alike")
         value = value.name
     if value not in known and value not in known.values():
         raise ValueError(f"{label} must be one of {', '.join(map(repr, known))}, but got {value!r}")

@@ -46,7 +46,7 @@ def choose(
     remedy = (
         '64-bit dtypes need jax.config.update("jax_enable_x64", True)'
         if costs
-        else "Convert the operands with .astype, or give the kernel a function for these dtypes"
+        else "Convert the operands with .astype, or if the kernel is your own, give it a function for these dtypes"
     )
     raise TypeError(f"{name} cannot take ({given}){asked}. It offers {'; '.join(map(str, overloads))}. {remedy}")
 

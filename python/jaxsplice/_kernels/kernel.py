@@ -85,19 +85,22 @@ class Kernel(Member):
         given = self._arguments.flatten_operands(name, operands)
         types = tuple(_operand_type(name, i, operand) for i, operand in enumerate(given))
         out_dtypes = None if "out_dtypes" in signature.attributes else keywords.get("out_dtypes")
-        overload = dispatch.choose(
-            name,
-            self._overloads,
-            types,
-            None if out_dtypes is None else signature.result_dtypes(name, out_dtypes),
-            _compat.x64_enabled(),
-            _compat.dtype_promotion(),
-        )
+        overload = self._choose(types, None if out_dtypes is None else signature.result_dtypes(name, out_dtypes))
         converted = [_convert(name, i, given[i], types[i], dtype) for i, dtype in enumerate(overload.operands)]
         missing = _call.Missing(signature, converted)
         arrays = missing.add(converted)
         results = missing.remove(_call.bind(self._op(overload, keywords, arrays), *arrays))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _choose(self, types: tuple[dispatch.OperandType, ...], results: tuple[np.dtype, ...] | None) -> Overload:
+        settings = _compat.x64_enabled(), _compat.dtype_promotion()
+        try:
+            return dispatch.choose(self.__name__, self._overloads, types, results, *settings)
+        except TypeError as error:
+            if self._arguments.is_plain:
+                raise
+            labels = ", ".join(self._arguments.operand_labels())
+            raise TypeError(f"{error}. The operands are in this order: {labels}") from None
 
     def _op(self, overload: Overload, keywords: Mapping[str, Any], operands: Sequence[Any]) -> KernelOp:
         """Of the operands, a subclass may need the shapes."""

@@ -57,10 +57,11 @@ class Image:
     triple: str
     features: tuple[str, ...] = ()
     recipe: Any = field(default=None, repr=False)  # of generated code; it is not written
+    stands_for: bytes | None = None  # the digest of data that a module left out
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+        return self.stands_for or hashlib.sha256(self.data).digest()
 
 
 class CallbackKind(enum.IntEnum):

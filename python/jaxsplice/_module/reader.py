@@ -121,7 +121,8 @@ class _Reader:
 
     def _image(self, digest: bytes, *ranges: int) -> Image:
         features = tuple(filter(None, self._bytes(*ranges[2:4]).decode().split(",")))
-        image = Image(self._bytes(*ranges[4:]), self._bytes(*ranges[:2]).decode(), features)
+        data = self._bytes(*ranges[4:])
+        image = Image(data, self._bytes(*ranges[:2]).decode(), features, stands_for=None if data else digest)
         if image.digest != digest:
             raise ValueError("an image does not match its digest")
         return image

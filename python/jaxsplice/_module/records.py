@@ -22,7 +22,8 @@ FEATURE_EXPORTS = 2
 FEATURE_CUDA = 4
 FEATURE_ROUTINES = 8
 FEATURE_SERIAL = 16
-KNOWN_FEATURES = FEATURE_PROGRAMS | FEATURE_EXPORTS | FEATURE_CUDA | FEATURE_ROUTINES | FEATURE_SERIAL
+FEATURE_BARE_IMAGES = 32
+KNOWN_FEATURES = 63  # all of those
 
 HEADER = Struct("<8sIIIII4x")  # magic, version, checksum, features, size, sections
 SECTION = Struct("<IIII")  # kind, record size, offset, count

@@ -1,9 +1,10 @@
 """A module as text for people."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from .device_code import device_code
 from .model import (
     Buffer,
     Call,
@@ -27,10 +28,11 @@ from .model import (
 )
 
 
-def to_text(module: Module) -> str:
+def to_text(module: Module, whole: Mapping[bytes, Image] | None = None) -> str:
+    """`whole` has, by digest, any images that the module leaves out."""
     printer = _Printer(module)
     thunks = list(printer.thunk(module.root))
-    parts = {"buffers": list(printer.buffers()), "thunks": thunks, "images": list(printer.images())}
+    parts = {"buffers": list(printer.buffers()), "thunks": thunks, "images": list(printer.images(whole or {}))}
     return "\n".join(line for title, lines in parts.items() if lines for line in (f"{title}:", *_indented(lines)))
 
 
@@ -63,9 +65,13 @@ class _Printer:
             value = "" if buffer.data is None else f" = {_value(buffer.dtype, buffer.data)}"
             yield f"{name}: {_type(buffer.dtype, buffer.dims, buffer.batched)}{alias}{value}"
 
-    def images(self) -> Iterator[str]:
-        for image, name in self._images.items():
-            yield f"{name}: {image.triple}, {len(image.data)} bytes, sha256 {image.digest.hex()[:16]}"
+    def images(self, whole: Mapping[bytes, Image]) -> Iterator[str]:
+        for listed, name in self._images.items():
+            image = whole.get(listed.digest, listed)
+            size = f"{len(image.data)} bytes" if image.data else "not in the module"
+            yield f"{name}: {image.triple}, {size}, sha256 {image.digest.hex()[:16]}"
+            if code := device_code(image):
+                yield f"  for a GPU: {', '.join(code)}"
             if image.features:
                 yield f"  needs {' '.join(image.features)}"
 

@@ -33,6 +33,8 @@ from .model import (
 from .records import Role, Section, ThunkKind
 
 Range = tuple[int, int]
+# The runtime finds an image by its digest alone, and every call has a module of its own. So a large image is left out.
+_MAX_EMBEDDED_BYTES = 1 << 16
 _FEATURES = dict.fromkeys([ThunkKind.SWITCH, ThunkKind.WHILE, ThunkKind.OVERLAP], records.FEATURE_PROGRAMS)
 _FEATURES |= {ThunkKind.PTX: records.FEATURE_CUDA, ThunkKind.ROUTINE: records.FEATURE_ROUTINES}
 _CALLBACK_FEATURES = {
@@ -125,12 +127,15 @@ class _Writer:
 
     def _image(self, image: Image) -> int:
         if image.digest not in self._images:
+            data = image.data if len(image.data) <= _MAX_EMBEDDED_BYTES else b""
+            if not data:
+                self._features |= records.FEATURE_BARE_IMAGES
             self._images[image.digest] = self._append(
                 Section.IMAGES,
                 image.digest,
                 *self._bytes(image.triple.encode()),
                 *self._bytes(",".join(image.features).encode()),
-                *self._bytes(image.data),
+                *self._bytes(data),
             )
         return self._images[image.digest]
 

@@ -18,6 +18,9 @@ _REMEDY = "Install gfortran (on Debian or Ubuntu: apt-get install gfortran), or 
 # A thread of XLA's has the usual stack of 8 MiB. gfortran puts a larger local array than this in static memory.
 _STACK_ARRAY_BYTES = 1 << 20
 
+# As in fortran_runtime.h.
+_WRAPPED = [f"-Wl,--wrap=_gfortran_st_{name}" for name in ("open", "read", "read_done", "write", "write_done")]
+
 _OPTIONS = re.IGNORECASE | re.MULTILINE
 _DEFINED = re.compile(r"^[ \t]*(?:module|submodule[ \t]*\(.*\))[ \t]+(\w+)[ \t]*(?:[!;]|$)", _OPTIONS)
 _USED = re.compile(r"(?:^|;)[ \t]*use\b[ \t]*(?:,[ \t]*\w+[ \t]*)?(?:::)?[ \t]*(\w+)", _OPTIONS)
@@ -82,7 +85,7 @@ def compile_all(gfortran: Compiler, recipe: Recipe, work: Path) -> Built:
         notes += said
     library = Path(os.fsdecode(tool.run(["-print-file-name=libgfortran.so"], "cannot run gfortran").stdout).strip())
     found_at = ["-Xlinker", f"-rpath={library.resolve().parent}"]
-    return Built([*objects, "-Wl,--as-needed", str(library), *found_at], inputs, notes)
+    return Built([*objects, *_WRAPPED, str(library), *found_at], inputs, notes)
 
 
 def _flags(recipe: Recipe, source: Path) -> list[str]:

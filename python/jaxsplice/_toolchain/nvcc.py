@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import warnings
 from pathlib import Path
 
 from .._errors import CompileError
@@ -29,6 +30,27 @@ def find_nvcc() -> Compiler | None:
     homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
     names = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
     return next((Compiler((path,)) for path in map(shutil.which, names) if path), None)
+
+
+def buildable(gpus: tuple[int, ...]) -> tuple[int, ...]:
+    """What to build for these GPUs. One that is newer than nvcc gets the newest PTX; one that is too old, nothing."""
+    nvcc = find_nvcc()
+    if nvcc is None or not gpus:
+        return gpus
+    known = _architectures(nvcc)
+    if too_old := [gpu for gpu in gpus if gpu < min(known)]:
+        warnings.warn(
+            f"{nvcc.command[0]} cannot build for compute capability {too_old[0] / 10}, so kernels fail on that GPU. "
+            "Hide it with CUDA_VISIBLE_DEVICES, or set NVCC to an older compiler",
+            stacklevel=4,
+        )
+    return tuple(sorted({max(arch for arch in known if arch <= gpu) for gpu in gpus if gpu not in too_old}))
+
+
+@functools.cache
+def _architectures(nvcc: Compiler) -> list[int]:
+    listed = nvcc.run(["--list-gpu-arch"], "cannot run nvcc").stdout
+    return [int(number) for number in re.findall(rb"compute_(\d+)", listed)]
 
 
 def no_nvcc() -> CompileError:
@@ -92,6 +114,7 @@ def link_flags(nvcc: Compiler) -> list[str]:
     """The CUDA runtime goes into the library, which therefore loads on a machine without CUDA."""
     said = nvcc.run(["--dryrun", "-c", "-x", "cu", "none"], "cannot run nvcc").stderr.decode(errors="replace")
     folders = [word for line in re.findall(r"^#\$ LIBRARIES=(.*)", said, re.MULTILINE) for word in shlex.split(line)]
+    folders += [word.removesuffix("64") for word in folders if word.endswith("/lib64")]  # as NVIDIA's wheels have it
     private = ["-Wl,--gc-sections", "-Wl,--exclude-libs,libcudart_static.a", "-Wl,--discard-all"]
     return [
         *(word for word in folders if not word.endswith("stubs")),

@@ -1,6 +1,7 @@
 """Runs the CUDA back end on a CPU, to test all of it but the GPU, its driver and XLA's plugin."""
 
 import ctypes
+import re
 import subprocess
 from pathlib import Path
 
@@ -23,9 +24,11 @@ def install(folder):
     driver.with_stream.restype = ctypes.c_void_p
 
     def as_cpp(recipe: Recipe, source, text, copy):
-        return [*recipe.compile_flags(is_c=False), "-include", HERE / "runtime.h", source]
+        copy.write_text(re.sub(r"(\w+)<<<(.*?)>>>", r"launch(\1, \2)", text))
+        return [*recipe.compile_flags(is_c=False), "-include", HERE / "runtime.h", copy]
 
     nvcc.find_nvcc, nvcc.arguments, nvcc.link_flags = find_compiler, as_cpp, lambda _: [str(library)]
+    nvcc.buildable = lambda gpus: gpus
     _compat.platform_of = lambda ctx: "cuda"
     registration.PLATFORMS.update(dict.fromkeys(registration.PLATFORMS, lambda: None))
 
@@ -36,8 +39,12 @@ def install(folder):
     jax.ffi.register_ffi_type("jaxsplice.LoadedModule", _native.HANDLERS["cuda"][1])
     for which, (suffix, backend) in enumerate([("", "cuda"), (registration.GRAPH_SUFFIX, "cuda graph")]):
         stages = _native.HANDLERS[backend][0]
-        execute = driver.with_stream(which, ctypes.c_void_p(pointer_of(stages["execute"], None)))
+        execute = driver.with_stream(
+            which, *(ctypes.c_void_p(pointer_of(stages[x], None)) for x in ("initialize", "execute"))
+        )
         for target in (registration.TARGET, registration.SHARDED_TARGET):
-            jax.ffi.register_ffi_target(target + suffix, {**stages, "execute": jax.ffi.pycapsule(execute)})
+            jax.ffi.register_ffi_target(
+                target + suffix, {"instantiate": stages["instantiate"], "execute": jax.ffi.pycapsule(execute)}
+            )
     registration._register_partitioners()
     return driver

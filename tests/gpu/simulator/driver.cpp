@@ -5,6 +5,8 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "xla/ffi/api/c_api.h"
@@ -34,7 +36,8 @@ struct Event {
 
 char* at(Address address) { return reinterpret_cast<char*>(address); }
 
-XLA_FFI_Handler* handlers[2];
+XLA_FFI_Handler *handlers[2], *initializers[2];
+thread_local bool executing = false;
 
 template <int Which>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
@@ -48,7 +51,10 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
     return nullptr;
   };
   frame->api = api;
-  XLA_FFI_Error* error = handlers[Which](frame);
+  XLA_FFI_Error* error = initializers[Which](frame);  // XLA's CPU back end has no such stage
+  const bool was_executing = std::exchange(executing, true);
+  if (error == nullptr) error = handlers[Which](frame);
+  executing = was_executing;
   frame->api = xla;
   stream->run_until(stream->added);
   return error;
@@ -58,9 +64,17 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 
 extern "C" {
 
-int synchronisations = 0, pinned_blocks = 0;
+// `late_loads` counts what was pinned or loaded while a call was executing.
+int synchronisations = 0, pinned_blocks = 0, late_loads = 0;
 
-void* with_stream(int which, XLA_FFI_Handler* handler) {
+void use_kernel(void* kernel) {
+  static std::set<void*> loaded;
+  const Lock lock(mutex);
+  late_loads += loaded.insert(kernel).second && executing;
+}
+
+void* with_stream(int which, XLA_FFI_Handler* initializer, XLA_FFI_Handler* handler) {
+  initializers[which] = initializer;
   handlers[which] = handler;
   return reinterpret_cast<void*>(which == 0 ? execute<0> : execute<1>);
 }
@@ -107,6 +121,7 @@ int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
 
 int cuMemHostAlloc(void** data, size_t bytes, unsigned) {
   ++pinned_blocks;
+  late_loads += executing;
   return *data = new char[bytes], 0;
 }
 int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Stream* stream) {
@@ -137,6 +152,7 @@ int cuMemsetD2D32Async(Address to, size_t pitch, uint32_t value, size_t width, s
 
 // It cannot run PTX. Every kernel writes its launch's seven numbers to its first parameter.
 int cuModuleLoadData(void** module, const void* text) {
+  late_loads += executing;
   return *module = &context, !std::strstr((const char*)text, ".version");
 }
 int cuModuleGetFunction(void** function, void*, const char*) { return *function = &context, 0; }

@@ -15,6 +15,17 @@ inline void check_launch(jaxsplice_context* context) {
   if (status != cudaSuccess) context->fail(context, cudaGetErrorString(status));
 }
 
+// CUDA loads a kernel when it is first used, which asking about it counts as.
+template <class... Parameter>
+void load_kernel(jaxsplice_context* context, void (*kernel)(Parameter...)) {
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) check_launch(context);
+}
+
+// Loading this starts CUDA's runtime, and loads the module of a launcher's file.
+template <class Launcher>
+__global__ void beside_launcher() {}
+
 template <auto Function, int NumAttributes, class Order, class... Taken>
 struct Grid;
 
@@ -142,6 +153,10 @@ struct Grid<Function, NumAttributes, Indices<Place...>, Taken...> {
   }
 
   static void run(jaxsplice_context* context, const jaxsplice_arg* args, int64_t count) {
+    if (count == 0) {
+      load_kernel(context, &grid_kernel<Launch<0>, Taken...>);
+      return load_kernel(context, &grid_kernel<Launch<JAXSPLICE_MAX_BATCH_AXES>, Taken...>);
+    }
     if (context->batch->rank == 0) return start<0>(context, args, count);
     start<JAXSPLICE_MAX_BATCH_AXES>(context, args, count);
   }

@@ -90,6 +90,8 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
     if constexpr (kGrid) {
       if (raw->stream)
         return Grid<Function, NumAttributes, Indices<Place...>, Taken...>::run(raw, args, count);
+    } else if constexpr (kLauncher) {
+      if (raw->stream && count == 0) return load_kernel(raw, &beside_launcher<Loop>);
     }
 #endif
     guarded(raw, [&] {
@@ -113,10 +115,11 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
 #endif
   }
 
-  static constexpr jaxsplice_overload kOverload = {run, kParams, sizeof...(Taken),
-                                                   kDense * JAXSPLICE_OVERLOAD_DENSE |
-                                                       kGrid * JAXSPLICE_OVERLOAD_GRID |
-                                                       kLauncher * JAXSPLICE_OVERLOAD_LAUNCHER};
+  static constexpr jaxsplice_overload kOverload = {
+      run, kParams, sizeof...(Taken),
+      kDense * JAXSPLICE_OVERLOAD_DENSE | kGrid * JAXSPLICE_OVERLOAD_GRID |
+          kLauncher * JAXSPLICE_OVERLOAD_LAUNCHER |
+          (kGrid || kLauncher) * JAXSPLICE_OVERLOAD_LOADS};
 };
 
 template <auto Function, bool HasContext, int NumAttributes, class... Taken>

@@ -102,7 +102,8 @@ struct Derivative<Family, Plan, Masked, Indices<Index...>> {
     if constexpr (Plan::kDense && Plan::kMethod != kTape) {  // the usual loop, which vectorises
       return overload<element, Family::kAttributes + 1>(element);
     } else {
-      return {run, kParams, Plan::kCount, Plan::kOnGpu * JAXSPLICE_OVERLOAD_GRID};
+      return {run, kParams, Plan::kCount,
+              Plan::kOnGpu * (JAXSPLICE_OVERLOAD_GRID | JAXSPLICE_OVERLOAD_LOADS)};
     }
   }
 };

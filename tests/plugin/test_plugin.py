@@ -1,0 +1,157 @@
+"""Every front end, through the plugin's registration, instantiation, partitioning and conversion to graphs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsplice as js
+from jaxsplice import thunks
+
+PTX = runpy.run_path(Path(__file__).parents[1] / "gpu/test_gpu_programs.py")["PTX"]
+SHAPE = (8, 12)
+CHANNEL = js.Channel("plugin")
+
+
+def program(body):
+    def function(lib, x):
+        thunks.jit(lambda ref: body(lib, ref))(ref := jax.new_ref(x))
+        return ref[...]
+
+    return function
+
+
+def overlapped(lib, x):
+    region = thunks.async_start(lambda: thunks.memset(x.at[0], np.float32(2)))
+    thunks.kernel(lib.axpy, x.at[1], x.at[1], 1, x.at[2])
+    thunks.async_done(region)
+    thunks.copy(x.at[0], x.at[3])
+
+
+def looped(lib, x):
+    thunks.while_loop(x.bitcast(bool).at[0, 0], lambda: None, lambda: thunks.memzero(x))
+
+
+def printed(lib, x):
+    js.debug_print("{}", x.sum())
+    return x
+
+
+def streamed(lib, x):
+    js.send(CHANNEL, x)
+    return js.recv(CHANNEL, x)
+
+
+# Those that XLA may capture in a graph.
+ON_THE_STREAM = {
+    "kernel": lambda lib, x: lib.axpy(x, x[0], 2.0),
+    "launcher": lambda lib, x: lib.reverse(x),
+    "gradient": lambda lib, x: jax.grad(lambda x: lib.log_sum_exp(x, scale=2).sum())(x),
+    "struct": lambda lib, x: jax.grad(lambda d: lib.measure(jax.random.key(0), x, d).sum())({"gain": x, "spread": x}),
+    "fused": lambda lib, x: js.fuse(lambda x: lib.axpy(jnp.sin(x), x, x), strict=True)(x),
+    "async region": program(overlapped),
+    "ptx": program(lambda lib, x: thunks.ptx_kernel(x, written=[True], kernel_name="geometry", ptx=PTX)),
+}
+WITH_THE_HOST = {
+    "pure_callback": lambda lib, x: js.pure_callback(np.sin, x, x),
+    "io_callback": lambda lib, x: js.io_callback(np.sin, x, x, ordered=True),
+    "buffer_callback": lambda lib, x: js.buffer_callback(lambda ctx, out, x: None, x)(x),
+    "host_op": lambda lib, x: js.host_op(np.sin, "()->()")(x),
+    "debug_print": printed,
+    "channel": streamed,
+    "loop": program(looped),
+}
+
+
+def spec(gpus):
+    mesh = jax.sharding.Mesh(np.array(gpus), "x")
+    return jax.ShapeDtypeStruct(SHAPE, np.float32, sharding=jax.NamedSharding(mesh, jax.P("x")))
+
+
+def compiled_calls(function, gpus, graphs, folder):
+    """The compiled program's text, and for each custom call, whether it is in a graph."""
+    options = {"xla_gpu_graph_min_graph_size": 1} if graphs else {"xla_gpu_enable_command_buffer": ""}
+    compiled = jax.jit(function).lower(spec(gpus)).compile({"xla_dump_to": str(folder), **options})
+    # The second is written only if a pass changed the first.
+    listing = [*folder.glob("*thunk_sequence.txt"), *folder.glob("*thunk_sequence_after_thunk_passes.txt")][-1]
+    calls, depth = [], None  # of the graph that the line is in
+    for indent, kind in re.findall(r"^( *)\d+: (k\w+)", listing.read_text(), re.MULTILINE):
+        if depth is None or len(indent) <= depth:
+            depth = len(indent) if kind == "kCommandBuffer" else None
+        if kind == "kCustomCall":
+            calls.append(depth is not None)
+    return compiled.as_text(), calls
+
+
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "no graphs"])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", [*ON_THE_STREAM, *WITH_THE_HOST])
+def test_it_compiles_and_is_captured_if_it_may_be(name, count, graphs, lib, gpus, tmp_path):
+    function = (ON_THE_STREAM | WITH_THE_HOST)[name]
+    text, captured = compiled_calls(lambda x: function(lib, x), gpus[:count], graphs, tmp_path)
+    assert set(captured) == {graphs and name in ON_THE_STREAM}
+    if name in ("kernel", "launcher", "host_op") and count == 2:  # each device has its half of the batch
+        assert re.search(r"= f32\[4,12[^\n]*custom-call", text)
+
+
+def test_the_plugin_checks_a_module_while_compiling(gpus):
+    js.describe(lambda x: js.pure_callback(np.sin, x, x), np.ones(1, "f"), platform="cuda")  # this registers it
+    damaged = lambda x: jax.ffi.ffi_call("jaxsplice.module", x)(x, module=b"JXSPLICE")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="the module is damaged"):
+        jax.jit(damaged).lower(spec(gpus[:1])).compile()
+
+
+def test_an_export(lib, gpus, tmp_path):
+    js.export.save(tmp_path / "f", lib.reverse, jax.ShapeDtypeStruct(SHAPE, np.float32), platforms=["cpu", "cuda"])
+    assert compiled_calls(js.export.load(tmp_path / "f", trust=True), gpus[:1], True, tmp_path)[1] == [True]
+
+
+def test_fuse_is_plain_jax(gpus):
+    smooth = js.fuse(lambda x: jax.lax.scan(lambda level, row: (level / 2 + row, None), x[0], x)[0], strict=True)
+    assert (
+        "jaxsplice.module"
+        not in jax.jit(jax.grad(lambda x: jnp.sin(smooth(x)).sum())).lower(spec(gpus)).compile().as_text()
+    )
+
+
+def test_what_runs_only_on_the_cpu_names_the_remedy(gpus):
+    source = "#include <jaxsplice/autodiff.h>\ntemplate <class T> T f(T x) { return x * x; }\n"
+    square = js.cpp.load_inline(source + 'JAXSPLICE_DIFFERENTIABLE(f, "()->()", f);').f
+    for function, remedy in [
+        (js.native_op(np.sin), "host_op"),
+        (js.fuse(js.native_op(np.sin)), "host_op"),
+        (square, "JAXSPLICE_HOST_DEVICE"),
+        (jax.grad(lambda x: square(x).sum()), "JAXSPLICE_HOST_DEVICE"),
+    ]:
+        with pytest.raises(js.UnsupportedError, match=f"runs only on the CPU.*{remedy}"):
+            jax.jit(function).lower(spec(gpus[:1]))
+
+
+def test_a_pallas_call(gpus):
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    x = jax.ShapeDtypeStruct((128,), np.float32, sharding=jax.sharding.SingleDeviceSharding(gpus[0]))
+    call = js.pallas.pallas_call(
+        double,
+        jax.ShapeDtypeStruct((128,), np.float32),
+        grid=(1,),
+        compiler_params=js.pallas.CompilerParams(["parallel"]),
+    )
+    assert re.search("mosaic_gpu|triton", jax.jit(call).lower(x).compile().as_text())
+
+
+def test_twenty_calls_do_not_hold_twenty_images(lib, gpus):
+    def twenty(x):
+        for _ in range(20):
+            x = lib.axpy(x, x, x)
+        return x
+
+    text = js.describe(twenty, np.ones(3, "f"), platform="cuda")
+    assert "for a GPU: machine code for sm_90, PTX for compute_90" in text
+    image_bytes = int(re.search(r"image0: \S+, (\d+) bytes", text)[1])
+    assert len(jax.jit(twenty).lower(spec(gpus[:1])).as_text()) < image_bytes
