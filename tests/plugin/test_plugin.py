@@ -142,7 +142,9 @@ def test_a_pallas_call(gpus):
         grid=(1,),
         compiler_params=js.pallas.CompilerParams(["parallel"]),
     )
-    assert re.search("mosaic_gpu|triton", jax.jit(call).lower(x).compile().as_text())
+    device = jax.sharding.AbstractDevice(gpus[0].device_kind, None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        assert re.search("mosaic_gpu|triton", jax.jit(call).lower(x).compile().as_text())
 
 
 def test_twenty_calls_do_not_hold_twenty_images(lib, gpus):

@@ -71,13 +71,17 @@ FAILED_TOKENS = Repair(
 )
 
 
-def _hoist(hoist: Callable[..., Any], stays: Callable[[Any], bool], body: Any, constants: Any, residuals: int) -> Any:
+def _hoist(
+    hoist: Callable[..., Any], stays: Callable[[Any], bool], body: Any, constants: Any, residuals: int, *more: Any
+) -> Any:
+    """Later versions also count residuals of another kind, which are never hoisted."""
+
     def holds_one(jaxpr: Any) -> bool:
         return bool(jaxpr.effects) and (any(map(stays, jaxpr.eqns)) or any(map(holds_one, subjaxprs(jaxpr))))
 
     if holds_one(body):
         return body, constants, [False] * residuals, []
-    return hoist(body, constants, residuals)
+    return hoist(body, constants, residuals, *more)
 
 
 # Differentiating a scan moves an IO effect whose operands never change out of the loop, and drops one that has no
