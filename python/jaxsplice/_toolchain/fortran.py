@@ -104,7 +104,7 @@ def _with_includes(source: Path, folders: Sequence[Path]) -> dict[Path, str]:
     waiting = [source]
     while waiting:
         path = waiting.pop()
-        found[path] = texts.text_of(path).replace("\r\n", "\n")
+        found[path] = re.sub(r"\r\n?", "\n", texts.text_of(path))
         nearby = _existing([path.parent, *folders], _INCLUDED.findall(found[path]))
         waiting += [included for included in nearby if included not in found]
     return found
