@@ -88,13 +88,13 @@ def test_a_missing_rule_is_an_error():
     [
         ("y = early(x)", "#include <cmath>\ntemplate <class T> T early(T x) { return std::exp(x); }\n", "not std::exp"),
         ("y = static_cast<double>(x)", "", r"casts a T.*js::value\(x\)"),
-        ("y = opaque(x)", "double opaque(double x) { return x; }\n", "js::with_derivatives"),
+        ("y = opaque(x)", "double opaque(double x) { return x; }\n", "error.*opaque"),
     ],
 )
 def test_what_would_lose_a_derivative_does_not_compile(body, start, remedy):
     f = scalar(body, start=start + HEADER)
     assert f(1.0) >= 1
-    with pytest.raises(js.CompileError, match=rf"(?s)^cannot differentiate f.*inline.cpp.*{remedy}"):
+    with pytest.raises(js.CompileError, match=rf"(?s)^cannot differentiate f.*js::with_derivatives.*inline.cpp.*{remedy}"):
         jax.grad(f)(1.0)
 
 

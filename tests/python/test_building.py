@@ -242,11 +242,11 @@ def test_compile_error_points_at_the_users_line(each_compiler, tmp_path):
         ("void f(js::InOut<float, 1>)", "(n)->(m)", "updated in place"),
         ("void f(float, float&)", "()()", 'exactly one "->"'),
         ("void f(float, float&)", "(n->()", "not a list of shapes"),
-        ("void f(float, float&)", "(n+1)->()", "neither a name nor a size"),
+        ("void f(float, float&)", "(n^2)->()", "neither a name nor a size"),
         ("void f(float, float&)", "()->", "no result"),
         ("void f(js::In<float, 1>, float&, int)", "(n)->(); n", "used twice"),
         ("template <class T> void f(T, T&)", "()->()", "as in f<float>"),
-        ("float f(float)", "()->()", "a kernel returns void"),
+        ("float f(float, float&)", "()->()", "What it returns counts as the last result"),
         ("void f(float*, float&)", "()->()", "a kernel parameter must be"),
     ],
 )

@@ -22,7 +22,7 @@ from support import ROOT
 
 import jaxsplice as js
 from jaxsplice import _module
-from jaxsplice._call.signature import parse_signature
+from jaxsplice._call import parse_signature
 from jaxsplice._export import container, programs
 from jaxsplice._inspect import inspect
 
@@ -127,7 +127,7 @@ def test_the_description_of_a_library(open_bytes):
 
 
 def test_signatures():
-    words = [*"(),;-> \n\t\0_07²é٣?", "->", "n", "m", "()", "(n)", "(m,n)", "),(", "9" * 19]
+    words = [*"(),;-> \n\t\0_07²é٣?+*/=[]{}", "->", "min(", ";a=", "n", "m", "()", "(n)", "(m,n)", "),(", "9" * 19]
     noise = st.lists(st.sampled_from(words) | st.text(max_size=2), max_size=12).map("".join)
     core = st.lists(st.sampled_from(["n", "m", "k2", "3", "0"]), max_size=3).map(lambda dims: f"({','.join(dims)})")
     side = st.lists(core, min_size=1, max_size=3).map(",".join)
