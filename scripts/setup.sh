@@ -6,6 +6,8 @@
 
 PYTHON=${PYTHON:-python3}
 VENV=${VENV:-.venv}
+# Many containers set this. Each of the many processes that the tests start would then compile JAX again.
+unset PYTHONDONTWRITEBYTECODE
 
 # need_package PACKAGES COMMAND...: installs the Debian packages unless the command succeeds.
 need_package() {

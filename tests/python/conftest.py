@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import zlib
 
 import jax
 import pytest
@@ -30,11 +31,12 @@ ON_EVERY_JAX = (
 
 
 def pytest_collection_modifyitems(config, items):
-    """With JAXSPLICE_HALF=0 or 1, only every second one of the other tests runs. CI gives each JAX a half."""
+    """With JAXSPLICE_HALF=0 or 1, only half of the other tests run. CI gives each JAX a half."""
     if half := os.environ.get("JAXSPLICE_HALF"):
         runs_once = lambda item: any(map(item.get_closest_marker, ("packaging", "cross", "slow")))
         shared = [item for item in items if not item.path.name.startswith(ON_EVERY_JAX) and not runs_once(item)]
-        others = shared[1 - int(half) :: 2]
+        # By name and not by place, since some tests exist on one JAX only.
+        others = [item for item in shared if zlib.crc32(f"{item.path.name} {item.name}".encode()) % 2 != int(half)]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]
 
