@@ -94,7 +94,8 @@ def test_a_missing_rule_is_an_error():
 def test_what_would_lose_a_derivative_does_not_compile(body, start, remedy):
     f = scalar(body, start=start + HEADER)
     assert f(1.0) >= 1
-    with pytest.raises(js.CompileError, match=rf"(?s)^cannot differentiate f.*js::with_derivatives.*inline.cpp.*{remedy}"):
+    message = rf"(?s)^cannot differentiate f.*js::with_derivatives.*inline.cpp.*{remedy}"
+    with pytest.raises(js.CompileError, match=message):
         jax.grad(f)(1.0)
 
 
