@@ -7,6 +7,7 @@
 #include "bindings/arrays.h"
 #include "bindings/interpreter.h"
 #include "bindings/interrupt.h"
+#include "cuda/backlog.h"
 #include "host/channel.h"
 #include "host/message.h"
 #include "host/pool_executor.h"
@@ -96,7 +97,7 @@ void close_channels() {
 
 // XLA's own threads never get as far as the GIL.
 bool is_only_python_thread() {
-  if (!on_main_thread()) return false;
+  if (!on_main_thread() && !cuda::Backlog::holds_up(main_thread_ident())) return false;
   const InPython python;
   host::Message ignored;
   return python.entered(ignored) &&

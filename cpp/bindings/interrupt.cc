@@ -60,6 +60,8 @@ void set_main_thread(unsigned long ident) { main_thread = ident; }
 
 bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
+unsigned long main_thread_ident() { return main_thread; }
+
 void forward_interrupt() {
   if (on_main_thread()) return interrupt_this_thread();
   PyErr_SetInterrupt();

@@ -10,6 +10,7 @@ void set_main_thread(unsigned long ident);
 
 // Needs no GIL.
 bool on_main_thread();
+unsigned long main_thread_ident();  // its pthread_t
 
 // Has the main thread raise KeyboardInterrupt, in place of the error of the call that is about to
 // fail. Needs the GIL, and no more Python may run on this thread before that call returns.

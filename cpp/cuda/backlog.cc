@@ -5,6 +5,11 @@
 #include "host/message.h"
 
 namespace jaxsplice::cuda {
+namespace {
+
+thread_local Backlog* served = nullptr;  // by this thread
+
+}  // namespace
 
 void Backlog::add(std::unique_ptr<Call> call) {
   std::unique_lock lock(mutex_);
@@ -20,7 +25,15 @@ void Backlog::add(std::unique_ptr<Call> call) {
 void Backlog::drain() {
   std::unique_lock lock(mutex_);
   if (worker_.get_id() == std::this_thread::get_id()) return;
+  const auto place = draining_.insert(pthread_self());
   changed_.wait(lock, [&, wanted = added_] { return finished_ >= wanted; });
+  draining_.erase(place);
+}
+
+bool Backlog::holds_up(pthread_t thread) {
+  if (served == nullptr) return false;
+  const std::lock_guard lock(served->mutex_);
+  return served->draining_.count(thread) != 0;
 }
 
 std::string Backlog::take_failure() {
@@ -29,6 +42,7 @@ std::string Backlog::take_failure() {
 }
 
 void Backlog::work() {
+  served = this;
   for (std::unique_lock lock(mutex_);;) {
     changed_.wait(lock, [&] { return !calls_.empty(); });
     std::unique_ptr<Call> call = std::move(calls_.front());

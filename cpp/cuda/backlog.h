@@ -2,10 +2,13 @@
 #ifndef JAXSPLICE_CUDA_BACKLOG_H_
 #define JAXSPLICE_CUDA_BACKLOG_H_
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -26,6 +29,8 @@ class Backlog {
   void add(std::unique_ptr<Call> call);
   // Waits for the calls that have been added so far, unless one of them is what asks.
   void drain();
+  // Whether the caller is a call in some backlog that `thread` is draining.
+  static bool holds_up(pthread_t thread);
   // The message of the first call that failed since this was last asked, if any.
   std::string take_failure();
 
@@ -40,6 +45,7 @@ class Backlog {
   size_t bytes_ = 0;
   uint64_t added_ = 0, finished_ = 0;
   std::thread worker_;
+  std::multiset<pthread_t> draining_;
   std::string failure_;
 };
 

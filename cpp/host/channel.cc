@@ -82,6 +82,7 @@ void Channel::withdraw() {
   if (kept_ > 0) {
     --kept_;
   } else if (--awaited_ == 0) {
+    stalled_ = Status::kDone;
     has_item_.notify_all();
   }
 }
@@ -89,9 +90,11 @@ void Channel::withdraw() {
 Channel::Status Channel::put(Item& item, const Patience& patience, bool is_sent) {
   std::unique_lock lock(mutex_);
   const auto over = [this] { return size_ < capacity_ || closed_; };
+  if (is_sent && stalled_ != Status::kDone) return stalled_;
   const Status status = wait(lock, has_room_, over, patience);
-  if (status != Status::kDone) return status;
   const bool was_promised = is_sent && awaited_ > 0;
+  if (was_promised) stalled_ = status;
+  if (status != Status::kDone) return status;
   if (closed_ && !was_promised) return Status::kClosed;
   if (was_promised) {
     --awaited_;

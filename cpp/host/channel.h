@@ -80,6 +80,8 @@ class Channel {
   std::atomic<bool> closed_{false};
   std::atomic<size_t> awaited_{0};  // promised, and not yet put
   size_t kept_ = 0;                 // promised and put, but not yet withdrawn
+  // How a promised item's wait failed. Those behind it fail alike, or each would wait as long.
+  Status stalled_ = Status::kDone;
 };
 
 // Says whether this thread is the only one that could serve a channel.

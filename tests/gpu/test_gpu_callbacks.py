@@ -109,6 +109,21 @@ def test_a_recv_that_nobody_could_feed_fails_early():
         jax.effects_barrier()
 
 
+@pytest.mark.parametrize(("timeout", "message"), [(0.5, "timed out after 0.5 s"), (300, "would wait for ever")])
+def test_sends_that_nobody_takes_fail_together(timeout, message):
+    channel = js.Channel("unread", 4, timeout=timeout)
+    count = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda i, x: (js.send(channel, i), x + 1)[1], 0))
+    start = time.monotonic()
+    assert count(200) == 200
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.effects_barrier()
+    assert time.monotonic() - start < 30
+    assert [int(channel.get()) for _ in range(channel.qsize())] == [0, 1, 2, 3]
+    count(2)
+    jax.effects_barrier()
+    assert channel.qsize() == 2
+
+
 def test_channels_keep_their_order():
     channel, sizes = js.Channel("gpu"), []
 
@@ -163,6 +178,7 @@ def test_the_types_that_a_buffer_is_exported_as(dtype, code):
         else:
             with pytest.raises(BufferError, match="Use DLPack"):
                 _ = x.__cuda_array_interface__
+            assert not hasattr(x, "__cuda_array_interface__")
 
     jax.jit(js.buffer_callback(look, X))(X.astype(dtype)).block_until_ready()
     assert seen == [code]

@@ -108,6 +108,34 @@ def test_paths_and_macros_reach_no_shell(tmp_path):
 
 
 @needs_nvcc
+@pytest.mark.parametrize("value", ["std::max(x, 0.f)", "std::atan2(x, 1.0)", "std::array<float, 2>{x, 1}[x > 0]"])
+def test_a_call_that_nvcc_would_drop_is_refused(value):
+    source = f"""#include <algorithm>\n#include <array>\n{HEADER}
+        JAXSPLICE_HOST_DEVICE float f(float x) {{ return {value}; }} JAXSPLICE_KERNEL(f, "()->()", f);"""
+    with pytest.raises(js.CompileError, match="would give wrong results on a GPU. Write min and max"):
+        js.cpp.load_inline(source, cuda=True)
+
+
+@needs_nvcc
+def test_a_constant_and_the_default_stream_only_warn():
+    source = f"""#include <limits>\n{HEADER}
+        JAXSPLICE_HOST_DEVICE float f(float x) {{ return x * std::numeric_limits<float>::max(); }}
+        JAXSPLICE_KERNEL(f, "()->()", f);
+        __global__ void nothing() {{}}
+        void launch(cudaStream_t stream) {{ nothing<<<1, 1, 0, stream>>>(); }}
+        void careless() {{ nothing<<<1, 1>>>(); }}"""
+    with pytest.warns(UserWarning, match="default stream|the compiler said") as said:
+        assert js.cpp.load_inline(source, cuda=True).f(1.0) == np.finfo("f").max
+    lines = re.findall(r":(\d+) launches on CUDA's default stream", " ".join(str(note.message) for note in said))
+    assert lines == [str(len(source.splitlines()))]
+
+
+def test_cuda_in_a_cpp_source():
+    with pytest.raises(js.CompileError, match="give load_inline cuda=True"):
+        js.cpp.load_inline(f"{HEADER} __global__ void nothing() {{}}")
+
+
+@needs_nvcc
 def test_a_gpu_that_is_too_old_or_too_new_for_nvcc(monkeypatch):
     source = f'{HEADER} JAXSPLICE_HOST_DEVICE float f(float x) {{ return x; }} JAXSPLICE_KERNEL(f, "()->()", f);'
     monkeypatch.setattr("jaxsplice._toolchain.host_gpus", lambda: (30, 90, 990))

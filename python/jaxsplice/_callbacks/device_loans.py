@@ -15,6 +15,10 @@ _FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fn
 _NAMED = {"bfloat16": 4, **{f"float8_{name}": code for code, name in enumerate(_FLOAT8S, 7)}}
 
 
+class _NoInterfaceError(BufferError, AttributeError):
+    """With this, hasattr says no, and a library goes on to DLPack."""
+
+
 class DeviceContext(ExecutionContext):
     def __init__(self, stream: int) -> None:
         self._stream = stream
@@ -50,7 +54,7 @@ class DeviceBuffer:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self._is_numpys:
-            raise BufferError(f"CUDA's array interface has no {self.dtype}. Use DLPack, as in torch.from_dlpack")
+            raise _NoInterfaceError(f"CUDA's array interface has no {self.dtype}. Use DLPack, as in torch.from_dlpack")
         data = self._pointer(), not self.writeable
         # A consumer would wait for any stream that is named here.
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": None}

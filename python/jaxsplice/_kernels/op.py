@@ -51,7 +51,7 @@ class KernelOp(_call.GufuncOp):
         return UnsupportedError(
             f"{self.name} runs only on the CPU, but is being compiled for cuda. Mark its function "
             "JAXSPLICE_HOST_DEVICE and load it from a .cu file; or write a launcher there, with js::Context& and only "
-            "js::In, js::Out or js::InOut for arrays; or move its operands with "
+            "js::In, js::Out or js::InOut for arrays, even of rank 0; or move its operands with "
             "jax.device_put(x, jax.devices('cpu')[0])"
         )
 

@@ -117,6 +117,9 @@ def _compile(
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
             scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
         built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"")
+        for source, done in zip(sources, compiles, strict=True):
+            if source.suffix == ".cu":
+                nvcc.check_calls(source, done.result().stderr.decode(errors="replace"))
         notes = built.notes + b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
     output, listed = work / "kernels.so", ", ".join(map(str, recipe.sources or sources))

@@ -56,6 +56,9 @@ class Compiler:
             ):
                 output += "\n\nIn a .cu file, mark each kernel and all that it calls JAXSPLICE_HOST_DEVICE."
                 output += " Define those in that file or a header. For std::complex and the like, use cuda::std."
+                output += " A global or a table must be local, or an attribute. A launcher takes js::Context& first."
+            if re.search("__(global|device)__. does not name a type|unknown type name .__(global|device)__", output):
+                output += "\n\nFor CUDA, name the file .cu, or give load_inline cuda=True."
             raise CompileError(f"{failure}:\n{output}\n\nThe command was: {shlex.join(command)}")
         return done
 

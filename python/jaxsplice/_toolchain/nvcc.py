@@ -70,6 +70,7 @@ def arguments(recipe: Recipe, source: Path, text: str, copy: Path) -> list[str]:
         return str(path)
 
     _check_marks(source, text)
+    _check_streams(source, text)
     macros = (define.partition("=") for define in recipe.defines)
     lines = [f"#define {name} {value.partition(chr(10))[0] if sign else 1}" for name, sign, value in macros]
     name = "".join(f"\\{byte:03o}" for byte in os.fsencode(source))
@@ -107,6 +108,31 @@ def _check_marks(source: Path, text: str) -> None:
                 f"cannot compile {source}: the kernel {name} is __device__ or __global__. Mark it "
                 "JAXSPLICE_HOST_DEVICE instead, or launch it from a function that takes js::Context&"
             )
+
+
+def _check_streams(source: Path, text: str) -> None:
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.search(r"<<<[^,]+(,[^,]+){1,2}>>>", line.partition("//")[0]):
+            warnings.warn(
+                f"{source}:{number} launches on CUDA's default stream, which XLA does not wait for, and gives no "
+                "result on a CPU. Write <<<blocks, threads, 0, context.stream()>>>",
+                stacklevel=8,
+            )
+
+
+def check_calls(source: Path, said: str) -> None:
+    """nvcc only warns of a call to a constexpr host function, and then drops the code around it.
+
+    It warns twice, and only the second warning, which has a whole prototype or no name, is a fault. A call that
+    becomes a constant, such as that of numeric_limits, gets the first alone.
+    """
+    if re.search(r'#20015-D|#20013-D: calling a constexpr __host__ function\("(?!\w+")', said):
+        raise CompileError(
+            f"cannot compile {source}: it calls a constexpr function that is only for the host, so its kernel would "
+            "give wrong results on a GPU. Write min and max without std::, use cuda::std::array, give a function of "
+            "<cmath> floats of one type, and mark your own functions JAXSPLICE_HOST_DEVICE. "
+            f"nvcc said:\n{said}"
+        )
 
 
 @functools.cache
