@@ -5,6 +5,7 @@
 
 #include <cfenv>
 #include <functional>
+#include <utility>
 
 #include "bindings/interpreter.h"
 #include "bindings/ufunc.h"
@@ -73,6 +74,26 @@ void fail_with_exception(jaxsplice_context* context) {
   context->fail(context, python.entered(error) ? py::error_already_set().what() : text);
 }
 
+// The call whose C function this thread is in.
+thread_local jaxsplice_context* running_function = nullptr;
+
+class RunningFunction {
+ public:
+  explicit RunningFunction(jaxsplice_context* context)
+      : outer_(std::exchange(running_function, context)) {}
+  RunningFunction(const RunningFunction&) = delete;
+  ~RunningFunction() { running_function = outer_; }
+
+ private:
+  jaxsplice_context* const outer_;
+};
+
+bool fail_running_function(const std::string& message) {
+  if (running_function == nullptr) return false;
+  running_function->fail(running_function, message.c_str());
+  return true;
+}
+
 class NativeKernel : jaxsplice_kernel {
  public:
   NativeKernel(std::string its_name, std::string its_signature, py::object owner)
@@ -98,7 +119,10 @@ class NativeKernel : jaxsplice_kernel {
       arguments.push_back({static_cast<host::CCall::Argument::Way>(way), param, axis});
     }
     add(params, [call = host::CCall(function, params, arguments, returns), pinned = pin(function)](
-                    auto*, auto* args, int64_t count) { call.run(args, count); });
+                    auto* context, auto* args, int64_t count) {
+      const RunningFunction running(context);
+      call.run(args, count);
+    });
   }
 
   // Once this has been called, no loop may be added.
@@ -163,6 +187,7 @@ void bind_native(py::module_& module) {
   module.def("ufunc_loop_address", [](py::handle ufunc, int index) {
     return reinterpret_cast<uintptr_t>(UfuncLoop::address(ufunc, index));
   });
+  module.def("fail_running_function", &fail_running_function);
   module.def("is_in_library",
              [](uintptr_t address) { return pin(reinterpret_cast<void*>(address)) != nullptr; });
 }

@@ -6,6 +6,7 @@ import gc
 import gzip
 import importlib
 import math
+import sys
 import weakref
 
 import cffi
@@ -128,6 +129,21 @@ def test_numba():
     ]:
         with pytest.raises(js.UnsupportedError, match=remedy):
             js.native_op(refused)
+
+
+def test_an_exception_in_a_cfunc_fails_the_call(monkeypatch):
+    others = []
+    monkeypatch.setattr(sys, "unraisablehook", others.append)
+    owner, x = numba.cfunc("float32(float32)")(lambda x: 1 / x), jnp.full(1_000_000, 2.0)
+    for fn in (owner, owner.ctypes):
+        inverse = jax.jit(js.native_op(fn))
+        for place in (0, -1):
+            with fails("it raised ZeroDivisionError.*division by zero"):
+                inverse(x.at[place].set(0)).block_until_ready()
+        assert_array_equal(inverse(x), 0.5)
+    assert others == []
+    assert owner.ctypes(0) == 0
+    assert [other.exc_type for other in others] == [ZeroDivisionError]
 
 
 def test_a_gufunc_that_writes_to_its_operand():

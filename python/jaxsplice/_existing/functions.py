@@ -10,6 +10,7 @@ import numpy as np
 from .. import _call, _native
 from .._call.signature import format_core
 from .._kernels.overload import Kind, Param
+from . import unraisable
 from .code import Code, triples
 from .prototypes import Prototype
 
@@ -69,6 +70,7 @@ def read(owner: Any, prototype: Prototype, text: str | None) -> Code:
                 raise ValueError(f"{name} takes {dim} as {parameter.dtype}, which cannot hold {sizes[dim]}")
         return given
 
+    unraisable.watch()
     kernel = _native.NativeKernel(name, str(signature), owner)
     kernel.add_function(address, triples(params), passed, result is not None)
     return Code(name, signature, [params], kernel, sizes=check_sizes)
