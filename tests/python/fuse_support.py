@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import rounding
 from jax import lax
 
 import jaxsplice as js
@@ -15,18 +16,36 @@ def plain(x):
     return np.asarray(jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x)
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    """The same tree and types. Floats may differ by a share of their array's largest."""
+def leaves_of_equal_types(actual, expected):
+    """Return the pairs of leaves as NumPy arrays. Shapes, dtypes and the weak types of JAX's arrays must agree."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    pairs = list(zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True))
+    for got, wanted in pairs:
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        got, wanted = plain(got), plain(wanted)
-        if jnp.issubdtype(wanted.dtype, jnp.inexact):
-            got, wanted = (x.astype(np.complex128 if wanted.dtype.kind == "c" else np.float64) for x in (got, wanted))
-            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * max(scale, 1e-2))
-        else:
-            np.testing.assert_array_equal(got, wanted)
+        if isinstance(got, jax.Array) and isinstance(wanted, jax.Array):
+            assert jax.typeof(got).weak_type == jax.typeof(wanted).weak_type
+    return [(plain(got), plain(wanted)) for got, wanted in pairs]
+
+
+def assert_same(actual, expected, ulps=4, terms=0):
+    """Compare element by element, as `rounding.differs` does."""
+    for k, (got, wanted) in enumerate(leaves_of_equal_types(actual, expected)):
+        wrong = rounding.differs(got, wanted, ulps, terms)
+        assert not wrong.any(), f"result {k}: {rounding.report(wrong, got, wanted)}"
+
+
+def assert_computes(actual, function, *args):
+    """Compare with what XLA makes of the function. An element may differ as far as rounding can move that element."""
+    pairs = leaves_of_equal_types(actual, jax.jit(lambda *xs: function(*xs))(*args))
+    wrongs = [rounding.differs(got, wanted, ulps=1) for got, wanted in pairs]
+    if not any(map(np.any, wrongs)):
+        return
+    paths, reports = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(actual)], []
+    for k, samples in enumerate(rounding.samples(function, *args)):
+        (got, wanted), samples = pairs[k], np.stack([pairs[k][1], *map(plain, samples)])
+        if (wrong := wrongs[k] & rounding.is_outside(got, samples)).any():
+            reports.append(f"result{paths[k]}: {rounding.report(wrong, got, wanted)}")
+    assert not reports, "\n".join(reports)
 
 
 def operations(function, *args):
@@ -37,12 +56,12 @@ def operations(function, *args):
     return [name for name in names if name not in ("constant", "return", "broadcast_in_dim", "reshape", "transpose")]
 
 
-def check(function, *args, under=lambda f: f, tolerance=1e-5, strict=True):
+def check(function, *args, under=lambda f: f, strict=True):
     """Compares the fused function with XLA's, under a transformation."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", js.FallbackWarning)
         actual = jax.jit(under(js.fuse(function, strict=strict)))(*args)
-    assert_same(actual, jax.jit(under(lambda *xs: function(*xs)))(*args), tolerance)
+    assert_computes(actual, under(lambda *xs: function(*xs)), *args)
     return actual
 
 

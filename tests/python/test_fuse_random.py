@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuse_support import assert_same
+from fuse_support import assert_computes
 from jax import lax
 from support import only_xla
 
@@ -24,7 +24,8 @@ class Programs:
 
     def __init__(self, seed, reverses):
         self.rng, self.reverses = chance.Random(seed), reverses
-        self.rows, self.columns = self.rng.choice([1, 2, 3, 5, 9]), self.rng.choice([1, 2, 4, 7, 19])
+        self.rows, self.columns = self.rng.choice([1, 2, 3, 5, 9, 17, 66]), self.rng.choice([1, 2, 4, 7, 8, 19, 33])
+        self.dtype = self.rng.choice([np.float32, np.float32, np.float64])
 
     def block(self, depth):
         steps = [self.step(depth) for _ in range(self.rng.randint(1, 3))]
@@ -39,7 +40,7 @@ class Programs:
     def step(self, depth):
         rng, rows = self.rng, self.rows
         mode, k, axis = rng.choice(["clip", "fill", "drop"]), rng.randrange(4), rng.randrange(2)
-        weights = np.random.default_rng(rng.randrange(99)).standard_normal((self.columns,) * 2, np.float32) / 3
+        weights = np.random.default_rng(rng.randrange(99)).standard_normal((self.columns,) * 2, self.dtype) / 3
         simple = [
             lambda x, i: jnp.sin(x) + 0.3 * x[::-1],
             lambda x, i: x * jax.nn.sigmoid(x.sum(axis, keepdims=True)),
@@ -55,7 +56,7 @@ class Programs:
             lambda x, i: jnp.tanh(jnp.cumsum(x, axis)),
             lambda x, i: jnp.concatenate([x[1:], jnp.pad(x[:1, 1:], ((0, 0), (1, 0)))]),
             lambda x, i: jnp.where(i[k] > jnp.arange(rows)[:, None], x.T.reshape(x.shape), x / 2),
-            lambda x, i: x + jax.random.uniform(jax.random.key(i[k]), x.shape),
+            lambda x, i: x + jax.random.uniform(jax.random.key(i[k]), x.shape, x.dtype),
             lambda x, i: only_xla(x) if k == 0 else jnp.roll(x, i[k], axis),
         ]
         if depth == 0 or rng.random() < 0.45:
@@ -73,7 +74,9 @@ class Programs:
             return jax.freeze(ref)
 
         def uneven(x, i):
-            return lax.while_loop(lambda s: s[0] < i[k] % 4, lambda s: (s[0] + 1, inner(s[1], i + s[0])), (0, x))[1]
+            return lax.while_loop(
+                lambda s: s[0] < i[k] % 4, lambda s: (s[0] + 1, inner(s[1], i + s[0])), (0 * i[0], x)
+            )[1]
 
         nested = [
             lambda x, i: lax.cond(i[k] % 2 == 0, inner, other, x, i),
@@ -97,7 +100,7 @@ def batched(size, axes):
 
 FORWARD = [
     lambda f: lambda x, i: sum(jax.jvp(lambda x: f(x, i), (x,), (jnp.cos(x),))),
-    lambda f: lambda x, i: lax.fori_loop(0, 2, lambda k, x: f(x, i + k), x),
+    lambda f: lambda x, i: lax.fori_loop(0, 2, lambda k, x: f(x, i + jnp.int32(k)), x),
     batched(3, (0, 0)),
     batched(17, (None, 0)),
     batched(9, (1, None)),
@@ -119,8 +122,12 @@ def check(seed):
     for transform in transforms:
         f = transform(f)
     numbers = np.random.default_rng(seed)
-    x, i = numbers.standard_normal((programs.rows, programs.columns), np.float32), numbers.integers(-3, 9, 4, np.int32)
-    assert_same(jax.jit(fused)(x, i), jax.jit(f)(x, i), 2e-3)
+    x, i = (
+        numbers.standard_normal((programs.rows, programs.columns), programs.dtype),
+        numbers.integers(-3, 9, 4, np.int32),
+    )
+    with jax.enable_x64(programs.dtype == np.float64):
+        assert_computes(jax.jit(fused)(x, i), f, x, i)
 
 
 @pytest.mark.filterwarnings("ignore::jaxsplice.FallbackWarning")

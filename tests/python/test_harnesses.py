@@ -7,11 +7,9 @@ import collections
 import os
 import random
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuse_support import assert_same
+from fuse_support import assert_computes
 from jax._src.internal_test_util import test_harnesses
 
 import jaxsplice as js
@@ -30,25 +28,14 @@ def test_there_are_many_groups():
     assert len(GROUPS) >= 132
 
 
-def tolerance(arrays):
-    """By the least precise type that takes part."""
-    floats = [x.dtype for x in jax.tree.leaves(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return max([1e-4, *(8 * float(jnp.finfo(dtype).eps) for dtype in floats)])
+def run(harness, arguments):
+    results = harness.dyn_fun(*arguments)
+    return results[0] if harness.group_name == "approx_top_k" else results  # XLA puts equal elements in any order
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex values")
 @pytest.mark.parametrize("part", PARTS, ids=[f"{part[0].group_name} to {part[-1].group_name}" for part in PARTS])
 def test_harnesses(part):
-    arguments = [harness.dyn_args_maker(np.random.RandomState(0)) for harness in part]
-    run = lambda arguments: [harness.dyn_fun(*own) for harness, own in zip(part, arguments, strict=True)]
-    wrong = []
-    for harness, given, *results in zip(
-        part, arguments, js.fuse(run, strict=True)(arguments), jax.jit(run)(arguments), strict=True
-    ):
-        if harness.group_name == "approx_top_k":  # XLA puts equal elements in any order
-            results = [values for values, _ in results]
-        try:
-            assert_same(*results, tolerance([results, list(map(jnp.asarray, jax.tree.leaves(given)))]))
-        except AssertionError as error:
-            wrong.append(f"{harness.fullname}: {error}")
-    assert not wrong, "\n".join(wrong)
+    arguments = {harness.fullname: harness.dyn_args_maker(np.random.RandomState(0)) for harness in part}
+    run_all = lambda arguments: {harness.fullname: run(harness, arguments[harness.fullname]) for harness in part}
+    assert_computes(js.fuse(run_all, strict=True)(arguments), run_all, arguments)

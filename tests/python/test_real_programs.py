@@ -9,7 +9,7 @@ import numpyro
 import optimistix
 import pytest
 from flax import linen as nn
-from fuse_support import assert_same, check
+from fuse_support import assert_computes, check
 from jax import lax
 from support import random
 
@@ -31,13 +31,15 @@ def predators(rates):
 
 def test_diffrax_adaptive_batched_and_differentiated():
     rates = 1 + np.abs(random(19, 2))
-    check(predators, rates, under=jax.vmap, tolerance=1e-3)
-    check(lambda k: predators(k).sum(), rates[0], under=jax.grad, tolerance=2e-3)
+    check(predators, rates, under=jax.vmap)
+    check(lambda k: predators(k).sum(), rates[0], under=jax.grad)
 
 
 def test_diffrax_stiff():
     field = lambda t, y, k: jnp.stack([y[1], k * ((1 - y[0] ** 2) * y[1] - y[0])])
-    check(lambda k: solve(field, diffrax.Kvaerno3(), k, jnp.float32([2, 0])), 3.0, tolerance=2e-2)
+    f = lambda k: solve(field, diffrax.Kvaerno3(), k, jnp.float32([2, 0]))
+    # Rounding changes which steps the solver accepts, so the two agree only as far as its own accuracy goes.
+    np.testing.assert_allclose(js.fuse(f, strict=True)(3.0), jax.jit(f)(3.0), rtol=1e-2)
 
 
 def log_density(x):
@@ -47,7 +49,7 @@ def log_density(x):
 def test_blackjax_nuts():
     nuts = blackjax.nuts(log_density, 0.3, jnp.ones(3))
     step = lambda state, key: (new := nuts.step(key, state)[0], new.position)
-    check(lambda key: lax.scan(step, nuts.init(jnp.ones(3)), jax.random.split(key, 8))[1], KEY, tolerance=1e-3)
+    check(lambda key: lax.scan(step, nuts.init(jnp.ones(3)), jax.random.split(key, 8))[1], KEY)
 
 
 def test_numpyro_nuts():
@@ -58,14 +60,14 @@ def test_numpyro_nuts():
 
     nuts, data = numpyro.infer.NUTS(model, step_size=0.2, adapt_step_size=False), random(20)
     step = lambda state, _: (new := nuts.sample(state, (data,), {}), new.z)
-    check(lambda state: lax.scan(step, state, length=6)[1], nuts.init(KEY, 3, model_args=(data,)), tolerance=1e-3)
+    check(lambda state: lax.scan(step, state, length=6)[1], nuts.init(KEY, 3, model_args=(data,)))
 
 
 def test_optimistix_least_squares():
     times = np.linspace(0, 2, 30, dtype=np.float32)
     residuals = lambda p, data: p[0] * jnp.exp(-p[1] * times) - data
     fit = lambda data: optimistix.least_squares(residuals, optimistix.LevenbergMarquardt(1e-5, 1e-5), jnp.ones(2), data)
-    check(lambda data: fit(data).value, 3 * np.exp(-0.7 * times) + 0.01 * random(30), tolerance=1e-3)
+    check(lambda data: fit(data).value, 3 * np.exp(-0.7 * times) + 0.01 * random(30))
 
 
 class Convolutional(nn.Module):
@@ -105,9 +107,7 @@ def test_flax_training(kind):
     model, x = kind(), np.concatenate([MODELS[kind], 1 - MODELS[kind]])
     training = {"train": True, "mutable": ["batch_stats"]} if kind is Convolutional else {"mutable": []}
     loss = lambda weights: jnp.sin(model.apply(weights, x, **training)[0]).mean()
-    # Some of these gradients are zero but for rounding, so they are compared as one array.
-    gradient = lambda f: lambda weights: jnp.concatenate([x.ravel() for x in jax.tree.leaves(jax.grad(f)(weights))])
-    check(loss, weights_of(model, x), under=gradient, tolerance=1e-4)
+    check(loss, weights_of(model, x), under=jax.grad)
 
 
 def log_mel(samples):
@@ -127,5 +127,5 @@ def test_models_as_standalone_libraries(target, tmp_path):
 
     arguments = list(MODELS.values()), random(1200)
     artifact = js.aot.build(everything, *arguments, target=target, out_dir=tmp_path)
-    assert_same(artifact.run(*arguments), jax.jit(everything)(*arguments), 1e-4)
+    assert_computes(artifact.run(*arguments), everything, *arguments)
     assert not {b"malloc", b"calloc", b"_Znwm", b"_Znwj"} & set((tmp_path / "libmodel.so").read_bytes().split(b"\0"))
