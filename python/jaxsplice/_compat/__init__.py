@@ -29,11 +29,12 @@ from .effects import (
     current_tokens,
     with_unordered_twins,
 )
-from .expanding import KEPT, Lowered, lower_alone, on_physical, untyped_tracing
+from .expanding import KEPT, Lowered, lower_alone, on_physical, spell_out, untyped_tracing
 from .exports import parsed_export, with_effects
 from .jaxprs import (
     CALLS,
     DECOMPOSED,
+    callback_function,
     closed_like,
     decomposition,
     expansion,
@@ -73,6 +74,8 @@ from .lowering import (
     symbolic_values,
 )
 from .options import (
+    CHOLESKY_FAILS_ON_NAN,
+    DIGAMMA_OF_ZERO_IS_INFINITE,
     accept_cpu_ffi_types,
     callback_options,
     checks_floats,

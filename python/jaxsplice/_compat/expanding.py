@@ -9,6 +9,7 @@ import jax
 from jax._src import config
 from jax._src.interpreters import mlir as private_mlir
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var, new_jaxpr_eqn
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
@@ -21,6 +22,7 @@ KEPT = "jaxsplice.kept"  # a custom call that stands for a primitive; its backen
 class Lowered(NamedTuple):
     module: Any
     kept: Sequence[Callable[..., list[Any]]]
+    callbacks: Sequence[Callable[..., Any]]  # that the module calls by number; they take and give NumPy arrays
 
 
 def _untyped(aval: Any) -> Aval:
@@ -49,7 +51,7 @@ def untyped_tracing() -> Iterator[None]:
 def lower_alone(eqn: Any, is_kept: Container[str]) -> Lowered:
     """To StableHLO for the CPU. Other primitives with these names stay as they are.
 
-    Raises NotImplementedError if JAX cannot lower it.
+    Raises NotImplementedError if JAX cannot lower it, or if the result needs objects that only XLA would keep alive.
     """
     kept: list[Callable[..., list[Any]]] = []
     info = jax.make_jaxpr(list)().jaxpr.debug_info.with_unknown_names()
@@ -67,4 +69,22 @@ def lower_alone(eqn: Any, is_kept: Container[str]) -> Lowered:
         function = _as_function(eqn.primitive, eqn.params, avals, [v.aval for v in eqn.outvars], info)
         traced: Any = jax.jit(function, keep_unused=True).trace(*avals)
         parameters = mlir.LoweringParameters(override_lowering_rules=rules)
-        return Lowered(traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters).compiler_ir(), kept)
+        lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
+    arguments = lowered._lowering.compile_args
+    if arguments["keepalive"]:
+        raise NotImplementedError
+    return Lowered(lowered.compiler_ir(), kept, arguments["host_callbacks"])
+
+
+def spell_out(module: Any) -> bool:
+    """Replace special functions, and functions of complex numbers, by the formulas that XLA would use for them.
+
+    Returns whether StableHLO has a formula for each. For floats of eight bits it lacks some.
+    """
+    hlo.register_stablehlo_passes()
+    pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-complex-math-expander))"
+    try:
+        passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
+    except ir.MLIRError:
+        return False
+    return True

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, effects, ffi, source_info_util, state
+from jax._src import callback, core, debugging, effects, ffi, source_info_util, state
 from jax._src.lax import special
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, jaxprs_in_params, subjaxprs
 from jax.interpreters import partial_eval
@@ -59,6 +59,19 @@ def without_dead_code(closed: Any) -> Any:
 def ffi_attributes(eqn: Any) -> dict[str, Any]:
     """Of an ffi_call."""
     return ffi._unwrap_kwargs_hashable(eqn.params["attributes"])
+
+
+def callback_function(eqn: Any) -> Callable[..., Any]:
+    """Return the function that XLA would call for one of JAX's callbacks. It pickles if the user's function does."""
+    wrappers: dict[str, Callable[..., Any]] = {
+        "pure_callback": callback.pure_callback_impl,
+        "io_callback": callback.io_callback_impl,
+        "debug_callback": debugging.debug_callback_impl,
+        "debug_print": debugging.debug_print_impl,
+    }
+    # The wrappers ignore the results' types, which may hold a mesh of this process.
+    params = {key: () if key == "result_avals" else value for key, value in eqn.params.items()}
+    return functools.partial(wrappers[eqn.primitive.name], **params)
 
 
 def source_of(eqn: Any) -> tuple[str, int] | None:

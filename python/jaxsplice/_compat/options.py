@@ -5,8 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import config, mesh, shard_map
+from jax._src.lax import special
 from jax.extend.core import find_top_trace
 from jaxlib import _jax, lapack, xla_client
+
+# Earlier versions go on past a pivot that is NaN, and so keep the columns before it.
+CHOLESKY_FAILS_ON_NAN = jax.__version_info__ >= (0, 12, 2)
+# It was NaN until JAX got a kernel of its own for the function.
+DIGAMMA_OF_ZERO_IS_INFINITE = hasattr(special, "_cpu_digamma_lowering")
 
 
 def in_eager_shard_map() -> bool:

@@ -7,6 +7,7 @@ import jax
 
 from ... import _compat
 from . import stablehlo
+from .attributes import UnreadableError
 from .builder import Builder
 
 
@@ -22,6 +23,21 @@ def expand(b: Builder, eqn: Any, known: Container[str]) -> Any:
     return b.remembered("expansion", eqn, lambda: _expanded(b, eqn, known))
 
 
+def formula_of_xla(b: Builder, eqn: Any, known: Container[str]) -> Any:
+    """Return a jaxpr of the steps by which XLA computes a function of elements, or None if it is one step there too."""
+
+    def read() -> Any:
+        try:
+            jaxpr = stablehlo.to_jaxpr(_compat.lower_alone(eqn, known), [v.aval for v in eqn.invars])
+        except (NotImplementedError, UnreadableError):  # an operation of its own, such as a newer StableHLO's fma
+            return None
+        dtype = eqn.invars[0].aval.dtype
+        has_itself = any(x.primitive is eqn.primitive and x.invars[0].aval.dtype == dtype for x in jaxpr.eqns)
+        return None if has_itself or _compat.has_primitive(jaxpr, "ffi_call") else jaxpr
+
+    return b.remembered("formula", eqn, read)
+
+
 def _expanded(b: Builder, eqn: Any, known: Container[str]) -> Any:
     if (simpler := _compat.expansion(eqn)) is not None:
         return simpler
@@ -30,5 +46,5 @@ def _expanded(b: Builder, eqn: Any, known: Container[str]) -> Any:
         raise b.unsupported(name_of(eqn))
     try:
         return stablehlo.to_jaxpr(_compat.lower_alone(eqn, known), avals)
-    except (NotImplementedError, stablehlo.UnreadableError) as error:
+    except (NotImplementedError, UnreadableError) as error:
         raise b.unsupported(name_of(eqn)) from error

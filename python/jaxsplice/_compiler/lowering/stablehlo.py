@@ -1,7 +1,10 @@
-"""Reads StableHLO back, as calls of jax.lax. Each operation is one row of a table, or one short function."""
+"""Reads StableHLO back, as calls of jax.lax. Each operation is one row of a table, or one short function.
+
+A row is right if JAX lowers that function to just that operation. Whatever JAX refuses, or gives another type than the
+module declares, is unreadable, and so is left to XLA.
+"""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +15,13 @@ from jax import lax
 
 from ... import _compat
 from ..._compat import hlo, ir
+from .attributes import UnreadableError, constant_of, spec_of, to_keyword
 
-
-class UnreadableError(Exception):
-    """Its text names an operation that is not in the table."""
-
-
-_SAME_NAME = """abs add atan2 cbrt ceil complex floor imag is_finite log logistic population_count real rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sqrt tan tanh acos acosh asin asinh atan atanh
-    bessel_i1e cosh digamma erf erf_inv erfc lgamma polygamma sinh square zeta"""
+_DIALECTS = ("stablehlo", "func", "sdy")
+_PYTHON_CALLBACK = "xla_ffi_python_cpu_callback"
+_TYPED_FFI = 4  # a custom call's api_version
+_SAME_NAME = """abs atan2 cbrt ceil complex floor is_finite log logistic rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sqrt tan tanh"""
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _SAME_NAME.split()},
     "add": jnp.add,  # of bools too
@@ -30,21 +31,25 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "count_leading_zeros": lax.clz,
     "divide": lax.div,
     "dynamic_update_slice": lambda x, update, *starts: lax.dynamic_update_slice_p.bind(x, update, *starts),
+    "exp2": lax.exp2,
     "exponential": lax.exp,
     "exponential_minus_one": lax.expm1,
+    "imag": jnp.imag,  # of floats too
+    "log2": jnp.log2,
     "log_plus_one": lax.log1p,
     "maximum": lax.max,
     "minimum": lax.min,
     "multiply": jnp.multiply,
     "negate": lax.neg,
-    "next_after": lax.nextafter,
     "not": lax.bitwise_not,
     "optimization_barrier": lambda *xs: xs,
     "or": lax.bitwise_or,
-    "power": lambda x, y: x**y,
+    "popcnt": lax.population_count,
+    "power": lax.pow,  # not of integers, for which versions of XLA differ
+    "real": jnp.real,
     "remainder": lax.rem,
-    "round_nearest_afz": lax.round,
-    "round_nearest_even": jnp.round,
+    "round_nearest_afz": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
+    "round_nearest_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "select": lax.select,
     "sharding_constraint": lambda x: x,
     "sine": lax.sin,
@@ -52,40 +57,23 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "xor": lax.bitwise_xor,
 }
 _COMPARISONS = {"EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge}
-_FOLDS = {"add": lax.add, "multiply": lax.mul, "maximum": lax.max, "minimum": lax.min}
-_FOLDS |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
-_DTYPES = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
-_DTYPES |= {f"{short}{n}": f"{name}{n}" for short, name in [("i", "int"), ("ui", "uint")] for n in (8, 16, 32, 64)}
-_DTYPES |= {f"f{n}": f"float{n}" for n in (16, 32, 64)}
-
-
-def _dtype(element_type: Any) -> Any:
-    if str(element_type) not in _DTYPES:
-        raise UnreadableError(f"a value of type {element_type}")
-    return jnp.dtype(_DTYPES[str(element_type)])
-
-
-def _spec(value: Any) -> jax.ShapeDtypeStruct:
-    if not isinstance(value.type, ir.RankedTensorType):
-        raise UnreadableError(f"a value of type {value.type}")
-    return jax.ShapeDtypeStruct(value.type.shape, _dtype(value.type.element_type))
+_SCATTERS = {
+    "add": lax.scatter_add,
+    "multiply": lax.scatter_mul,
+    "maximum": lax.scatter_max,
+    "minimum": lax.scatter_min,
+}
 
 
 def _name(op: Any) -> str:
-    return str(op.operation.name).partition(".")[2]
+    dialect, _, name = str(op.operation.name).partition(".")
+    return name if dialect in _DIALECTS else str(op.operation.name)
 
 
-def _python(attribute: Any) -> Any:
-    """An attribute of a custom call, as jax.ffi takes it."""
-    if isinstance(attribute, ir.BoolAttr | ir.StringAttr):
-        return attribute.value
-    if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr):
-        return _dtype(attribute.type).type(attribute.value)
-    if isinstance(attribute, ir.DictAttr):
-        return {attribute[k].name: _python(attribute[k].attr) for k in range(len(attribute))}
-    if isinstance(attribute, ir.DenseElementsAttr):
-        return np.array(attribute)
-    raise UnreadableError(f"the attribute {attribute}")
+def _check_types(declared: Sequence[Any], values: Sequence[Any], what: str) -> None:
+    specs = map(spec_of, declared)
+    if [(x.shape, x.dtype) for x in values] != [(spec.shape, spec.dtype) for spec in specs]:
+        raise UnreadableError(f"{what} with these types")
 
 
 class Reader:
@@ -93,7 +81,7 @@ class Reader:
 
     def __init__(self, lowered: _compat.Lowered) -> None:
         self._functions = {op.name.value: op for op in lowered.module.body.operations if _name(op) == "func"}
-        self._kept = lowered.kept
+        self._lowered = lowered
         self._values: dict[Any, Any] = {}
 
     def __call__(self, *operands: Any) -> list[Any]:
@@ -101,63 +89,62 @@ class Reader:
 
     def _region(self, region: Any, *operands: Any) -> list[Any]:
         (block,) = region.blocks
+        _check_types(block.arguments, operands, "a region")
         self._values.update(zip(block.arguments, operands, strict=True))
         *ops, last = block.operations
         for op in ops:
-            name, arguments = _name(op), [self._values[x] for x in op.operands]
-            if name not in _PLAIN and not hasattr(self, f"read_{name}"):
-                raise UnreadableError(f"the operation {op.operation.name}")
-            results = _PLAIN[name](*arguments) if name in _PLAIN else getattr(self, f"read_{name}")(op, *arguments)
-            self._values.update(
-                zip(op.results, results if isinstance(results, list | tuple) else [results], strict=True)
-            )
+            results = self._results(op, [self._values[x] for x in op.operands])
+            _check_types(op.results, results, op.operation.name)
+            self._values.update(zip(op.results, results, strict=True))
         return [self._values[x] for x in last.operands]
 
-    def _fold(self, region: Any) -> Callable[..., Any] | None:
-        """The function of a region that only combines its two arguments. JAX has quicker primitives for those."""
-        (block,) = region.blocks
-        first, *others = block.operations
-        is_plain = len(others) == 1 and len(block.arguments) == 2 and set(first.operands) == set(block.arguments)
-        return _FOLDS.get(_name(first)) if is_plain else None
+    def _results(self, op: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        name = _name(op)
+        if name not in _PLAIN and not hasattr(self, f"read_{name}"):
+            raise UnreadableError(f"the operation {op.operation.name}")
+        try:
+            results = _PLAIN[name](*operands) if name in _PLAIN else getattr(self, f"read_{name}")(op, *operands)
+        except (TypeError, ValueError) as error:
+            raise UnreadableError(f"{op.operation.name} with these operands") from error
+        return results if isinstance(results, list | tuple) else [results]
 
     def read_constant(self, op: Any) -> Any:
-        spec = _spec(op.result)
-        if spec.dtype.kind == "c":  # which MLIR's bindings can only print
-            pairs = re.findall("dense<[^>]*>", str(op))[0].replace("(", "[").replace(")", "]")
-            shape = "".join(f"{size}x" for size in (() if pairs.count("[") == 1 else spec.shape))
-            parts = np.array(ir.Attribute.parse(f"{pairs} : tensor<{shape}2xf{4 * spec.dtype.itemsize}>"))
-            return jnp.broadcast_to(parts.view(spec.dtype)[..., 0], spec.shape)
-        if op.value.is_splat:
-            return jnp.full(spec.shape, np.array(op.value.get_splat_value().value).astype(spec.dtype))
-        if spec.dtype == jnp.bfloat16:
-            raise UnreadableError("an array of bfloat16 constants")
-        return jnp.asarray(np.array(op.value).astype(spec.dtype).reshape(spec.shape))
+        value = constant_of(op)
+        if value.size and not any(value.strides):
+            return lax.broadcast(value[(0,) * value.ndim], value.shape)
+        return jnp.asarray(value)
 
     def read_iota(self, op: Any) -> Any:
-        return lax.broadcasted_iota(_spec(op.result).dtype, _spec(op.result).shape, op.iota_dimension.value)
+        return lax.broadcasted_iota(spec_of(op.result).dtype, spec_of(op.result).shape, op.iota_dimension.value)
 
     def read_convert(self, op: Any, x: Any) -> Any:
-        return lax.convert_element_type(x, _spec(op.result).dtype)
+        dtype = spec_of(op.result).dtype
+        return lax.convert_element_type(x if dtype.kind == "c" else jnp.real(x), dtype)
+
+    def read_reduce_precision(self, op: Any, x: Any) -> Any:
+        return lax.reduce_precision(x, op.exponent_bits.value, op.mantissa_bits.value)
 
     def read_bitcast_convert(self, op: Any, x: Any) -> Any:
-        return lax.bitcast_convert_type(x, _spec(op.result).dtype)
+        return lax.bitcast_convert_type(x, spec_of(op.result).dtype)
 
     def read_compare(self, op: Any, x: Any, y: Any) -> Any:
         direction = hlo.ComparisonDirectionAttr(op.comparison_direction).value
         if op.compare_type is not None and hlo.ComparisonTypeAttr(op.compare_type).value == "TOTALORDER":
+            if x.dtype.itemsize == 1:  # some of these have their NaN in the place of -0
+                raise UnreadableError(f"the total order of {x.dtype}")
             x, y = (lax.bitcast_convert_type(z, np.dtype(f"i{z.dtype.itemsize}")) for z in (x, y))
             x, y = (jnp.where(z < 0, z ^ jnp.iinfo(z.dtype).max, z) for z in (x, y))
         return _COMPARISONS[direction](x, y)
 
     def read_broadcast_in_dim(self, op: Any, x: Any) -> Any:
         axes = list(op.broadcast_dimensions)
-        return lax.broadcast_in_dim(lax.transpose(x, np.argsort(axes).tolist()), _spec(op.result).shape, sorted(axes))
+        return lax.broadcast_in_dim(lax.transpose(x, np.argsort(axes).tolist()), spec_of(op.result).shape, sorted(axes))
 
     def read_broadcast(self, op: Any, x: Any) -> Any:
         return lax.broadcast(x, list(op.broadcast_sizes))
 
     def read_reshape(self, op: Any, x: Any) -> Any:
-        return lax.reshape(x, _spec(op.result).shape)
+        return lax.reshape(x, spec_of(op.result).shape)
 
     def read_transpose(self, op: Any, x: Any) -> Any:
         return lax.transpose(x, list(op.permutation))
@@ -178,36 +165,27 @@ class Reader:
         return lax.pad(x, value, list(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)))
 
     def read_dot_general(self, op: Any, x: Any, y: Any) -> Any:
+        if op.algorithm is not None:
+            raise UnreadableError("a product that names its algorithm")
         numbers = hlo.DotDimensionNumbers(op.dot_dimension_numbers)
         summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
         batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
-        return lax.dot_general(x, y, (summed, batch), preferred_element_type=_spec(op.result).dtype)
+        return lax.dot_general(x, y, (summed, batch), preferred_element_type=spec_of(op.result).dtype)
 
     def read_gather(self, op: Any, x: Any, indices: Any) -> Any:
         n = hlo.GatherDimensionNumbers(op.dimension_numbers)
-        axes = n.offset_dims, n.collapsed_slice_dims, n.start_index_map
-        numbers = lax.GatherDimensionNumbers(
-            *map(tuple, (*axes, n.operand_batching_dims, n.start_indices_batching_dims))
-        )
-        return lax.gather(x, _vectors_last(indices, n.index_vector_dim), numbers, list(op.slice_sizes), mode="clip")
+        indices, batch_axes = _vectors_last(indices, n.index_vector_dim, n.start_indices_batching_dims)
+        axes = n.offset_dims, n.collapsed_slice_dims, n.start_index_map, n.operand_batching_dims, batch_axes
+        return lax.gather(x, indices, lax.GatherDimensionNumbers(*map(tuple, axes)), list(op.slice_sizes), mode="clip")
 
     def read_scatter(self, op: Any, *operands: Any) -> Any:
-        n, (block,) = hlo.ScatterDimensionNumbers(op.scatter_dimension_numbers), op.update_computation.blocks
-        functions = {
-            lax.add: lax.scatter_add,
-            lax.mul: lax.scatter_mul,
-            lax.max: lax.scatter_max,
-            lax.min: lax.scatter_min,
-        }
-        is_store = list(next(iter(block.operations)).operands) == [block.arguments[1]] and len(block.operations) == 1
-        scatter: Any = lax.scatter if is_store else functions.get(self._fold(op.update_computation))  # type: ignore[arg-type]
-        if scatter is None or len(operands) != 3:
-            raise UnreadableError("a scatter that applies a function")
-        axes = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims
-        numbers = lax.ScatterDimensionNumbers(
-            *map(tuple, (*axes, n.input_batching_dims, n.scatter_indices_batching_dims))
-        )
-        return scatter(operands[0], _vectors_last(operands[1], n.index_vector_dim), operands[2], numbers, mode="drop")
+        if len(op.results) != 1:
+            raise UnreadableError("a scatter of several arrays")
+        (x, indices, updates), n = operands, hlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
+        indices, batch_axes = _vectors_last(indices, n.index_vector_dim, n.scatter_indices_batching_dims)
+        axes = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims, n.input_batching_dims
+        numbers = lax.ScatterDimensionNumbers(*map(tuple, (*axes, batch_axes)))
+        return _scatter_for(op.update_computation)(x, indices, updates, numbers, mode="drop")
 
     def read_reduce(self, op: Any, *operands: Any) -> Any:
         arrays, initial, axes = operands[: len(op.results)], operands[len(op.results) :], list(op.dimensions)
@@ -232,11 +210,20 @@ class Reader:
         return self._region(self._functions[op.decomposition.value].body, *operands)
 
     def read_custom_call(self, op: Any, *operands: Any) -> Any:
-        target, attributes = op.call_target_name.value, op.attributes
+        target, attributes, specs = op.call_target_name.value, op.attributes, list(map(spec_of, op.results))
         if target == _compat.KEPT:
-            return self._kept[int(op.backend_config.value)](*operands)
-        if "mhlo.backend_config" not in attributes:  # a handler of XLA's older kind
-            raise UnreadableError(f"the custom call {target}")
+            return self._lowered.kept[int(op.backend_config.value)](*operands)
+        if "mhlo.backend_config" in attributes:
+            keywords = to_keyword(attributes["mhlo.backend_config"])
+        elif op.api_version.value == _TYPED_FFI:
+            keywords = to_keyword(op.backend_config) if isinstance(op.backend_config, ir.DictAttr) else {}
+        else:
+            raise UnreadableError(f"the custom call {target}, which is of XLA's older kind")
+        if len(op.called_computations):
+            raise UnreadableError(f"the custom call {target}, which calls a function")
+        if target == _PYTHON_CALLBACK and not op.has_side_effect.value:
+            callback = self._lowered.callbacks[int(keywords["index"])]
+            return jax.pure_callback(functools.partial(_on_numpy_arrays, callback), specs, *operands)
 
         def layouts(name: str) -> Any:
             return [[*map(int, layout)][::-1] for layout in attributes[name]] if name in attributes else None
@@ -244,17 +231,38 @@ class Reader:
         aliases = map(hlo.OutputOperandAlias, op.output_operand_aliases or ())
         return jax.ffi.ffi_call(
             target,
-            list(map(_spec, op.results)),
+            specs,
+            has_side_effect=op.has_side_effect.value,
             input_layouts=layouts("operand_layouts"),
             output_layouts=layouts("result_layouts"),
             input_output_aliases={alias.operand_index: sum(alias.output_tuple_indices) for alias in aliases},
-        )(*operands, **_python(attributes["mhlo.backend_config"]))
+        )(*operands, **keywords)
 
 
-def _vectors_last(indices: Any, axis: int) -> Any:
-    return indices[..., None] if axis == indices.ndim else jnp.moveaxis(indices, axis, -1)
+def _on_numpy_arrays(callback: Callable[..., Any], *arrays: Any) -> list[Any]:
+    return list(callback(*map(np.asarray, arrays)))
+
+
+def _vectors_last(indices: Any, axis: int, batch_axes: Sequence[int]) -> tuple[Any, list[int]]:
+    """Move the axis of the index vectors to the end, as JAX has it. Also return where the batch axes are then."""
+    moved = indices[..., None] if axis == indices.ndim else jnp.moveaxis(indices, axis, -1)
+    return moved, [k - 1 if k > axis else k for k in batch_axes]
+
+
+def _scatter_for(region: Any) -> Any:
+    """Return the scatter of JAX's that does to an element and its update what the region does."""
+    (block,) = region.blocks
+    *ops, last = block.operations
+    if not ops and list(last.operands) == [block.arguments[1]]:
+        return lax.scatter
+    is_plain = len(ops) == 1 and set(ops[0].operands) == set(block.arguments)
+    if is_plain and list(last.operands) == list(ops[0].results) and _name(ops[0]) in _SCATTERS:
+        return _SCATTERS[_name(ops[0])]
+    raise UnreadableError("a scatter that applies a function")
 
 
 def to_jaxpr(lowered: _compat.Lowered, avals: Sequence[Any]) -> Any:
-    with lowered.module.context, jax.enable_x64(True), _compat.untyped_tracing():
+    if not _compat.spell_out(lowered.module):
+        raise UnreadableError("a special function that StableHLO has no formula for")
+    with lowered.module.context, ir.Location.unknown(), jax.enable_x64(True), _compat.untyped_tracing():
         return jax.make_jaxpr(Reader(lowered))(*(_compat.Aval(aval.shape, aval.dtype) for aval in avals))
