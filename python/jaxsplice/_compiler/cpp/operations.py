@@ -11,7 +11,7 @@ _OF_FLOATS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _OF_BITS = {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 _COMPARING = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 # These have no version for vectors. They are rare, or have no instruction.
-_LANE_BY_LANE = "fma lgamma digamma bessel_i1e polygamma zeta sinpi cospi nextafter population_count clz mulhi"
+_LANE_BY_LANE = "fma lgamma digamma bessel_i1e sinpi cospi nextafter population_count clz mulhi"
 
 
 def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, is_called: bool) -> Text:

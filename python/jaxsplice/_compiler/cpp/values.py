@@ -98,7 +98,9 @@ class Values:
             return Value([], scope, lanes is not None, tuple(inputs))
         if x.op == "index" and lanes is None:
             return Value([text(f"{SCALAR_TYPES[x.dtype]}(", computed.index(x.data), ")")], scope)
-        key: Hashable = (x.op, x.dtype, x.data, *(value.factors or value for value in inputs))
+        # The arguments' types are part of the key because `_inputs` may skip an argument, as it does a 16-bit cast.
+        types = tuple(arg.dtype for arg in x.args)
+        key: Hashable = (x.op, x.dtype, x.data, types, *(value.factors or value for value in inputs))
         if x.op == "load":
             version, changed_in = self._changes.get(x.data.buffer, (None, outermost))
             guard = outermost if self._is_safe(x) else [outermost, *(s for s in self.scopes if s.is_guarded)][-1]

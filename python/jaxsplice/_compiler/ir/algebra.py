@@ -1,6 +1,7 @@
-"""Builds operations on expressions, and simplifies them as it does. No rule changes a NaN or an infinity.
+"""Builds operations on expressions, and simplifies them as it does. No rule changes a result's bits.
 
-So a product with a constant one goes, and a sum with zero, but a float times zero stays.
+So a product with a constant one goes, but a float times zero stays, since that would lose a NaN. A sum with +0 goes
+only if the other term cannot be -0.
 """
 
 import functools
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from . import expr
@@ -22,6 +24,7 @@ MATH = {
     **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
     **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
 }
+_ZERO_SEARCH_DEPTH = 8  # of the operations that are searched for a proof that a value is not -0
 _MAX_TERMS = 6  # of a sum of integers that is kept as an Index
 _FOLDED: dict[str, Any] = {
     "add": np.add,
@@ -82,13 +85,23 @@ def _is(x: Expr, number: int) -> bool:
     return x.op == "const" and x.value == number
 
 
+def _may_be_negative_zero(x: Expr, depth: int = _ZERO_SEARCH_DEPTH) -> bool:
+    if x.op == "const":
+        return bool(x.value == 0 and np.signbit(x.value))
+    if x.op in ("abs", "exp") or (x.op == "convert" and x.args[0].dtype.kind in "iub"):
+        return False
+    if depth == 0 or x.op not in ("add", "sub"):
+        return True
+    return all(_may_be_negative_zero(term, depth - 1) for term in (x.args if x.op == "add" else x.args[:1]))
+
+
 def _of_floats(op: str, args: tuple[Expr, ...]) -> Expr:
     for number, other in (args, args[::-1]) if op in ("add", "mul", UNROUNDED) else ():
-        if op == "add" and _is(number, 0):
+        if op == "add" and _is(number, 0) and (np.signbit(number.value) or not _may_be_negative_zero(other)):
             return _rounded(other)
         if op != "add" and _is(number, 1):
             return other
-    if op == "sub" and _is(args[1], 0):
+    if op == "sub" and _is(args[1], 0) and not np.signbit(args[1].value):
         return _rounded(args[0])
     if op in ("add", "sub") and args[0].op == args[1].op == UNROUNDED:
         args = (_rounded(args[0]), args[1])
@@ -226,5 +239,16 @@ def neutral(op: str, dtype: np.dtype) -> Expr:
     """What a reduction starts from."""
     if op not in ("max", "min"):
         return const({"mul": 1, "bit_and": -1}.get(op, 0), dtype)
-    low, high = (0, 1) if dtype == BOOL else expr.limits(dtype) or (-np.inf, np.inf)
+    low, high = extremes(dtype)
     return const(low if op == "max" else high, dtype)
+
+
+def extremes(dtype: np.dtype) -> tuple[float, float]:
+    """Return the least and the greatest value of a type. Some floats of eight bits or fewer have no infinity."""
+    if dtype == BOOL:
+        return 0, 1
+    if dtype.kind in "iu" or dtype in expr.NARROW_INTEGERS:
+        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+    if np.isinf(np.float32(np.inf).astype(dtype)):
+        return -np.inf, np.inf
+    return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)

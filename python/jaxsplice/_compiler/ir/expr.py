@@ -110,10 +110,13 @@ def within(bounds: Bounds | None, dtype: np.dtype) -> bool:
 
 
 def node(op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any = None, bounds: Bounds | None = None) -> Expr:
-    """Just as it is given. `apply` and `convert` also simplify."""
-    key = (op, dtype, args, data)
+    """Return the expression just as it is given. `apply` and `convert` also simplify.
+
+    The bounds are part of its identity, because a caller may know bounds that hold only where it uses the value.
+    """
+    key = (op, dtype, args, data, bounds if within(bounds, dtype) else limits(dtype))
     if (found := _known.get(key)) is None:
-        found = _known[key] = Expr(op, dtype, args, data, bounds if within(bounds, dtype) else limits(dtype))
+        found = _known[key] = Expr(*key)
     return found
 
 
@@ -164,8 +167,6 @@ def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
     if dtype.kind == "c":
         return const(x.value, dtype) if x.op == "const" else node("convert", dtype, (x,))
     if x.dtype.kind == "c":
-        if dtype == BOOL:
-            return node("ne", BOOL, (x, const(0, x.dtype)))
         return convert(node("real", np.dtype(f"f{x.dtype.itemsize // 2}"), (x,)), dtype)
     if dtype in NARROW_FLOATS:
         is_rounded_twice = x.dtype.itemsize >= 4 and x.dtype != FLOAT32

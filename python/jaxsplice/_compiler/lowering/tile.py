@@ -25,6 +25,7 @@ class Tile:
     cost: int = 0  # of one element, in operations
     depth: int = 0  # of the calls that `at` makes
     whole: Buffer | None = None  # if it is just that buffer's contents
+    constant: Expr | None = None  # if every element is that number
 
     @property
     def size(self) -> int:
@@ -34,6 +35,8 @@ class Tile:
         return self.at((Index(),) * len(self.shape))
 
     def remap(self, shape: Sequence[int], source: Callable[[Point], Sequence[Index]]) -> Tile:
+        if self.constant is not None:
+            return uniform(self.constant, shape)
         return derive(shape, self.dtype, lambda point: self.at(tuple(source(point))), [self], 0)
 
     def broadcast(self, shape: Sequence[int], axes: Sequence[int] | None = None) -> Tile:
@@ -95,13 +98,15 @@ def derive(
 
 def elementwise(rule: Callable[..., Expr], tiles: Sequence[Tile], dtype: np.dtype, cost: int = 1) -> Tile:
     shape = np.broadcast_shapes(*(tile.shape for tile in tiles))
+    if all(tile.constant for tile in tiles) and (folded := rule(*(tile.constant for tile in tiles))).op == "const":
+        return uniform(folded, shape)
     tiles = [tile.broadcast(shape) for tile in tiles]
     return derive(shape, dtype, lambda point: rule(*[tile.at(point) for tile in tiles]), tiles, cost)
 
 
 def uniform(value: Expr, shape: Sequence[int] = ()) -> Tile:
     """`value` must read no memory."""
-    return Tile(tuple(shape), value.dtype, lambda _: value)
+    return Tile(tuple(shape), value.dtype, lambda _: value, constant=value if value.op == "const" else None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
-"""The functions of complex numbers, in their real and imaginary parts.
+"""The functions of complex numbers that XLA computes in one step, in their real and imaginary parts.
 
-They avoid needless overflow, and take the side of a branch cut from the sign of a zero, as C99's do.
+Each has XLA's result at zeros, infinities and branch cuts. XLA has formulas in StableHLO for the others, which the
+lowering reads.
 """
 
 import math
@@ -44,7 +45,7 @@ def _scaled(z: Pair) -> tuple[Term, Term]:
 
 def magnitude(z: Pair) -> Term:
     large, square = _scaled(z)
-    return where(abs(z[0]).equals(math.inf) | abs(z[1]).equals(math.inf), math.inf, large * call("sqrt", 1 + square))
+    return large * call("sqrt", 1 + square)
 
 
 def _add(z: Pair, w: Pair) -> Pair:
@@ -55,14 +56,38 @@ def _mul(z: Pair, w: Pair) -> Pair:
     return z[0] * w[0] - z[1] * w[1], z[0] * w[1] + z[1] * w[0]
 
 
+def _is_infinite(z: Pair) -> Term:
+    return abs(z[0]).equals(math.inf) | abs(z[1]).equals(math.inf)
+
+
+def _is_finite(z: Pair) -> Term:
+    return (abs(z[0]) < math.inf) & (abs(z[1]) < math.inf)
+
+
+def _is_zero(z: Pair) -> Term:
+    return z[0].equals(0) & z[1].equals(0)
+
+
+def _direction(z: Pair) -> Pair:
+    """Return ±1 for each part that is infinite, and ±0 for any other."""
+    real, imaginary = (_with_sign(abs(x).equals(math.inf).to(x.x.dtype), x) for x in z)
+    return real, imaginary
+
+
 def _div(z: Pair, w: Pair) -> Pair:
-    """Smith's method."""
-    is_flat = abs(w[0]) >= abs(w[1])
-    (a, b), (c, d) = _where(is_flat, z, _over_i(z)), _where(is_flat, w, _over_i(w))
+    """Smith's method. Where that gives two NaNs, the limits of C99's annex G take their place."""
+    is_steep = abs(w[0]) < abs(w[1])
+    (a, b), (c, d) = _where(is_steep, z[::-1], z), _where(is_steep, w[::-1], w)
     ratio = d / c
     size = c + d * ratio
-    by_zero = z[0] / w[0], z[1] / w[0]
-    return _where(c.equals(0), by_zero, ((a + b * ratio) / size, (b - a * ratio) / size))
+    real, imaginary = (a + b * ratio) / size, where(is_steep, a * ratio - b, b - a * ratio) / size
+
+    is_huge, is_tiny = _is_infinite(z) & _is_finite(w), _is_finite(z) & _is_infinite(w)
+    (a, b), (c, d) = _where(is_huge, _direction(z), z), _where(is_huge, w, _direction(w))
+    scale = where(is_huge, math.inf, where(is_tiny, real.like(0), math.nan))
+    infinity = _with_sign(real.like(math.inf), w[0])
+    limit = _where(_is_zero(w), (infinity * z[0], infinity * z[1]), (scale * (a * c + b * d), scale * (b * c - a * d)))
+    return _where(real.differs(real) & imaginary.differs(imaginary), limit, (real, imaginary))
 
 
 def _polar(size: Term, angle: Term) -> Pair:
@@ -73,97 +98,70 @@ def _exp(z: Pair) -> Pair:
     return _polar(call("exp", z[0]), z[1])
 
 
+def _exp2(z: Pair) -> Pair:
+    """With C99's limits where the real part is infinite and the angle is undefined."""
+    size = call("exp2", z[0])
+    limit = size, where(size.equals(0), size, math.nan)
+    return _where(abs(z[0]).equals(math.inf) & ~(abs(z[1]) < math.inf), limit, _polar(size, z[1] * math.log(2)))
+
+
+def _unless_zero(source: Term, x: Term) -> Term:
+    """Return `x`, or +0 where `source` is a zero of either sign."""
+    return where(source.equals(0), source.like(0), x)
+
+
 def _expm1(z: Pair) -> Pair:
     half = call("sin", z[1] * 0.5)
-    return call("expm1", z[0]) * call("cos", z[1]) - 2 * half * half, _exp(z)[1]
+    real = call("expm1", z[0]) * call("cos", z[1]) - 2 * half * half
+    return _unless_zero(real, real), _unless_zero(z[1], _exp(z)[1])
 
 
-def _log(z: Pair) -> Pair:
-    large, square = _scaled(z)
-    return call("log", large) + 0.5 * call("log1p", square), call("atan2", z[1], z[0])
+def _angle(z: Pair) -> Term:
+    return call("atan2", z[1], z[0])
 
 
-def _log1p(z: Pair) -> Pair:
-    real, angle = _log((z[0] + 1, z[1]))
-    near = 0.5 * call("log1p", z[0] * (z[0] + 2) + z[1] * z[1])
-    return where((abs(z[0]) < 0.5) & (abs(z[1]) < 0.5), near, real), angle
-
-
-def _sqrt(z: Pair) -> Pair:
-    large = call("sqrt", abs(z[0]) * 0.5 + magnitude(z) * 0.5)
-    small = where(large.equals(0) | large.equals(math.inf), large.like(0), abs(z[1]) / large * 0.5)
-    real, imaginary = _where(z[0] < 0, (small, large), (large, small))
-    is_infinite = abs(z[1]).equals(math.inf)
-    return where(is_infinite, math.inf, real), where(is_infinite, z[1], _with_sign(imaginary, z[1]))
+def _rsqrt(z: Pair) -> Pair:
+    (large, square), angle = _scaled(z), _angle(z) * -0.5
+    size = 1 / (call("sqrt", large) * call("sqrt", call("sqrt", 1 + square)))
+    result = size * call("cos", angle), size * call("sin", angle)
+    zero = size.like(0)
+    zeros = where(z[0].equals(-math.inf), -zero, zero), _with_sign(zero, -z[1])
+    result = _where(_is_infinite(z), zeros, result)
+    return _where(_is_zero(z), (size.like(math.inf), size.like(math.nan)), result)
 
 
 def _pow(z: Pair, w: Pair) -> Pair:
-    is_zero, is_flat = z[0].equals(0) & z[1].equals(0), w[1].equals(0)
-    result = _where(is_zero & (w[0] > 0) & is_flat, _constant(z, 0), _exp(_mul(w, _log(z))))
-    return _where(w[0].equals(0) & is_flat, _constant(z, 1), result)
-
-
-def _product(x: Term, y: Term) -> Term:
-    """Zero if `y` is, even where `x` has overflowed."""
-    return where(y.equals(0), y, x * y)
-
-
-def _sinh(z: Pair) -> Pair:
-    return call("sinh", z[0]) * call("cos", z[1]), _product(call("cosh", z[0]), call("sin", z[1]))
-
-
-def _cosh(z: Pair) -> Pair:
-    return call("cosh", z[0]) * call("cos", z[1]), _product(call("sinh", z[0]), call("sin", z[1]))
+    size, angle, is_flat = magnitude(z), _angle(z), w[1].equals(0)
+    length, turn = call("pow", size, w[0]) * call("exp", -w[1] * angle), w[0] * angle + w[1] * call("log", size)
+    result = length * call("cos", turn), length * call("sin", turn)
+    is_endless = z[0].equals(math.inf) & z[1].equals(0) & is_flat
+    result = _where(is_endless & (w[0] > 0), _constant(z, math.inf), result)
+    result = _where((is_endless & (w[0] < 0)) | (_is_zero(z) & is_flat & (w[0] > 0)), _constant(z, 0), result)
+    return _where(_is_zero(w) | (z[0].equals(1) & z[1].equals(0)), _constant(z, 1), result)
 
 
 def _tanh(z: Pair) -> Pair:
     t, u, secant = call("tanh", z[0]), call("tan", z[1]), 1 / call("cosh", z[0])
     size = 1 + (t * u) * (t * u)
-    return t * (1 + u * u) / size, u * secant * secant / size
-
-
-def _roots_beside_one(z: Pair) -> tuple[Pair, Pair]:
-    """Kahan's formulas for the inverse functions start from the roots of 1 - z and 1 + z."""
-    return _sqrt((1 - z[0], -z[1])), _sqrt((1 + z[0], z[1]))
-
-
-def _asin(z: Pair) -> Pair:
-    (a, b), (c, d) = _roots_beside_one(z)
-    return call("atan2", z[0], a * c - b * d), call("asinh", a * d - b * c)
-
-
-def _acos(z: Pair) -> Pair:
-    (a, b), (c, d) = _roots_beside_one(z)
-    return 2 * call("atan2", a, c), call("asinh", b * c - a * d)
-
-
-def _acosh(z: Pair) -> Pair:
-    (a, b), (c, d) = _sqrt((z[0] - 1, z[1])), _sqrt((z[0] + 1, z[1]))
-    return call("asinh", a * c + b * d), 2 * call("atan2", b, c)
-
-
-def _atanh(z: Pair) -> Pair:
-    x, y = abs(z[0]), z[1]
-    real = 0.25 * call("log1p", 4 * x / ((1 - x) * (1 - x) + y * y))
-    return _with_sign(real, z[0]), 0.5 * call("atan2", 2 * y, (1 - x) * (1 + x) - y * y)
+    real = where(abs(z[0]).equals(math.inf), t, t * (1 + u * u) / size)
+    imaginary = u * secant * secant / size
+    return real, _unless_zero(z[1], where(abs(z[0]).equals(math.inf) & imaginary.differs(imaginary), 0, imaginary))
 
 
 def _atan2(y: Pair, x: Pair) -> Pair:
-    return _over_i(_log(_div(_add(x, _times_i(y)), _sqrt(_add(_mul(x, x), _mul(y, y))))))
+    """-i log((x + iy) / sqrt(x² + y²)), with a root whose side of the cut follows the sign of a zero."""
+    square, i = _add(_mul(x, x), _mul(y, y)), (x[0].like(0), x[0].like(1))
+    unit = _div(_add(x, _mul(i, y)), _polar(call("sqrt", magnitude(square)), _angle(square) * 0.5))
+    return _mul((i[0], -i[1]), (call("log", magnitude(unit)), _angle(unit)))
 
 
 def _sign(z: Pair) -> Pair:
     size = magnitude(z)
-    return _where(size.equals(0), _constant(z, 0), (z[0] / size, z[1] / size))
+    return _where(size.equals(0), z, (z[0] / size, z[1] / size))
 
 
 def _is_before(z: Pair, w: Pair, op: str = "lt") -> Term:
     return where(z[0].equals(w[0]), call(op, z[1], w[1]), z[0] < w[0])
-
-
-def _rotated(function: Callable[[Pair], Pair]) -> Callable[[Pair], Pair]:
-    """The circular function from the hyperbolic one, or the reverse."""
-    return lambda z: _over_i(function(_times_i(z)))
 
 
 # Each takes pairs, and returns a pair, or a Term if the result is not complex.
@@ -184,28 +182,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sub": lambda z, w: (z[0] - w[0], z[1] - w[1]),
     "mul": _mul,
     "div": _div,
-    "sqrt": _sqrt,
+    "rsqrt": _rsqrt,
     "pow": _pow,
-    "exp": _exp,
-    "exp2": lambda z: _polar(call("exp2", z[0]), z[1] * math.log(2)),
-    "expm1": _expm1,
-    "log": _log,
-    "log2": lambda z: tuple(part / math.log(2) for part in _log(z)),
-    "log1p": _log1p,
-    "logistic": lambda z: _div(_constant(z, 1), _add(_constant(z, 1), _exp((-z[0], -z[1])))),
-    "sinh": _sinh,
-    "cosh": _cosh,
-    "tanh": _tanh,
-    "sin": _rotated(_sinh),
-    "cos": lambda z: _cosh(_times_i(z)),
-    "tan": _rotated(_tanh),
-    "asin": _asin,
-    "acos": _acos,
-    "atan": _rotated(_atanh),
-    "asinh": _rotated(_asin),
-    "acosh": _acosh,
-    "atanh": _atanh,
     "atan2": _atan2,
+    "exp": _exp,
+    "exp2": _exp2,
+    "expm1": _expm1,
+    "log2": lambda z: (call("log2", magnitude(z)), _angle(z) / math.log(2)),
+    "tanh": _tanh,
+    "tan": lambda z: _over_i(_tanh(_times_i(z))),
 }
 
 

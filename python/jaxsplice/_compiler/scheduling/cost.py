@@ -33,7 +33,7 @@ _SPILLING = 1.3  # slowdown of a loop that carries more than fits in the registe
 _WAITING = 0.07  # share of time lost to the slowest lane, for each doubling of the lanes
 _PRODUCT_ROWS = 6
 _INSTRUCTIONS = {**MATH, "div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
-_ONE_AT_A_TIME = ("lgamma", "digamma", "bessel_i1e", "polygamma", "zeta", "sinpi", "cospi", "nextafter")
+_ONE_AT_A_TIME = ("lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter")
 _ONE_AT_A_TIME_CYCLES = 100
 _FREE = ("const", "var", "index", "load", "bit_cast", "unrounded_mul")
 

@@ -3,6 +3,9 @@
 A tile is computed again wherever it is used. If a product were rounded for a `max` but fused into the subtraction of
 that maximum, the difference would not be zero. So a product is fused at all of its uses or at none, and the C++
 compiler fuses nothing by itself.
+
+As in XLA, a product that two different sums use is rounded. Error-free transformations count on that: in Veltkamp's
+splitting, `t = c * x; high = t - (t - x)`, fusing both differences would give `high == x`.
 """
 
 import collections
@@ -21,12 +24,14 @@ def fuse_products(body: ir.Body) -> ir.Body:
     kinds = _kinds(statements)
     rounded: set[int] = set()
     rivals: dict[int, set[int]] = collections.defaultdict(set)  # only one side of a sum can be fused
+    first_users: dict[int, int] = {}
     for statement in statements:
         roots = statement.roots
         is_sum = isinstance(statement, ir.Reduce) and statement.op == "add"
         rounded.update(kinds[x] for x in roots if _is_product(x) and not is_sum)
         for x in statement.nodes:
             products = [kinds[arg] for arg in x.args if _is_product(arg)]
+            rounded.update(kind for kind in products if first_users.setdefault(kind, kinds[x]) != kinds[x])
             if x.op not in ("add", "sub") or any(arg.op == UNROUNDED for arg in x.args):
                 rounded.update(products)
             elif len(products) == 2:

@@ -14,7 +14,7 @@ JAXSPLICE_OP double fma(double x, double y, double z) { return __builtin_fma(x, 
 template <class T>
 inline T lgamma(T x) {
   int sign;  // plain lgamma writes this to a global, which threads would race for
-  return T(lgamma_r(x, &sign));
+  return T(lgamma_r(x == 0 ? 0.0 : x, &sign));  // a subnormal equals zero here, but not to libm
 }
 
 template <class T>
@@ -26,28 +26,6 @@ inline T sinpi(T x) {
 template <class T>
 inline T cospi(T x) {
   return T(sinpi(0.5 - rem<double>(abs(x), 2)) + 0.0);
-}
-
-// The Hurwitz zeta function, by Euler-Maclaurin summation.
-template <class T>
-inline T zeta(T s, T start) {
-  if (!(s > 1)) return s == 1 ? kInfinity<T> : T(kNan);
-  if (start <= 0 && s != floor(s)) return T(kNan);
-  if (start <= 0 && start == floor(start)) return rem(s, T(2)) == 0 ? kInfinity<T> : T(kNan);
-  if (!(start > -1e7)) return T(kNan);
-  double q = start, sum = 0;
-  for (int i = 0; i < 12 || q < 12; ++i, ++q) sum += not_inlined<pow<double>>(q, -double(s));
-  const double power = not_inlined<pow<double>>(q, -double(s));
-  if (power == 0) return T(sum);
-  const double bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
-                              5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};
-  double term = power * s / (2 * q), k = 2;
-  for (double b : bernoulli) {
-    sum += b * term;
-    term *= (s + k - 1) * (s + k) / ((k + 1) * (k + 2) * q * q);
-    k += 2;
-  }
-  return T(sum + power * q / (s - 1.0) + power / 2);
 }
 
 template <class T>
@@ -65,19 +43,11 @@ inline T digamma(T value) {
   return T(sum + log(x) - 0.5 / x - z * tail);
 }
 
-template <class T>
-inline T polygamma(T n, T x) {
-  if (n < 0 || n != floor(n)) return T(kNan);
-  if (n == 0) return digamma(x);
-  const double size = __builtin_tgamma(n + 1.0) * zeta<double>(n + 1.0, x);
-  return T(rem(n, T(2)) == 0 ? -size : size);
-}
-
 // e^-|x| I1(x), by its power series, or for a large x its asymptotic one.
 template <class T>
 inline T bessel_i1e(T value) {
   const double x = abs(value);
-  double term = x < 30 ? x / 2 * exp(-x) : 1 / sqrt(2 * kPi * x), sum = term;
+  double term = x < 30 ? x / 2 * exp(-x) : 1 / (sqrt(2 * kPi) * sqrt(x)), sum = term;
   for (double k = 1; abs(term) > 1e-17 * sum; ++k) {
     term *= x < 30 ? x * x / (4 * k * (k + 1)) : ((2 * k - 1) * (2 * k - 1) - 4) / (8 * k * x);
     sum += term;

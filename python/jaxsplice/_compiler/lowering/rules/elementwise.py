@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,15 @@ from .... import _compat
 from ...ir import expr
 from ...ir.algebra import apply
 from ...ir.expr import Expr, Point, const
+from ...numbers import complexes
 from ..builder import Builder
-from ..jaxprs import lower_function, rule
+from ..expansion import formula_of_xla
+from ..jaxprs import RULES, lower_function, lower_jaxpr, rule
 from ..tile import Tile, derive, elementwise
 
 _ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
 _OF_BITS = "shift_right_logical population_count clz mulhi nextafter eq_to lt_to le_to reduce_precision"
+_ONLY_BY_STEPS = ("polygamma", "zeta")
 _COSTS = {_ARITHMETIC: 1, _VECTOR: 12, _SCALAR: 40}
 
 
@@ -26,15 +29,42 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
     @rule(name, group, fuses=True)
     def lower(b: Builder, eqn: Any, *tiles: Tile) -> Tile:
         result = eqn.outvars[0].aval
-        if name in _OF_BITS.split() and expr.is_narrow(tiles[0].dtype):
+        if name in _OF_BITS.split() and (expr.is_narrow(tiles[0].dtype) or tiles[0].dtype.kind == "c"):
             raise b.unsupported(f"{name} of {tiles[0].dtype}")
+        if _follows_xla(name, group, tiles[0].dtype):
+            if steps := formula_of_xla(b, eqn, RULES):
+                return cast(Tile, lower_jaxpr(b, steps, tiles)[0])
+            if name in _ONLY_BY_STEPS or (tiles[0].dtype.kind == "c" and name not in complexes.FUNCTIONS):
+                raise b.unsupported(f"{name} of {tiles[0].dtype}")
+        if (other := _beside_zero(name, tiles)) and other.dtype == result.dtype:
+            return other.broadcast(result.shape)
         options = {key: eqn.params[key] for key in parameters}
-        if eqn.params.get("out_dtype") is not None or name == "conj":
+        if eqn.params.get("out_dtype") is not None:
             tiles = tuple(tile.astype(result.dtype) for tile in tiles)
         operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
         cost = 4 if name in ("div", "rem") else _COSTS[group]
         cost += _COSTS[_VECTOR] * any(tile.dtype == np.float16 for tile in tiles)  # to decode it
         return elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
+
+
+def _follows_xla(name: str, group: str, dtype: np.dtype) -> bool:
+    """Whether to take XLA's own steps, if it has several.
+
+    For complex numbers those decide the side of each branch cut, and in narrow floats each step rounds visibly.
+    """
+    is_composite = group != _ARITHMETIC or name in ("abs", "square", "one_minus_square")
+    return name in _ONLY_BY_STEPS or (is_composite and (dtype.kind == "c" or dtype in expr.NARROW_FLOATS))
+
+
+def _beside_zero(name: str, tiles: Sequence[Tile]) -> Tile | None:
+    """Return `x` for `x + 0`, `0 + x` and `x - 0`. XLA drops an array of constant zeros too, so -0 keeps its sign."""
+    if name in ("add", "add_any", "sub") and _is_zero(tiles[1]):
+        return tiles[0]
+    return tiles[1] if name in ("add", "add_any") and _is_zero(tiles[0]) else None
+
+
+def _is_zero(tile: Tile) -> bool:
+    return tile.constant is not None and bool(tile.constant.value == 0)
 
 
 def _number(value: float, like: Expr) -> Expr:
@@ -52,10 +82,48 @@ def _integer_pow(x: Expr, y: int) -> Expr:
 
 def _divide(x: Expr, y: Expr) -> Expr:
     """By a constant, it multiplies by the reciprocal, as XLA does."""
-    is_constant = y.op == "const" and x.op != "const" and y.dtype in (np.float32, np.float64)
-    if is_constant and (reciprocal := apply("div", _number(1, y), y)).op == "const":
+    is_constant = y.op == "const" and x.op != "const"
+    if is_constant and y.dtype.kind == "c" and np.isfinite(y.value) and y.value != 0:
+        return apply("mul", x, const(1 / complex(y.value), y.dtype))
+    if (
+        is_constant
+        and y.dtype in (np.float32, np.float64)
+        and (reciprocal := apply("div", _number(1, y), y)).op == "const"
+    ):
         return apply("mul", x, reciprocal)
     return apply("div", x, y)
+
+
+def _clamp(low: Expr, x: Expr, high: Expr) -> Expr:
+    if x.dtype.kind == "c":  # XLA compares only the real parts then
+        is_in_order = lambda z, w: apply("le", apply("real", z), apply("real", w))
+        raised = apply("select", is_in_order(x, low), low, x)
+        return apply("select", is_in_order(raised, high), raised, high)
+    return apply("min", apply("max", x, low), high)
+
+
+def _is_finite(x: Expr) -> Expr:
+    wide = expr.convert(x, expr.computed_in(x.dtype))  # its own type may have no infinity
+    return apply("lt", apply("abs", wide), _number(np.inf, wide))
+
+
+def _shift_right_arithmetic(x: Expr, count: Expr) -> Expr:
+    if x.dtype not in expr.NARROW_INTEGERS:
+        return apply("shift_right_arithmetic", x, count)
+    wide, places = expr.convert(x, expr.INT32), expr.convert(count, expr.INT32)
+    spare = _number(32 - jnp.iinfo(x.dtype).bits, wide)
+    signed = apply("shift_right_arithmetic", apply("shift_left", wide, spare), spare)  # even if the type is unsigned
+    return expr.convert(apply("shift_right_arithmetic", signed, places), x.dtype)
+
+
+def _rsqrt(x: Expr) -> Expr:
+    return apply("rsqrt", x) if x.dtype.kind == "c" else apply("div", _number(1, x), apply("sqrt", x))
+
+
+def _digamma(x: Expr) -> Expr:
+    if _compat.DIGAMMA_OF_ZERO_IS_INFINITE:
+        return apply("digamma", x)
+    return apply("select", apply("eq", x, _number(0, x)), _number(np.nan, x), apply("digamma", x))
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
@@ -118,10 +186,10 @@ def _over(divisor: float, name: str) -> Callable[..., Expr]:
 
 _SAME_NAME = {
     _ARITHMETIC: "add sub mul rem neg abs sign max min eq ne lt le floor ceil shift_left shift_right_logical "
-    "shift_right_arithmetic population_count clz mulhi nextafter complex real imag conj",
+    "population_count clz mulhi nextafter complex real imag",
     _VECTOR: "exp exp2 expm1 log log1p log2 tanh logistic erf erfc sqrt cbrt sin cos tan asin acos atan atan2 "
-    "sinh cosh asinh acosh atanh erf_inv",
-    _SCALAR: "fma lgamma digamma bessel_i1e polygamma zeta sinpi cospi",
+    "sinh cosh asinh acosh atanh erf_inv polygamma zeta",
+    _SCALAR: "fma lgamma bessel_i1e sinpi cospi",
 }
 _FORMULAS: dict[str, dict[str, Any]] = {
     _ARITHMETIC: {
@@ -130,24 +198,26 @@ _FORMULAS: dict[str, dict[str, Any]] = {
         "xor": functools.partial(apply, "bit_xor"),
         "not": functools.partial(apply, "bit_not"),
         "div": _divide,
+        "shift_right_arithmetic": _shift_right_arithmetic,
         "add_any": functools.partial(apply, "add"),
         "gt": lambda x, y: apply("lt", y, x),
         "ge": lambda x, y: apply("le", y, x),
         "eq_to": lambda *xs: apply("eq", *map(_total_order, xs)),
         "lt_to": lambda *xs: apply("lt", *map(_total_order, xs)),
         "le_to": lambda *xs: apply("le", *map(_total_order, xs)),
+        "conj": lambda x: apply("conj", x) if x.dtype.kind == "c" else apply("complex", x, _number(0, x)),
         "square": lambda x: apply("mul", x, x),
         "one_minus_square": _widened(
             lambda x: apply("mul", apply("sub", _number(1, x), x), apply("add", _number(1, x), x))
         ),
         "fmuladd": _widened(lambda x, y, z: apply("add", apply("mul", x, y), z)),
         "reciprocal": lambda x: apply("div", _number(1, x), x),
-        "clamp": lambda low, x, high: apply("min", apply("max", x, low), high),
-        "is_finite": lambda x: apply("lt", apply("abs", x), _number(np.inf, x)),
+        "clamp": _clamp,
+        "is_finite": _is_finite,
         "select_n": _select,
     },
     _VECTOR: {
-        "rsqrt": _widened(lambda x: apply("div", _number(1, x), apply("sqrt", x))),
+        "rsqrt": _widened(_rsqrt),
         "log2p1": _over(math.log(2), "log1p"),
         "exp2m1": _widened(
             lambda x: apply(
@@ -163,7 +233,7 @@ _FORMULAS: dict[str, dict[str, Any]] = {
         "atanpi": _over(math.pi, "atan"),
         "atan2pi": _over(math.pi, "atan2"),
     },
-    _SCALAR: {"tanpi": _widened(lambda x: apply("div", apply("sinpi", x), apply("cospi", x)))},
+    _SCALAR: {"digamma": _digamma, "tanpi": _widened(lambda x: apply("div", apply("sinpi", x), apply("cospi", x)))},
 }
 for _group, _formulas in _FORMULAS.items():
     for _name in [*_SAME_NAME[_group].split(), *_formulas]:
