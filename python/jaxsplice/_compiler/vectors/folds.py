@@ -13,8 +13,8 @@ from ..scheduling import cost
 from ..simplifying.scalars import SHORT_AXIS
 from ..target import Target
 
-# The error of a sum grows with the number of terms that are added in order. So a long sum is a tree, with runs of this
-# length, as XLA's is. Up to two runs are not worth dividing.
+# The error of a sum or a product grows with the number of terms that are taken in order. So a long one is a tree, with
+# runs of this length, as XLA's is. Up to two runs are not worth dividing.
 _RUN = 32
 _Step = Callable[[Sequence[Access]], ir.Body]  # adds one point's terms to each of some cells
 
@@ -24,7 +24,7 @@ class _Fold:
 
     def __init__(self, s: ir.Reduce, lane: Expr | None, ways: int) -> None:
         self._op, self._dtype, self._lane, self._ways = s.op, s.store.value.dtype, lane, ways
-        self._is_rounded = s.op == "add" and self._dtype.kind == "f"
+        self._is_rounded = s.op in ("add", "mul") and self._dtype.kind == "f"
 
     def new_cells(self) -> tuple[list[Access], ir.Statement]:
         shape, point = ((self._lane.data.count,), (Index(0, {self._lane: 1}),)) if self._lane else ((), ())

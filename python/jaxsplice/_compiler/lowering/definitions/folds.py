@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 Combine = Callable[..., Sequence[Any]]  # takes the scalars so far, and then the next ones
+_RUN = 32  # elements along each axis that XLA folds in order
 
 
 def _over_arrays(combine: Combine, rank: int) -> Combine:
@@ -20,8 +21,13 @@ def _over_arrays(combine: Combine, rank: int) -> Combine:
 
 
 def reduce(arrays: Sequence[Any], initial: Sequence[Any], combine: Combine, axes: Sequence[int]) -> Sequence[Any]:
+    """Fold in XLA's order, since `combine` may round: one array as a tree of runs, and several in sequence."""
+    if len(arrays) == 1 and arrays[0].size and any(arrays[0].shape[k] > _RUN for k in axes):
+        return reduce(Windows.runs(arrays[0].shape, axes).fold_each(arrays, initial, combine), initial, combine, axes)
     shape = [size for k, size in enumerate(arrays[0].shape) if k not in axes]
     count = math.prod(arrays[0].shape[k] for k in axes)
+    if count == 1:  # XLA does not use the initial values then
+        return [x.reshape(shape) for x in arrays]
     rows = [jnp.moveaxis(x, sorted(axes), range(len(axes))).reshape(count, *shape) for x in arrays]
     step = lambda totals, row: (list(_over_arrays(combine, len(shape))(*totals, *row)), None)
     return lax.scan(step, [jnp.broadcast_to(x, shape) for x in initial], rows)[0]
@@ -46,6 +52,14 @@ class Windows:
         sizes, strides, dilation = ([int(x) for x in side] for side in sides)
         return Windows(shape, sizes, strides, dilation, padding)
 
+    @staticmethod
+    def runs(shape: Sequence[int], axes: Sequence[int]) -> "Windows":
+        """Return windows that cut these axes into runs. The first and the last run of an axis may be short."""
+        sizes = [min(size, _RUN) if k in axes else 1 for k, size in enumerate(shape)]
+        missing = [-size % run for size, run in zip(shape, sizes, strict=True)]
+        counts = [math.ceil(size / run) for size, run in zip(shape, sizes, strict=True)]
+        return Windows(counts, sizes, sizes, [1] * len(shape), [(n // 2, n - n // 2, 0) for n in missing])
+
     def fold(self, padded: Sequence[Any], step: Callable[[Any, list[Any]], Any], state: Any) -> Any:
         """`step` gets the state, and one element of every window, for each place in a window."""
         spans = [(size - 1) * stride + 1 for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -57,15 +71,40 @@ class Windows:
                 return step(state, [lax.slice(x, [0] * axis, spans, self.strides) for x in parts])
             if self.sizes[axis] == 1:
                 return along([*corner, np.int32(0)], state)
-            further = lambda k, state: along([*corner, k * self.dilation[axis]], state)
+            further = lambda k, state: along([*corner, jnp.int32(k * self.dilation[axis])], state)
             return lax.fori_loop(np.int32(0), np.int32(self.sizes[axis]), further, state)
 
         return along([], state)
 
-    def reduce(self, arrays: Sequence[Any], initial: Sequence[Any], combine: Combine) -> Sequence[Any]:
+    def fold_each(self, arrays: Sequence[Any], initial: Sequence[Any], combine: Combine) -> Sequence[Any]:
+        """Fold the elements of each window in order. Padding is skipped, so `initial` counts once."""
         padded = [lax.pad(x, value, self.padding) for x, value in zip(arrays, initial, strict=True)]
-        step = lambda totals, elements: list(_over_arrays(combine, len(self.shape))(*totals, *elements))
-        return self.fold(padded, step, [jnp.broadcast_to(x, self.shape) for x in initial])  # type: ignore[no-any-return]
+        has_padding = any(amount > 0 for amounts in self.padding for amount in amounts)
+        masks = [lax.pad(jnp.ones(arrays[0].shape, bool), False, self.padding)] if has_padding else []
+
+        def step(totals: list[Any], elements: list[Any]) -> list[Any]:
+            fresh = _over_arrays(combine, len(self.shape))(*totals, *elements[: len(arrays)])
+            if not has_padding:
+                return list(fresh)
+            return [lax.select(elements[-1], new, old) for new, old in zip(fresh, totals, strict=True)]
+
+        return list(self.fold([*padded, *masks], step, [jnp.broadcast_to(x, self.shape) for x in initial]))
+
+    def reduce(self, arrays: Sequence[Any], initial: Sequence[Any], combine: Combine) -> Sequence[Any]:
+        """As in XLA, windows that amount to a reduction or to a running total are folded as trees."""
+        shape, axes = arrays[0].shape, [k for k, size in enumerate(self.sizes) if size > 1]
+        padded = {k: amounts for k, amounts in enumerate(self.padding) if any(amounts)}
+        spans_axes = all(self.sizes[k] == shape[k] and self.dilation[k] == 1 for k in axes)
+        if spans_axes and not padded and all(self.shape[k] == size for k, size in enumerate(shape) if k not in axes):
+            return [x.reshape(self.shape) for x in reduce(arrays, initial, combine, axes)]
+        if spans_axes and len(axes) == 1 and shape[axes[0]] > _RUN and tuple(self.shape) == shape:
+            (axis,), on_arrays = axes, _over_arrays(combine, len(shape))
+            forwards, backwards = {axis: (shape[axis] - 1, 0, 0)}, {axis: (0, shape[axis] - 1, 0)}
+            if padded in (forwards, backwards):
+                join = lambda xs, ys: list(on_arrays(*xs, *ys))
+                totals = lax.associative_scan(join, list(arrays), reverse=padded == backwards, axis=axis)
+                return join([jnp.broadcast_to(x, shape) for x in initial], totals)
+        return self.fold_each(arrays, initial, combine)
 
     def chosen(self, x: Any, keeps: Callable[[Any, Any], Any]) -> Any:
         """The flat place in `x` of each window's extreme, or -1. `keeps(best, next)` is a comparison."""

@@ -117,6 +117,8 @@ def _sum_of_products(b: Builder, left: Tile, right: Tile, shared: int) -> Tile:
         return reduce(b, "add", elementwise(term_of_sum, [left, right], left.dtype), [last])
 
     def total(*xs: expr.Expr) -> expr.Expr:
+        if depth == 1:  # nothing is added, so a product of -0 keeps its sign
+            return apply("mul", *xs)
         return functools.reduce(_add, map(term_of_sum, xs[::2], xs[1::2]), expr.const(0, left.dtype))
 
     factors = [side.part(last, k, []) for k in range(depth) for side in (left, right)]

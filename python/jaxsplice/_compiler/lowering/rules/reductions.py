@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ... import ir
 from ...ir import expr
 from ...ir.algebra import apply, neutral
 from ...ir.expr import Expr, Point
 from ..builder import Builder
-from ..jaxprs import rule
+from ..jaxprs import lower_function, rule
 from ..tile import Ref, Tile, elementwise, uniform
 
 _GROUP = "Reductions"
@@ -36,7 +38,7 @@ def reduce(b: Builder, op: str, tile: Tile, axes: Sequence[int]) -> Tile:
     if x.dtype == expr.BOOL:
         op = {"max": "bit_or", "min": "bit_and"}.get(op, op)
     if x.size == 0:
-        return uniform(neutral(op, x.dtype), shape).astype(tile.dtype)
+        return uniform(neutral(op, tile.dtype), shape)
     if math.prod(x.shape[k] for k in axes) > 4 * _PART and not b.may_shard(*(x.shape[k] for k in axes)):
         return _in_parts(b, op, x, axes).astype(tile.dtype)
     result, (loops, point) = b.temporary(shape, x.dtype, fixed=True), ir.new_axes(x.shape)
@@ -63,7 +65,10 @@ def _in_parts(b: Builder, op: str, x: Tile, axes: Sequence[int]) -> Tile:
 
 @rule(" ".join(f"reduce_{name}" for name in _OPS), _GROUP)
 def _reduce(b: Builder, eqn: Any, x: Tile) -> Tile:
-    return reduce(b, _OPS[eqn.primitive.name.removeprefix("reduce_")], x, eqn.params["axes"])
+    axes = eqn.params["axes"]
+    if all(x.shape[k] == 1 for k in axes):  # XLA does not start from the identity then, so -0 keeps its sign
+        return x.reshape(_without(x.shape, axes))
+    return reduce(b, _OPS[eqn.primitive.name.removeprefix("reduce_")], x, axes)
 
 
 @rule("argmax argmin", _GROUP)
@@ -89,12 +94,20 @@ def _logaddexp(x: Expr, y: Expr) -> Expr:
 
 @rule("cumsum cumprod cummax cummin cumlogsumexp", _GROUP)
 def _cumulative(b: Builder, eqn: Any, x: Tile) -> Tile:
-    axis, name, result = eqn.params["axis"], eqn.primitive.name[3:], b.copy(_widened(x))
+    axis, name, terms = eqn.params["axis"], eqn.primitive.name[3:], _widened(x)
+    if x.shape[axis] == 1:
+        return x
+    if name == "logsumexp" and x.dtype.kind == "c":  # its formula also wraps the angle
+        scan = functools.partial(lax.associative_scan, jnp.logaddexp, reverse=eqn.params["reverse"], axis=axis)
+        return cast(Tile, lower_function(b, eqn, scan, [x])[0])
+    if name in ("sum", "logsumexp"):  # every total starts from +0, so none is -0
+        terms = elementwise(lambda term: apply("add", term, expr.const(0, term.dtype)), [terms], terms.dtype)
+    result = b.copy(terms)
     combine = functools.partial(apply, _OPS[name]) if name in _OPS else _logaddexp
     backwards = lambda point: (*point[:axis], point[axis] * -1 + (x.shape[axis] - 1), *point[axis + 1 :])
     ordered = result.view(x.shape, backwards) if eqn.params["reverse"] else result
-    is_rounded_sum = name in ("sum", "logsumexp") and result.dtype.kind == "f"
-    (_accumulate_by_runs if is_rounded_sum else _accumulate)(b, ordered, axis, combine)
+    is_rounded = name not in ("max", "min") and result.dtype.kind in "fc"
+    (_accumulate_by_runs if is_rounded else _accumulate)(b, ordered, axis, combine)
     return result.tile().astype(x.dtype)
 
 

@@ -36,6 +36,8 @@ def _reduce_window(b: Builder, eqn: Any, x: Tile) -> Tile:
         return [point[k] * windows.strides[k] + point[rank + k] * windows.dilation[k] for k in range(rank)]
 
     spread = _padded(b, x, neutral(op, x.dtype), windows.padding).remap([*windows.shape, *windows.sizes], source)
+    if math.prod(windows.sizes) == 1:
+        return spread.reshape(windows.shape)
     return reduce(b, op, spread, range(rank, 2 * rank))
 
 
