@@ -61,7 +61,7 @@ def factorise(a):
 def test_factorisations_follow_lapack(shape, dtype, has_lapack):
     a = matrices(*shape, dtype=dtype)
     with contextlib.nullcontext() if has_lapack else without_lapack():
-        check(factorise, a, tolerance=1e-4)
+        check(factorise, a)
         assert ("lapack" in js.describe(js.fuse(jnp.linalg.inv), a)) == (has_lapack and shape[-1] > 12)
 
 
@@ -76,16 +76,35 @@ def test_singular_and_indefinite_matrices():
     check(f, a)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+def test_matrices_at_the_ends_of_the_range(dtype, x64):
+    huge, tiny = float(np.finfo(dtype).max), float(np.finfo(dtype).tiny)
+    plain = np.array([[4, 1, 0.5], [1, 3, 0.2], [0.5, 0.2, 2]])
+    scaled = np.array([plain * size for size in (huge / 20, 3 * huge**0.5, tiny**0.5 / 9, tiny * 1e8, 0)], dtype)
+    values = lambda a: (jnp.linalg.svdvals(a), jnp.linalg.eigvalsh(a))
+    factors = lambda a: (jnp.linalg.cholesky(a), lax.linalg.lu(a), jnp.linalg.qr(a), jnp.linalg.slogdet(a))
+    check(lambda a: (values(a), factors(a)), scaled)
+
+    # LAPACK finds even the small values of these to full precision.
+    sizes = np.array([huge**0.65, 1, huge**-0.3])
+    graded = np.array([np.diag(sizes), np.diag(sizes[::-1])], dtype)
+    assert_same(js.fuse(values)(graded), jax.jit(values)(graded), 16)
+
+    overflowing, with_nan = (plain * (huge / 6.8)).astype(dtype), np.diag([1, 1, np.nan]).astype(dtype)
+    f = lambda a, b: (jnp.diag(jnp.linalg.qr(a)[1]).real, jnp.diag(jnp.linalg.cholesky(b)).real)
+    assert_same(js.fuse(f)(overflowing, with_nan), jax.jit(f)(overflowing, with_nan), 16)
+
+
 def test_derivatives_and_functions_of_matrices():
     f = lambda a: jnp.linalg.solve(a, a.T).sum() + jnp.linalg.slogdet(a)[1] + jnp.linalg.eigvalsh(a @ a.T)[0]
-    check(f, random(3, 3), under=jax.value_and_grad, tolerance=1e-4)
-    check(jax.scipy.linalg.expm, random(2, 2), tolerance=1e-4)
+    check(f, random(3, 3), under=jax.value_and_grad)
+    check(jax.scipy.linalg.expm, random(2, 2))
 
 
 def test_tridiagonal_solves_pivot():
     below, diagonal, above = (random(40, seed=seed) for seed in range(3))
     below[0] = above[-1] = diagonal[0] = 0
-    check(lax.linalg.tridiagonal_solve, below, diagonal, above, random(40, 2), tolerance=1e-4)
+    check(lax.linalg.tridiagonal_solve, below, diagonal, above, random(40, 2))
 
 
 def test_vectors_have_lapacks_signs_and_values_alone_are_inlined():
@@ -104,8 +123,11 @@ def test_spectra_without_lapack(shape, dtype):
     with without_lapack():
         (w, v), (u, s, vh) = js.fuse(lambda a, b: (jnp.linalg.eigh(b), jnp.linalg.svd(a)), strict=True)(a, square)
     count = s.shape[-1]
-    assert_same([w, s], [np.linalg.eigvalsh(square), np.linalg.svdvals(a)])
-    assert_same([(v * w[:, None]) @ v.mT.conj(), (u[..., :count] * s[:, None]) @ vh[:, :count]], [square, a])
+    norm = np.linalg.svdvals(a)[:, :1]  # the errors are relative to that of each matrix
+    assert_same(s, np.linalg.svdvals(a), 8, norm)
+    assert_same(w, np.linalg.eigvalsh(square), 8, norm**2)
+    assert_same((u[..., :count] * s[:, None]) @ vh[:, :count], a, 8, norm[..., None])
+    assert_same((v * w[:, None]) @ v.mT.conj(), square, 16, norm[..., None] ** 2)
     for basis in v, u, vh:
         np.testing.assert_allclose(
             basis @ basis.mT.conj(), np.broadcast_to(np.eye(basis.shape[-1]), basis.shape), atol=1e-5
@@ -117,7 +139,9 @@ def test_fourier_transforms_of_any_length():
     f = lambda fft, xs: [(fft.fft(x), fft.irfft(x, x.shape[1]), fft.rfft2(x.real), fft.ifft(x)) for x in xs]
     actual = js.fuse(functools.partial(f, jnp.fft), strict=True)(signals)
     expected = f(np.fft, [x.astype("c16") for x in signals])
-    assert_same(actual, jax.tree.map(lambda x, like: x.astype(like.dtype), expected, actual), 2e-6)
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        # Each element is a sum of all of the signal's, so it is about their root mean square.
+        assert_same(got, wanted.astype(got.dtype), 16, np.sqrt(np.mean(abs(wanted) ** 2)))
 
 
 def test_complex_functions_in_every_quadrant():
@@ -127,7 +151,8 @@ def test_complex_functions_in_every_quadrant():
     f = lambda module, z: {name: getattr(module, name)(z) for name in names.split()} | {"div": z / z.T, "pow": z**0.3j}
     actual = js.fuse(functools.partial(f, jnp), strict=True)(z)
     for name, expected in f(np, z.astype(np.complex128)).items():
-        np.testing.assert_allclose(actual[name], expected, rtol=2e-6, err_msg=name)
+        cancelled = 1e-7 if name == "sinh" else 0  # XLA's formula subtracts two exponentials
+        np.testing.assert_allclose(actual[name], expected, rtol=2e-6, atol=cancelled, err_msg=name)
 
 
 def test_complex_numbers_in_loops_and_derivatives():
@@ -196,9 +221,7 @@ def test_distributions(listed):
         limits = {"minval": -3, "maxval": 1000} if name == "randint" else {}
         return getattr(jax.random, name)(key, *map(float, parameters), **SHAPE, **limits)
 
-    check(
-        lambda key: {entry: draw(key, *entry.split(",")) for entry in listed.split()}, jax.random.key(1), tolerance=1e-4
-    )
+    check(lambda key: {entry: draw(key, *entry.split(",")) for entry in listed.split()}, jax.random.key(1))
 
 
 def test_distributions_of_several_values():
@@ -208,4 +231,4 @@ def test_distributions_of_several_values():
         shapes = r.ball(key, 3), r.orthogonal(key, 3), r.multivariate_normal(key, weights[:2], jnp.eye(2) + 1)
         return picks, shapes, r.dirichlet(key, weights), r.multinomial(key, 30, weights), r.normal(key, (3,), "c8")
 
-    check(f, jax.random.key(2), tolerance=1e-4)
+    check(f, jax.random.key(2))

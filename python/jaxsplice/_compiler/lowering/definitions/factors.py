@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .... import _compat
+
 UNROLLED = 12  # steps, at most
 
 
@@ -56,7 +58,9 @@ def cholesky(a: Any) -> Any:
         root = jnp.sqrt(pivot)
         column = jnp.where(rows[:, 0] == k, root, column * (1 / root))[:, None]
         rest = jnp.where(k == rows.T, column, a - column * jnp.conj(column.T))
-        return jnp.where((rows >= rows.T) & (k <= rows.T), rest, a), has_failed | (pivot <= 0)
+        return jnp.where((rows >= rows.T) & (k <= rows.T), rest, a), has_failed | (
+            ~(pivot > 0) if _compat.CHOLESKY_FAILS_ON_NAN else pivot <= 0
+        )
 
     a, has_failed = repeat(len(a), step, (a, np.False_))
     return nan_unless(~has_failed, a)
@@ -150,11 +154,12 @@ def triangular_solve(
     return x if left_side else x.T
 
 
-def _norm(x: Any) -> Any:
-    """Without overflow."""
-    scale = jnp.abs(x).max()
-    safe = jnp.where((scale == 0) | jnp.isinf(scale), 1, scale)
-    return safe * jnp.sqrt((jnp.abs(x * (1 / safe)) ** 2).sum())
+def norm(x: Any) -> Any:
+    """Return the Euclidean norm along the last axis. No square overflows, and none vanishes that matters."""
+    largest = jnp.abs(x).max(-1, keepdims=True)
+    tiny = jnp.finfo(x.dtype).tiny
+    scale = jnp.clip(largest, tiny, 1 / tiny)  # so that its reciprocal is not flushed to zero
+    return scale[..., 0] * jnp.sqrt((jnp.abs(x * (1 / scale)) ** 2).sum(-1))
 
 
 def reflect(a: Any, vector: Any, factor: Any, k: Any) -> Any:
@@ -172,13 +177,15 @@ def geqrf(a: Any) -> tuple[Any, Any]:
     def step(k: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         a, factors = state
         column = line(a, k, 1)
-        first, length = line(column, k), _norm(jnp.where(rows >= k, column, 0))
+        first, length = line(column, k), norm(jnp.where(rows >= k, column, 0))
         is_done = jnp.all(jnp.where(rows > k, column == 0, True)) & (first.imag == 0)
         diagonal = jnp.where(is_done, first, -jnp.copysign(length, first.real))
         factor = jnp.where(is_done, 0, (diagonal - first) / diagonal)
         vector = jnp.where(is_done, column, column * (1 / (first - diagonal)))
         column = jnp.where(rows > k, vector, jnp.where(rows == k, diagonal, column))
-        a = jnp.where(columns > k, reflect(a, vector, jnp.conj(factor), k), jnp.where(columns == k, column[:, None], a))
+        is_moved = ((rows == k) | (vector != 0))[:, None]  # LAPACK skips the other rows, even if the factor overflowed
+        reflected = jnp.where(is_moved, reflect(a, vector, jnp.conj(factor), k), a)
+        a = jnp.where(columns > k, reflected, jnp.where(columns == k, column[:, None], a))
         return a, jnp.where(places(count) == k, factor, factors)
 
     return repeat(count, step, (a, jnp.zeros(count, a.dtype)))  # type: ignore[no-any-return]

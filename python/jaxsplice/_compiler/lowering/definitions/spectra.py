@@ -20,7 +20,8 @@ def _rotation(first: Any, second: Any, between: Any, is_needed: Any) -> tuple[An
     """The cosine and the sine that make a 2 x 2 Hermitian matrix diagonal, by the smaller angle."""
     size = jnp.abs(between)
     ratio = (second - first) / (2 * size)
-    tangent = jnp.where(is_needed, jnp.copysign(1 / (jnp.abs(ratio) + jnp.sqrt(1 + ratio * ratio)), ratio), 0)
+    root = jnp.where(jnp.abs(ratio) < 1 / jnp.finfo(ratio.dtype).eps, jnp.sqrt(1 + ratio * ratio), jnp.abs(ratio))
+    tangent = jnp.where(is_needed, jnp.copysign(1 / (jnp.abs(ratio) + root), ratio), 0)
     cosine = lax.rsqrt(1 + tangent * tangent)
     return cosine, jnp.where(is_needed, cosine * tangent * jnp.sign(between), 0)
 
@@ -57,29 +58,36 @@ def _sweeps(size: int, rotate: _Rotate, arrays: Any) -> Any:
 
 
 def _scale(a: Any) -> Any:
-    """A power of two near its largest element, so that squares neither overflow nor vanish."""
-    largest = jnp.abs(a).max()
+    """Return the power of two to divide by, so that sums of squares just fit. Small values then have most room."""
+    largest, info = jnp.abs(a).max(), jnp.finfo(a.dtype)
     bits = lax.bitcast_convert_type(largest, np.dtype(f"i{largest.dtype.itemsize}"))
-    fraction = jnp.finfo(largest.dtype).nmant
-    return jnp.where(largest > 0, lax.bitcast_convert_type(bits >> fraction << fraction, largest.dtype), 1)
+    power = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, largest.dtype)
+    return jnp.maximum(power * 2.0 ** -((info.maxexp - a.size.bit_length()) // 2 - 3), info.tiny)
+
+
+def _is_coupled(between: Any, first: Any, second: Any, tolerance: float) -> Any:
+    """Whether an element off the diagonal matters, relative to the two on it. So small values keep their digits."""
+    info = jnp.finfo(first.dtype)
+    mean = jnp.sqrt(jnp.abs(first)) * jnp.sqrt(jnp.abs(second))
+    return jnp.abs(between) > jnp.maximum(tolerance * info.eps * mean, info.tiny / info.eps)
 
 
 def eigh(a: Any, lower: bool) -> tuple[Any, Any]:
     """The vectors and the values, in ascending order."""
     size, rows = len(a), places(len(a))[:, None]
     a = jnp.where(rows >= rows.T if lower else rows <= rows.T, a, jnp.conj(a.T))
-    scale, tiny = _scale(a), jnp.finfo(a.dtype).eps / 4
+    scale = _scale(a)
 
     def rotate(p: Any, q: Any, arrays: tuple[Any, Any]) -> tuple[Any, Any]:
         a, vectors = arrays
         first, second, between = line(line(a, p), p).real, line(line(a, q), q).real, line(line(a, p), q)
-        is_needed = jnp.abs(between) > tiny * jnp.maximum(jnp.abs(first) + jnp.abs(second), tiny)
+        is_needed = _is_coupled(between, first, second, tolerance=0.5)
         angle = _rotation(first, second, between, is_needed)
         a = _rotated_rows(jnp.conj(_rotated_rows(a, p, q, *angle).T), p, q, *angle)
         is_cleared = ((rows == p) & (q == rows.T)) | ((rows == q) & (p == rows.T))
         return (jnp.where(is_cleared, 0, a), _rotated_rows(vectors, p, q, *angle)), is_needed
 
-    diagonal, vectors = _sweeps(size, rotate, (a / scale, jnp.eye(size, dtype=a.dtype)))
+    diagonal, vectors = _sweeps(size, rotate, (a * (1 / scale), jnp.eye(size, dtype=a.dtype)))
     values, order = lax.sort_key_val(jnp.where(rows == rows.T, diagonal.real, 0).sum(1) * scale, places(size))
     is_finite = jnp.isfinite(a).all()
     return factors.nan_unless(is_finite, jnp.conj(vectors[order].T)), factors.nan_unless(is_finite, values)
@@ -90,18 +98,18 @@ def svd(a: Any, full_matrices: bool, compute_uv: bool) -> list[Any]:
     if a.shape[0] < a.shape[1]:
         values, *vectors = svd(a.T, full_matrices, compute_uv)
         return [values, *(x.T for x in reversed(vectors))]
-    (height, size), scale, tiny = a.shape, _scale(a), jnp.finfo(a.dtype).eps
+    (height, size), scale = a.shape, _scale(a)
     square = lambda x: (x * jnp.conj(x)).real.sum(-1)
 
     def rotate(p: Any, q: Any, arrays: tuple[Any, Any]) -> tuple[Any, Any]:
         x, y = line(arrays[0], p), line(arrays[0], q)
         first, second, between = square(x), square(y), (x * jnp.conj(y)).sum()
-        is_needed = jnp.abs(between) > tiny * jnp.maximum(jnp.sqrt(first * second), tiny**2) * height**0.5
+        is_needed = _is_coupled(between, first, second, tolerance=height**0.5)
         angle = _rotation(first, second, between, is_needed)
         return tuple(_rotated_rows(rows, p, q, *angle) for rows in arrays), is_needed
 
-    columns, right = _sweeps(size, rotate, (jnp.conj(a.T) / scale, jnp.eye(size, dtype=a.dtype)))
-    negated, order = lax.sort_key_val(-jnp.sqrt(square(columns)), places(size))
+    columns, right = _sweeps(size, rotate, (jnp.conj(a.T) * (1 / scale), jnp.eye(size, dtype=a.dtype)))
+    negated, order = lax.sort_key_val(-factors.norm(columns), places(size))
     results = [-negated * scale]
     if compute_uv:
         # The columns are orthogonal already. Their QR also gives vectors for values of zero, and for a full U.
