@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuse_support import assert_same, check, operations, recurrence
+from fuse_support import assert_computes, check, operations, recurrence
 from jax import lax
 from jax.experimental import checkify, io_callback
 from support import close, fails, mesh, only_xla, random, sharded
@@ -42,7 +42,7 @@ UNDER = {
 def test_derivatives_stay_fused(name, kind):
     f, batched = (recurrence, lambda f: f) if kind == "plain" else (branching, over_batch)
     under = lambda f: UNDER[name](batched(f))
-    check(f, W, XS, under=under, tolerance=1e-4)
+    check(f, W, XS, under=under)
     assert not {"tanh", "dot_general", "case"} & set(operations(under(js.fuse(f)), W, XS))
 
 
@@ -128,9 +128,10 @@ def test_a_batch_of_tangents_leaves_the_values_and_the_effects_single():
         lax.cond(xs[0, 0] < 9, lambda: jax.debug.callback(seen.append, w[0, 0]), lambda: None)
         return lax.scan(lambda c, x: (c + branching(w, xs * x), None), 0.0, xs[0])[0]
 
-    assert_same(jax.jacfwd(js.fuse(f))(W, XS), jax.jacfwd(f)(W, XS), 1e-4)
+    actual = jax.jacfwd(js.fuse(f))(W, XS)
     jax.effects_barrier()
-    assert len(seen) == 2
+    assert len(seen) == 1
+    assert_computes(actual, jax.jacfwd(f), W, XS)
 
 
 def test_a_counter_that_all_elements_share_is_not_batched():
@@ -192,8 +193,31 @@ def test_a_sharded_batch_only_sums_its_gradient(inside):
         return jax.value_and_grad(lambda w, xs: jax.vmap(wrap(recurrence), (None, 0))(w, xs).mean() + (w**2).sum())
 
     fused, xs = js.fuse(step(jax.jit)) if inside else step(js.fuse), sharded(BATCH, mesh(4), "x")
-    assert_same(jax.jit(fused)(W, xs), step(jax.jit)(W, BATCH))
+    assert_computes(jax.jit(fused)(W, xs), step(jax.jit), W, BATCH)
     assert communication(fused, W, xs) == {"all-reduce"}
+
+
+def test_a_sharded_sum_is_whole_before_it_is_rounded_or_scaled():
+    """Each device's term overflows a float16, and has a sign of its own, but the total is small."""
+    x = sharded(np.repeat(np.float16([3000, -3000, 2048, -2047]), 30), mesh(4), "x")
+    wide = lambda x: x.astype(np.float32).sum()
+    after = lambda x, scale: (x.sum(), x.mean(), wide(x) * scale, wide(x) / (1 / scale), jnp.sqrt(wide(x)), 2 * x)
+    check(after, x, np.float32("inf"))
+    assert communication(js.fuse(after), x, np.float32("inf")) == {"all-reduce"}
+    check(lambda x: lax.scan(lambda total, k: (total + (k * x).sum(), None), x.dtype.type(0), jnp.ones(3, x.dtype)), x)
+
+
+def in_a_branch(n):
+    """Its batched form runs each element on its own, and its result is weakly typed."""
+    return lax.cond(n > 0, lambda: lax.while_loop(lambda c: c < 900, lambda c: c + n, 0), lambda: -1)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_running_elements_apart_changes_no_type_and_no_random_bit(impl):
+    keys, counts = jax.random.split(jax.random.key(0, impl=impl), 4), np.int32([1, 2, -3, 1])
+    check(lambda n: (in_a_branch(n), 1.0, n * 0.5), counts, under=jax.vmap)
+    check(lambda key, n: (jax.random.bits(key, (2,)), in_a_branch(n)), keys, counts, under=jax.vmap)
+    check(lambda key, n: (jax.random.split(key), in_a_branch(n)), keys, counts, under=jax.vmap)
 
 
 def test_sharded_kernels_keys_and_mixed_batches(lib):
@@ -213,7 +237,7 @@ def test_shard_map_outside_and_inside():
     local = lambda w, xs: lax.psum(recurrence(w, xs[0]), "x")
     mapped = lambda f: jax.shard_map(f, mesh=mesh(4), in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
     check(local, W, BATCH, under=lambda f: jax.grad(mapped(f)), strict=False)
-    check(mapped(local), W, BATCH, strict=False, tolerance=1e-4)
+    check(mapped(local), W, BATCH, strict=False)
     for g in mapped(js.fuse(local)), js.fuse(mapped(local)):
         assert "tanh" not in operations(g, W, BATCH)
     with pytest.raises(js.UnsupportedError, match="psum.*other devices"):

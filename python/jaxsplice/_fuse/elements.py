@@ -15,6 +15,7 @@ from .dependence import lacks_vmap_method
 each_p = Primitive("jaxsplice_each")
 each_p.multiple_results = True
 _compat.define_call_rules(each_p, maps=True)
+_DRAWS = ("random_bits", "random_split", "random_fold_in", "random_gamma")
 
 
 def needs_batch(closed: Any, axis: Any) -> bool:
@@ -22,6 +23,16 @@ def needs_batch(closed: Any, axis: Any) -> bool:
     jaxpr = _compat.open_jaxpr(closed)[0]
     names = ("custom_vmap_call", "shard_map", *(["sharding_constraint"] if axis.spmd_name else []))
     return axis.name in _compat.named_axes(jaxpr) or any(_compat.has_primitive(jaxpr, name) for name in names)
+
+
+def draws_together(closed: Any) -> bool:
+    """Whether the function uses XLA's generator of random bits, which JAX runs once for a whole batch."""
+
+    def draws(eqn: Any) -> bool:
+        has_rbg_key = any(_compat.is_key(v.aval) and "rbg" in str(v.aval.dtype) for v in eqn.invars)
+        return eqn.primitive.name == "rng_bit_generator" or (has_rbg_key and eqn.primitive.name in _DRAWS)
+
+    return _has(closed, draws)
 
 
 def map_apart(

@@ -1,9 +1,11 @@
 """The primitive that holds a fused function's jaxpr. Each transformation makes another of its kind."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
@@ -48,7 +50,7 @@ def _lower_for_cpu(ctx: _compat.LoweringContext, *operands: Any, **params: Any) 
 
 def _require_one_module(partition: Partition) -> None:
     """Under a shard_map, that is one for each device."""
-    cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or len(partition.pieces.steps) > 1]
+    cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or partition.pieces.count > 1]
     if cuts:
         cut = next((cut for cut in cuts if cut.why is Why.UNSUPPORTED), cuts[0])
         raise UnsupportedError(
@@ -67,12 +69,34 @@ def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **para
         return fuse_p.bind(*operands, **params), [None] * len(closed.out_avals)
     dependence = Dependence(closed, [dimension is not None for dimension in dimensions])
     if dependence.must_run_apart and axis.size != 0 and not elements.needs_batch(closed, axis):
-        each = lambda *values: elements.map_apart(closed, axis, values, dimensions, dependence.varies)
-        batched = jax.make_jaxpr(each)(*map(jax.typeof, operands))
-        found: Sequence[int | None] = [0 if varies else None for varies in dependence.varies]
+        batched, found = _batched_apart(closed, axis, operands, dimensions, dependence.varies)
     else:
         batched, found = _compat.batch_jaxpr(closed, axis, dimensions)
     return fuse_p.bind(*operands, **{**params, "call_jaxpr": batched}), found
+
+
+def _batched_apart(
+    closed: Any, axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], varies: Sequence[bool]
+) -> tuple[Any, Sequence[int | None]]:
+    """Return a jaxpr that runs each element on its own, and the results' batch axes.
+
+    JAX's batching shows in two ways, which are kept wherever JAX can batch the function. It draws all the bits of a
+    batch of rbg keys from the first, and it makes some weak types strong.
+    """
+    is_weak, draws_together = [aval.weak_type for aval in closed.out_avals], elements.draws_together(closed)
+    if draws_together or any(is_weak):
+        with contextlib.suppress(NotImplementedError, ValueError):  # JAX refuses to batch some effects
+            batched, found = _compat.batch_jaxpr(closed, axis, dimensions)
+            if draws_together:
+                return batched, found
+            is_weak = [aval.weak_type for aval in batched.out_avals]
+
+    def each(*values: Any) -> list[Any]:
+        results = elements.map_apart(closed, axis, values, dimensions, varies)
+        triples = zip(results, closed.out_avals, is_weak, strict=True)
+        return [lax.convert_element_type(x, x.dtype) if aval.weak_type and not weak else x for x, aval, weak in triples]
+
+    return jax.make_jaxpr(each)(*map(jax.typeof, operands)), [0 if differs else None for differs in varies]
 
 
 fuse_p.def_impl(_run)

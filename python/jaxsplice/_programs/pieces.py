@@ -14,6 +14,7 @@ from jax.extend.core import DropVar, Literal
 from .. import _call, _compat, _compiler, _module
 from .._callbacks.leaves import Leaf
 from .._compat import Aval, Effect, LoweringContext
+from .._compiler.ir.expr import Buffer
 from .._module.dtypes import carrier
 from . import assembly, linking, steps
 from .memory import Var
@@ -24,6 +25,13 @@ _DONATED_BYTES = 1 << 14  # a smaller array is copied sooner than XLA would set 
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
+@dataclass(frozen=True)
+class _Sharded:
+    parts: _compiler.Parts
+    tail: tuple[Step, assembly.Interface] | None  # which runs `parts.tail`
+    results: Sequence[Buffer]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PieceOp(_call.Op):
     name: str
@@ -31,7 +39,7 @@ class PieceOp(_call.Op):
     step: Step
     interface: assembly.Interface
     results: Sequence[Aval]
-    parts: _compiler.Parts | None
+    sharded: _Sharded | None
 
     @property
     def effects(self) -> set[Effect]:
@@ -46,8 +54,8 @@ class PieceOp(_call.Op):
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         link, mesh = linking.Linker(ctx, self.code), jax.sharding.get_abstract_mesh()
         run = lambda *values: linking.run_block(self.name, link, [self.step], self.interface, 0, values)
-        if self.parts:
-            run, mesh = functools.partial(self._run_parts, self.parts, link), jax.sharding.AbstractMesh((), ())
+        if self.sharded:
+            run, mesh = functools.partial(self._run_parts, self.sharded, link), jax.sharding.AbstractMesh((), ())
 
         def on_bytes(*values: Any) -> list[Any]:
             results = run(*(Leaf(x.dtype).to_carrier(x) for x in values))
@@ -58,15 +66,21 @@ class PieceOp(_call.Op):
 
         return _compat.lower_untyped(ctx, mesh, on_bytes, operands)
 
-    def _run_parts(self, parts: _compiler.Parts, link: linking.Linker, *values: Any) -> list[Any]:
+    def _run_parts(self, sharded: _Sharded, link: linking.Linker, *values: Any) -> list[Any]:
         """The parts are a leading axis of every array, which XLA can spread over devices."""
-        (_, constants), action = steps.lift_constants([self.step], larger_than=0), self.step.action
-        operands = [_cut(x, share, parts.count) for x, share in zip(values, parts.shares, strict=False)]
+        (_, constants), action, parts = steps.lift_constants([self.step], 0), self.step.action, sharded.parts
+        arrays = dict(zip(parts.head.read, values, strict=True))
+        operands = [_cut(x, parts.shares[buffer], parts.count) for buffer, x in arrays.items()]
         read, written = ([use.view for use in self.step.uses if use.written == side] for side in (False, True))
         signature = _call.Signature(*(tuple(view.shape for view in side) for side in (read, written)))  # type: ignore[arg-type]
         op = _PartsOp(self.name, signature, (), tuple(view.dtype for view in written), (), link, action)
         results = _call.bind(op, *operands, jnp.arange(parts.count, dtype=np.int32), *constants.values())
-        return [_joined(x, share) for x, share in zip(results, parts.shares[len(values) :], strict=False)]
+        arrays |= {x: _joined(y, parts.shares[x]) for x, y in zip(parts.head.written, results, strict=False)}
+        if parts.tail and sharded.tail:
+            step, interface = sharded.tail
+            results = linking.run_block(self.name, link, [step], interface, 0, [arrays[x] for x in parts.tail.read])
+            arrays.update(zip(parts.tail.written, results, strict=True))
+        return [arrays[buffer] for buffer in sharded.results]
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +113,7 @@ class Pieces:
     def __init__(self, name: str, target: _compiler.Target) -> None:
         self._name, self._target = name, target
         self.steps: list[Step] = []
+        self.count = 0  # a piece that is sharded may have two steps
         self._code = linking.Code(self.steps)
 
     def add(self, eqns: Sequence[Any], outputs: Sequence[Any], known: Mapping[Any, np.ndarray], devices: int) -> Any:
@@ -117,19 +132,22 @@ class Pieces:
         }
         read = [buffer for buffer in lowered.inputs if buffer not in changed]
         program = _compiler.Program(self._name, b.body, read, [*lowered.outputs, *spoiled])
-        sharded = [(x, k) for x, v in zip(lowered.inputs, inputs, strict=True) for k in _sharded_axes(v)]
-        parts = _compiler.in_parts(program, devices, sharded) if may_shard else None
-        program = parts.program if parts else program
-
-        homes = {
-            buffer: Var(buffer.shape, carrier(buffer.dtype), loops=0) for buffer in (*program.read, *program.written)
-        }
-        self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
-        operands = program.read if parts else lowered.inputs
-        interface = assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
+        axes = [(x, k) for x, v in zip(lowered.inputs, inputs, strict=True) for k in _sharded_axes(v)]
+        if parts := _compiler.in_parts(program, devices, axes) if may_shard else None:
+            step, interface = self._new_step(parts.program, parts.program.read)
+            tail = self._new_step(parts.tail, parts.tail.read) if parts.tail else None
+            sharded = _Sharded(parts, tail, program.written)
+        else:
+            (step, interface), sharded = self._new_step(program, lowered.inputs), None
         results: list[Any] = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
-        op = PieceOp(self._name, self._code, self.steps[-1], interface, [v.aval for v in results], parts)
+        op = PieceOp(self._name, self._code, step, interface, [v.aval for v in results], sharded)
+        self.count += 1
         return _call.equation(op, inputs, results, like=eqns[0])
+
+    def _new_step(self, program: _compiler.Program, operands: Sequence[Buffer]) -> tuple[Step, assembly.Interface]:
+        homes = {x: Var(x.shape, carrier(x.dtype), loops=0) for x in (*program.read, *program.written)}
+        self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
+        return self.steps[-1], assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
 
 
 def _updated(eqns: Sequence[Any]) -> set[Any]:

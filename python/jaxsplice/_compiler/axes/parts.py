@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from .. import ir
 from ..ir import expr
 from ..ir.algebra import UNROUNDED, apply, compare
@@ -12,6 +14,7 @@ from ..ir.expr import Access, Buffer, Expr, Index
 from ..ir.program import Program
 from ..ir.rewrite import Rewriter
 from .loops import work
+from .tails import split_tail
 
 _MAX_TRIALS = 24
 
@@ -25,11 +28,13 @@ class Whole(enum.Enum):
 
 @dataclass(frozen=True)
 class Parts:
-    """`program` runs one part. It reads that part's number last. `shares` has each array's cut axis, if it has one."""
+    """`program` runs one of `count` parts of `head`, and reads that part's number last. Then `tail` runs once."""
 
     program: Program
     count: int
-    shares: list[int | Whole]  # for the arrays that the whole program reads, and then those that it writes
+    shares: dict[Buffer, int | Whole]  # of each array of the head: the axis that is cut, if any is
+    head: Program
+    tail: Program | None
 
 
 class _MixedError(Exception):
@@ -54,6 +59,11 @@ def in_parts(program: Program, devices: int, known: Sequence[tuple[Buffer, int]]
         if parts and batch.divided_work > most:
             best, most = parts, batch.divided_work
     return best
+
+
+def _is_finite(x: Expr) -> bool:
+    """Whether that is certain."""
+    return x.dtype.kind in "iu" or (x.op == "const" and bool(np.isfinite(x.value)))
 
 
 class _Batch:
@@ -81,6 +91,10 @@ class _Batch:
     def cut(self, count: int) -> Parts:
         self._spread()
         self._check(self._program.body, self._program.temporaries(self._program.body))
+        tail = None
+        if any(map(self._is_summing, self._statements)):
+            self._program, tail = split_tail(self._program, self._is_on_batch)
+            self._statements = list(ir.nested(self._program.body))
         self._find_sums()
         length = self.size // count
         self._place = expr.var(expr.INT32, (0, count - 1))
@@ -100,11 +114,15 @@ class _Batch:
         rewriter = Rewriter({variable: first + Index(0, {own: 1}) for variable, own in counters.items()}, move)
         body = [ir.Let(self._place, expr.load(self._number)), *self._shortened(self._program.body, rewriter, counters)]
         read, written = ([shrunk.get(x, x) for x in side] for side in (self._program.read, self._program.written))
-        shares = [
-            self.axes.get(buffer, Whole.SUM if buffer in self._sums else Whole.SAME)
+        shares = {
+            buffer: self.axes.get(buffer, Whole.SUM if buffer in self._sums else Whole.SAME)
             for buffer in (*self._program.read, *self._program.written)
-        ]
-        return Parts(Program(self._program.name, body, [*read, self._number], written), count, shares)
+        }
+        part = Program(self._program.name, body, [*read, self._number], written)
+        return Parts(part, count, shares, self._program, tail)
+
+    def _is_on_batch(self, s: ir.Statement) -> bool:
+        return not (self._variables.isdisjoint(s.defines) and s.buffers.isdisjoint(self.axes))
 
     def _spread(self) -> None:
         """A variable that indexes a cut axis runs along the batch, and an axis that such a variable indexes is cut."""
@@ -167,7 +185,11 @@ class _Batch:
         yield from (store.buffer for store in s.own_stores if self._has_sum(store.value))
 
     def _term(self, x: Expr) -> Expr:
-        """This part's term of a value that is linear in the sums. The first part's has all that is not a sum."""
+        """This part's term of a value that is linear in the sums. The first part's has all that is not a sum.
+
+        A term may be far larger than its sum, or be zero. So it must not be rounded to a shorter float, or be scaled by
+        a float that might be infinite.
+        """
         if not self._has_sum(x):
             rounded = apply("mul", *x.args) if x.op == UNROUNDED else x
             return apply("select", compare("eq", Index.of(self._place), 0), rounded, expr.const(0, x.dtype))
@@ -178,10 +200,9 @@ class _Batch:
             return apply(x.op, *map(self._term, x.args))
         if x.op == "select" and not moving[0]:
             return apply("select", x.args[0], *map(self._term, x.args[1:]))
-        if x.op == "convert" and x.dtype.kind == x.args[0].dtype.kind == "f":
+        if x.op == "convert" and x.dtype.kind == "f" and np.can_cast(x.args[0].dtype, x.dtype) and not x.args[0].bounds:
             return expr.convert(self._term(x.args[0]), x.dtype)
-        is_quotient = x.op == "div" and x.dtype.kind == "f" and not moving[1]
-        if is_quotient or (x.op in ("mul", UNROUNDED) and not all(moving)):
+        if x.op in ("mul", UNROUNDED) and any(_is_finite(arg) and not self._has_sum(arg) for arg in x.args):
             return apply(x.op, *(self._term(arg) if self._has_sum(arg) else arg for arg in x.args))
         raise _MixedError
 
