@@ -126,7 +126,8 @@ XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, const host::LoadedModule& mod
   if (find_attribute<XLA_FFI_ByteSpan>(frame.attrs, "prints_failure", XLA_FFI_AttrType_STRING)) {
     std::fprintf(stderr, "jaxsplice: %s\n", message.text().c_str());
   }
-  return to_error(frame, XLA_FFI_Error_Code_INTERNAL, message.text());
+  const int code = message.code().value_or(XLA_FFI_Error_Code_INTERNAL);
+  return to_error(frame, static_cast<XLA_FFI_Error_Code>(code), message.text());
 }
 
 template <Stage At>

@@ -2,6 +2,7 @@
 #ifndef JAXSPLICE_HOST_MESSAGE_H_
 #define JAXSPLICE_HOST_MESSAGE_H_
 
+#include <optional>
 #include <string>
 
 #include "runtime/error.h"
@@ -13,10 +14,14 @@ class Message final : public runtime::Error {
   // Valid UTF-8 without a NUL, whatever was written: Python could not show anything else.
   std::string text() const;
 
+  void set_code(int code) override { code_ = code; }
+  std::optional<int> code() const { return code_; }
+
  private:
   void write(runtime::Text text) override { raw_.append(text.data, text.size); }
 
   std::string raw_;
+  std::optional<int> code_;
 };
 
 }  // namespace jaxsplice::host

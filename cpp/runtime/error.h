@@ -41,6 +41,9 @@ class Error {
   // Whether work that overlaps this has failed, so that going on is pointless.
   virtual bool failed_elsewhere() const { return false; }
 
+  // Gives the failure that was just written one of XLA's status codes.
+  virtual void set_code(int) {}
+
  protected:
   ~Error() = default;
   virtual void write(Text text) = 0;

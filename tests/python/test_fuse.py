@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from fuse_support import assert_same, check, operations, recurrence
+from fuse_support import assert_computes, assert_same, check, operations, recurrence
 from jax import lax
+from jax.experimental import pallas as pl
 from support import close, f32, only_xla, random, run_python
 
 import jaxsplice as js
@@ -61,7 +62,7 @@ def test_types():
 
 
 def test_x64(x64):
-    assert check(recurrence, W.astype(np.float64), XS.astype(np.float64), tolerance=1e-14).dtype == np.float64
+    assert check(recurrence, W.astype(np.float64), XS.astype(np.float64)).dtype == np.float64
 
 
 def test_closures_over_tracers_and_large_arrays():
@@ -165,7 +166,7 @@ def test_only_the_equation_is_left_to_xla_with_one_warning():
     with pytest.warns(js.FallbackWarning, match=f"partly.*only_xla, at .*test_fuse.py:{line}") as caught:
         actual = jax.jit(jax.value_and_grad(js.fuse(partly)))(XS)
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, line)]
-    assert_same(actual, jax.value_and_grad(partly)(XS))
+    assert_computes(actual, jax.value_and_grad(partly), XS)
     with pytest.warns(js.FallbackWarning):
         left = operations(js.fuse(partly), XS)
     assert (left.count("module"), left.count("while")) == (4, 1) and not {"sine", "cosine", "multiply"} & set(left)
@@ -302,7 +303,13 @@ def test_ctrl_c_stops_a_long_loop():
         endless = lambda x: jax.lax.while_loop(lambda y: y > 0, lambda y: y + jnp.sin(y) ** 2, x)
         inner = lambda _, y: jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), y)
         counted = lambda x: jax.lax.fori_loop(0, 30_000 * x.astype(int), inner, x)
-        for f, x in [(endless, 1.0), (counted, 1.0), (jax.vmap(endless), np.ones(100_000, np.float32))]:
+
+        def nested(x, depth=5):  # each loop is short, and only the data tells its length
+            body = jnp.sin if depth == 0 else lambda y: nested(x, depth - 1) + y
+            return jax.lax.fori_loop(0, 90 * x.astype(int), lambda _, y: body(y), x)
+
+        batches = [(jax.vmap(f), np.ones(100_000, np.float32)) for f in (endless, nested)]
+        for f, x in [(endless, 1.0), (counted, 1.0), (nested, 1.0), *batches]:
             f = js.fuse(f)
             f(0 * x).block_until_ready()
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -311,4 +318,46 @@ def test_ctrl_c_stops_a_long_loop():
             except KeyboardInterrupt:
                 print("stopped", f(0 * x).sum())
     """
-    assert run_python(code, timeout=60) == "stopped 0.0\n" * 3
+    assert run_python(code, timeout=60) == "stopped 0.0\n" * 5
+
+
+def test_ctrl_c_stops_a_loop_of_few_slow_calls():
+    code = """
+        import os, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        calls = []
+
+        def slow(x):
+            calls.append(x)
+            if len(calls) == 3:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.2)
+            return x
+
+        f = js.fuse(lambda x: jax.lax.fori_loop(0, 25, lambda _, y: js.pure_callback(slow, y, y) + 1, x))
+        try:
+            f(np.zeros(100_000, np.float32)).block_until_ready()
+        except KeyboardInterrupt:
+            time.sleep(2)
+            print(len(calls))
+    """
+    assert int(run_python(code, timeout=60)) <= 5
+
+
+def test_nested_state():
+    @pl.run_state
+    def f(outer):
+        @pl.run_state
+        def inner(ref):
+            ref[...] += 1
+            lax.fori_loop(0, 2, lambda i, _: outer.set(outer[...] * ref[i]), None)
+            pl.run_state(lambda innermost: ref.set(ref[...] + innermost[...] + outer[...]))(ref[...])
+
+        outer[...] += inner(outer[...])
+
+    def with_a_new_ref(x):
+        ref = jax.new_ref(x)
+        return pl.run_state(lambda own: ref.set(ref[...] * own[...]))(x + 1), jax.freeze(ref)
+
+    check(f, XS)
+    check(with_a_new_ref, XS)

@@ -12,6 +12,10 @@ class SharedError final : public Error {
     return __atomic_load_n(writer_, __ATOMIC_RELAXED) != nullptr || target_->failed_elsewhere();
   }
 
+  void set_code(int code) override {
+    if (__atomic_load_n(writer_, __ATOMIC_RELAXED) == this) target_->set_code(code);
+  }
+
  private:
   void write(Text text) override {
     const void* first = nullptr;

@@ -7,6 +7,9 @@ namespace jaxsplice::runtime {
 namespace {
 
 constexpr uint32_t kAskPeriod = 10;  // milliseconds
+// Generated code counts its work to know when to ask, but cannot know how long a child takes. So
+// the clock is also read after this many children: at the start, and whenever a question came late.
+constexpr uint32_t kFirstTimedChildren = 4, kTimedChildren = 64;
 
 // Children may fail on several threads at once. Only the first to do so is heard.
 class ChildError final : public Error {
@@ -16,6 +19,10 @@ class ChildError final : public Error {
   bool failed_elsewhere() const override {
     return __atomic_load_n(&run_.failed, __ATOMIC_RELAXED) != 0 ||
            run_.execution.error.failed_elsewhere();
+  }
+
+  void set_code(int code) override {
+    if (is_first_) run_.execution.error.set_code(code);
   }
 
  private:
@@ -42,7 +49,11 @@ class RoutineRun : public detail::Routine {
     for (uint32_t i = 0; i < count; ++i) buffers[i].data = addresses[i];
     ChildError error(self.run_);
     Execution execution = {buffers, self.run_.execution.executor, error};
-    return self.children_[child]->run(execution);
+    if (!self.children_[child]->run(execution)) return false;
+    const uint32_t timed = __atomic_load_n(&self.timed_children_, __ATOMIC_RELAXED);
+    if (timed == 0) return true;
+    __atomic_store_n(&self.timed_children_, timed - 1, __ATOMIC_RELAXED);
+    return !on_should_stop(routine);
   }
 
   // Asking for an interrupt may wait for the GIL, so a short routine never does.
@@ -53,14 +64,19 @@ class RoutineRun : public detail::Routine {
     if (error.failed_elsewhere()) return true;
     const uint32_t now = static_cast<uint32_t>(executor.nanoseconds() >> 20) | 1;
     const uint32_t asked = __atomic_load_n(&self.asked_, __ATOMIC_RELAXED);
-    if (asked != 0 && static_cast<int32_t>(now - asked) < int32_t{kAskPeriod}) return false;
+    const int32_t waited = static_cast<int32_t>(now - asked);
+    if (asked != 0 && waited < int32_t{kAskPeriod}) return false;
+    if (asked != 0 && waited >= 2 * int32_t{kAskPeriod}) {
+      __atomic_store_n(&self.timed_children_, kTimedChildren, __ATOMIC_RELAXED);
+    }
     __atomic_store_n(&self.asked_, now, __ATOMIC_RELAXED);
     return asked != 0 && executor.interrupted() && !error.fail("a loop was interrupted");
   }
 
   const Thunk* const* children_;
   KernelRun& run_;
-  mutable uint32_t asked_ = 0;  // atomic; in milliseconds, roughly
+  mutable uint32_t asked_ = 0;                             // atomic; in milliseconds, roughly
+  mutable uint32_t timed_children_ = kFirstTimedChildren;  // atomic
 };
 
 class RoutineThunk final : public Thunk {

@@ -100,7 +100,7 @@ class Functions:
         parameters = [f"{_parameter(name)} {names[name]}" for name in inputs]
         parameters += [f"{name.type}& {names[name]}_" for name in (*shared, *outputs)]
         rows = [f"{name.type} {names[name]} = {names[name]}_;" for name in shared]
-        rows += [f"{name.type} {names[name]} = {{}};" for name in own]
+        rows += [f"{name.type} {names[name]} = {{}};" for name in own if name not in defined]
         rows += _render(lines, names)
         rows += [f"{names[name]}_ = {names[name]};" for name in (*filter(assigned.__contains__, shared), *outputs)]
         key = ", ".join(parameters), "".join(f"  {row}\n" for row in (*rows, "return nullptr;"))

@@ -1,40 +1,46 @@
-"""Decides how often a loop asks whether it should stop, so that Ctrl-C takes effect soon and costs nothing."""
+"""Decides when a loop asks whether it should stop, so that Ctrl-C takes effect soon and costs next to nothing.
+
+A loop is brief if it is certain to end soon. Every other loop adds the work of each trip to a counter, and asks when
+that passes BETWEEN. The loops of a nest share one counter, so many short inner loops add up as one long loop does:
+
+    for (i = 0, work = 0; i < a; ++i) {
+      for (j = 0; j < b; ++j) { ...; work += 40; if (work > BETWEEN) ask and reset; }
+      work += 3; if (work > BETWEEN) ask and reset;
+    }
+
+Work is counted in instructions.
+"""
 
 import math
 
 from .. import ir
-from ..axes.loops import trips
 
-_BETWEEN = 1 << 21  # instructions from one question to the next, which is about a millisecond at most
-_BRIEF = 1 << 26  # instructions of a loop that need never ask
-_CALLS = 32  # between two questions, because nothing tells how long one takes
+BETWEEN = 1 << 21  # from one question to the next, which is about a millisecond at most
+_BRIEF = 1 << 25  # of a whole loop that need never ask
+_CALL = BETWEEN // 32  # a guess; the runtime times the calls that turn out to be slow
 _PRODUCTS = 16  # in one instruction of the micro-kernels
 
 
-def period(loop: ir.Loop) -> int | None:
-    """In trips, and a power of two."""
-    each = max(_instructions(loop.body), 1)
-    if (
-        loop.count is not None
-        and loop.count.most * each < _BRIEF
-        and not any(map(_is_open_ended, ir.nested(loop.body)))
-    ):
-        return None
-    between = 1 << max(int(math.log2(_BETWEEN / each)), 0)
-    return between if loop.count is None or between < loop.count.most else None
+def work_to_count(loop: ir.Loop) -> int | None:
+    """Return what each trip adds to the counter, or None if the loop is brief."""
+    work, has_long_loop = _uncounted(loop.body)
+    is_brief = loop.count is not None and not has_long_loop and loop.count.most * max(work, 1) < _BRIEF
+    return None if is_brief else min(max(work, 1), BETWEEN)
 
 
-def _is_open_ended(s: ir.Statement) -> bool:
-    return isinstance(s, ir.Call) or (isinstance(s, ir.Loop) and s.count is None)
-
-
-def _instructions(body: ir.Body) -> int:
-    total = 0
+def _uncounted(body: ir.Body) -> tuple[int, bool]:
+    """Return the work that no loop in the body counts, and whether any loop in it is long."""
+    total, has_long_loop = 0, False
     for s in body:
         if isinstance(s, ir.Region):
-            total += _instructions(s.body) * (trips(s) if isinstance(s, ir.Loop) else 1)
+            work, is_long = _uncounted(s.body)
+            if isinstance(s, ir.Loop):
+                work = max(work, 1) * (s.count.most if s.count else _BRIEF)
+                if is_long := is_long or work >= _BRIEF:
+                    work = BETWEEN if s.threaded else 1  # each thread has a counter of its own, which is then lost
+            total, has_long_loop = total + work, has_long_loop or is_long
         elif isinstance(s, ir.Matmul):
             total += math.prod(size.most for size in s.sizes) // _PRODUCTS
         else:
-            total += _BETWEEN // _CALLS if isinstance(s, ir.Call) else len(s.nodes)
-    return total
+            total += _CALL if isinstance(s, ir.Call) else len(s.nodes)
+    return total, has_long_loop

@@ -45,6 +45,7 @@ class _Writer:
     def __init__(self, values: Values, outside: Outside, target: Target) -> None:
         self._values, self._outside, self._target = values, outside, target
         self.addresses: dict[Buffer, tuple[Text, Scope]] = {}
+        self._work: Name | None = None  # the counter that `polling` describes, inside a long loop
 
     def enter(self, arena: Arena, scratch: Name) -> None:
         scope = self._values.scopes[-1]
@@ -114,24 +115,34 @@ class _Writer:
         self._may_leave()
 
     def _loop(self, s: ir.Loop, arena: Arena) -> None:
-        values, counter = self._values, Name("int64_t", "i")
+        values, counter, outer_work = self._values, Name("int64_t", "i"), self._work
         count = values.compute(s.roots).index(s.count) if s.count else None
+        tasks = Tasks(count) if s.threaded and count else None
+        defined, start = [counter], text("int64_t ", counter, " = ", tasks.begin if tasks else "0")
+        trip_work = None if self._target.is_standalone else polling.work_to_count(s)
+        if trip_work and (tasks or outer_work is None):
+            self._work = Name("int64_t", "work", is_cell=True)
+            defined, start = [counter, self._work], text(start, ", ", self._work, " = 0")
         if count is None:  # C++ lets a compiler assume that a loop without effects ends
-            head = text("for (int64_t ", counter, " = 0;; t::next_trip(", counter, ")) {")
+            head = text("for (", start, ";; t::next_trip(", counter, ")) {")
         else:
-            tasks = Tasks(count) if s.threaded else None
-            first, end = (text(tasks.begin), text(tasks.end)) if tasks else (text("0"), count)
-            head = text("for (int64_t ", counter, " = ", first, "; ", counter, " < ", end, "; ++", counter, ") {")
-        line = Line(head, (counter,), tasks=tasks if count else None, can_fail=s.threaded)
+            head = text("for (", start, "; ", counter, " < ", tasks.end if tasks else count, "; ++", counter, ") {")
+        line = Line(head, tuple(defined), tasks=tasks, can_fail=s.threaded)
         with self._inside(line, True, s.count is None or s.count.bounds[0] < 1, s.writes):
             values.bind(s.variable, [text(counter)])
-            if line.tasks:
-                self.enter(arena.inner[s], line.tasks.scratch)
+            if tasks:
+                self.enter(arena.inner[s], tasks.scratch)
             self.block(s.body, arena.inner.get(s, arena))
-            if not self._target.is_standalone and (period := polling.period(s)):
-                routine, is_due = self._outside.routine, text("((", counter, f" + 1) & {period - 1}) == 0")
-                asks = text("if (__builtin_expect(", is_due, ", 0) && ", routine, "->should_stop(", routine, "))")
-                values.add(Line(text(asks, f" return {FAILED};"), can_fail=True))
+            if trip_work:
+                self._poll(trip_work)
+        self._work = outer_work
+
+    def _poll(self, trip_work: int) -> None:
+        assert self._work is not None
+        work, routine = self._work, self._outside.routine
+        is_due = text("__builtin_expect((", work, f" += {trip_work}) >= {polling.BETWEEN}, 0)")
+        asks = text(work, " = 0; if (", routine, "->should_stop(", routine, f")) return {FAILED};")
+        self._values.add(Line(text("if (", is_due, ") { ", asks, " }"), assigns=(work,), can_fail=True))
 
     def _call(self, s: ir.Call) -> None:
         values, routine = self._values, self._outside.routine

@@ -37,13 +37,15 @@ def _run_scoped(b: Builder, eqn: Any, *captured: Any) -> list[Any]:
     return lower_jaxpr(b, jaxpr, [*captured, *(allocate(b, v.aval) for v in fresh)])
 
 
-@rule("run_state", _GROUP)
-def _run_state(b: Builder, eqn: Any, *initial: Tile) -> list[Tile]:
+@rule("run_state", _GROUP, takes_keys=True)
+def _run_state(b: Builder, eqn: Any, *initial: Tile | Ref) -> list[Tile | Ref]:
+    """Each value is copied to a new ref. An operand that is a ref already, captured from outside, is used as it is."""
     given = iter(initial)
     pairs = zip(eqn.params["is_initialized"], eqn.outvars, strict=True)
-    refs = [b.lend(b.copy(next(given))) if initialized else allocate(b, v.aval) for initialized, v in pairs]
+    starts = [next(given) if initialized else allocate(b, v.aval) for initialized, v in pairs]
+    refs = [x if isinstance(x, Ref) else b.lend(b.copy(x)) for x in starts]
     lower_jaxpr(b, eqn.params["jaxpr"], refs)
-    return [ref.tile() for ref in refs]
+    return [ref if _compat.is_ref_aval(v.aval) else ref.tile() for ref, v in zip(refs, eqn.outvars, strict=True)]
 
 
 @rule("program_id num_programs axis_index", "The grid", fuses=True)
