@@ -6,6 +6,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <new>
+#include <utility>
 
 #include "ffi/xla_executor.h"
 
@@ -86,6 +88,45 @@ class Future {
   XLA_FFI_Error* error_ = nullptr;
 };
 
+// Remembers the code of each error that a handler makes, which older versions of XLA do not tell.
+class Errors {
+ public:
+  static void intercept(XLA_FFI_Api& api) {
+    all().create_ = std::exchange(api.XLA_FFI_Error_Create, create);
+    all().destroy_ = std::exchange(api.XLA_FFI_Error_Destroy, destroy);
+  }
+
+  static XLA_FFI_Error* create(XLA_FFI_Error_Create_Args* args) {
+    XLA_FFI_Error* error = all().create_(args);
+    const std::lock_guard lock(all().mutex_);
+    all().codes_[error] = args->errc;
+    return error;
+  }
+
+  static XLA_FFI_Error_Code code_of(XLA_FFI_Error* error) {
+    const std::lock_guard lock(all().mutex_);
+    const auto found = all().codes_.find(error);
+    return found == all().codes_.end() ? XLA_FFI_Error_Code_INTERNAL : found->second;
+  }
+
+ private:
+  static Errors& all() {
+    static auto* errors = new Errors;
+    return *errors;
+  }
+
+  static void destroy(XLA_FFI_Error_Destroy_Args* args) {
+    const std::lock_guard lock(all().mutex_);
+    all().codes_.erase(args->error);
+    all().destroy_(args);
+  }
+
+  XLA_FFI_Error_Create* create_;
+  XLA_FFI_Error_Destroy* destroy_;
+  std::mutex mutex_;
+  std::map<XLA_FFI_Error*, XLA_FFI_Error_Code> codes_;
+};
+
 // XLA's functions, except that there is no state, and that work for the pool runs at once: the
 // thread that would wait for it may be the pool's last. The copy has the size of the running XLA's
 // table, and is never freed.
@@ -105,14 +146,13 @@ const XLA_FFI_Api* synchronous(const XLA_FFI_Api* xla) {
     api.XLA_FFI_Future_SetError = [](XLA_FFI_Future_SetError_Args* args) {
       return Future::finish(args->future, args->error);
     };
-    static XLA_FFI_Error_Create* create_error;
-    create_error = xla->XLA_FFI_Error_Create;
+    Errors::intercept(api);
     api.XLA_FFI_State_Get = [](XLA_FFI_State_Get_Args*) {
       XLA_FFI_Error_Create_Args args = {
           XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
           "it has state, which custom_call cannot keep. Use jax.ffi.ffi_call inside call_jax",
           XLA_FFI_Error_Code_UNIMPLEMENTED};
-      return create_error(&args);
+      return Errors::create(&args);
     };
     api.XLA_FFI_ThreadPool_Schedule = [](XLA_FFI_ThreadPool_Schedule_Args* args) -> XLA_FFI_Error* {
       args->task(args->data);
@@ -139,6 +179,52 @@ std::string take_message(const XLA_FFI_Api& api, XLA_FFI_Error* error) {
   return message;
 }
 
+// A handler may count on the alignment of XLA's buffers, which a view into an array lacks. It gets
+// a copy of such a view. An operand and a result that are the same memory share their copy.
+class AlignedCopies {
+ public:
+  void* address_for(const runtime::Array& array, bool is_written) {
+    if (reinterpret_cast<uintptr_t>(array.data) % kAlignment == 0) return array.data;
+    const size_t bytes = array.bytes();
+    for (Copy& copy : copies_) {
+      if (copy.original != array.data || copy.bytes != bytes) continue;
+      copy.is_written |= is_written;
+      return copy.lines.get();
+    }
+    std::unique_ptr<Line[]> lines(new (std::nothrow) Line[bytes / kAlignment + 1]);
+    if (lines == nullptr) {
+      is_complete_ = false;
+      return nullptr;
+    }
+    std::memcpy(lines.get(), array.data, bytes);
+    return copies_.emplace_back(Copy{array.data, bytes, is_written, std::move(lines)}).lines.get();
+  }
+
+  // Whether there was memory for every copy.
+  bool is_complete() const { return is_complete_; }
+
+  void write_back() const {
+    for (const Copy& copy : copies_) {
+      if (copy.is_written) std::memcpy(copy.original, copy.lines.get(), copy.bytes);
+    }
+  }
+
+ private:
+  static constexpr size_t kAlignment = 64;
+  struct alignas(kAlignment) Line {
+    char bytes[kAlignment];
+  };
+  struct Copy {
+    void* original;
+    size_t bytes;
+    bool is_written;
+    std::unique_ptr<Line[]> lines;
+  };
+
+  std::vector<Copy> copies_;
+  bool is_complete_ = true;
+};
+
 class ForeignCall final : public runtime::HostFunction {
  public:
   ForeignCall(std::string name, XLA_FFI_Handler* handler, std::vector<Attribute> attributes)
@@ -155,17 +241,22 @@ class ForeignCall final : public runtime::HostFunction {
     void* pointers[kMaxBuffers];
     XLA_FFI_ArgType argument_types[kMaxBuffers];
     XLA_FFI_RetType result_types[kMaxBuffers];
+    AlignedCopies copies;
     for (uint32_t i = 0; i < count; ++i) {
       const runtime::Array array = operands[i].in(execution);
       buffers[i] = {XLA_FFI_Buffer_STRUCT_SIZE,
                     nullptr,
                     static_cast<XLA_FFI_DataType>(array.dtype),
-                    array.data,
+                    copies.address_for(array, /*is_written=*/i >= num_arguments),
                     array.rank,
                     const_cast<int64_t*>(array.dims)};
       pointers[i] = &buffers[i];
       argument_types[i] = XLA_FFI_ArgType_BUFFER;
       result_types[i] = XLA_FFI_RetType_BUFFER;
+    }
+    if (!copies.is_complete()) {
+      return execution.error.fail("there is no memory to align the arrays of '", name_.c_str(),
+                                  "'");
     }
     XLA_FFI_CallFrame frame = static_cast<XlaExecutor&>(execution.executor).frame();
     frame.api = synchronous(frame.api);
@@ -176,9 +267,13 @@ class ForeignCall final : public runtime::HostFunction {
     frame.future = nullptr;
     XLA_FFI_Error* error = handler_(&frame);
     if (error == nullptr && frame.future != nullptr) error = Future::wait(frame.future);
-    return error == nullptr ||
-           execution.error.fail("the handler '", name_.c_str(),
-                                "' failed: ", take_message(*frame.api, error).c_str());
+    copies.write_back();
+    if (error == nullptr) return true;
+    const XLA_FFI_Error_Code code = Errors::code_of(error);
+    execution.error.fail("the handler '", name_.c_str(),
+                         "' failed: ", take_message(*frame.api, error).c_str());
+    execution.error.set_code(code);
+    return false;
   }
 
  private:

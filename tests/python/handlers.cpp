@@ -33,3 +33,21 @@ static ffi::Future later(ffi::Result<Floats> y) {
   return future;
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(Later, later, ffi::Ffi::Bind().Ret<Floats>());
+
+// Adds to each byte of its operand how far the two arrays are from XLA's alignment.
+static ffi::Error misaligned(ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> y) {
+  const auto* from = static_cast<const uint8_t*>(x.untyped_data());
+  auto* to = static_cast<uint8_t*>(y->untyped_data());
+  const uint8_t offset = (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % 16;
+  for (size_t i = 0; i < y->size_bytes(); ++i) to[i] = from[i] + offset + (from == to ? 100 : 0);
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Misaligned, misaligned,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+
+static ffi::Error first(ffi::Span<const float> weights, ffi::Result<Floats> y) {
+  *y->typed_data() = weights[0];
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    First, first, ffi::Ffi::Bind().Attr<ffi::Span<const float>>("weights").Ret<Floats>());

@@ -1,6 +1,5 @@
 """Buffer programs on one device."""
 
-import ctypes
 import threading
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import ROOT, close, f32, fails, only_xla, random, run, run_python
+from support import close, f32, fails, only_xla, random, run_python
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -253,22 +252,6 @@ def test_lapack_handler():
     factor, info = after(call, a, np.int32(9))
     close(np.tril(factor), np.linalg.cholesky(a))
     assert info == 0
-
-
-def test_own_handlers(tmp_path):
-    source, library = ROOT / "tests/python/handlers.cpp", tmp_path / "handlers.so"
-    run("c++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", source, "-o", library)
-    jax.devices()
-    for name in ("Affine", "Later"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CDLL(library)[name]))
-
-    def body(mode, x):
-        thunks.custom_call("Later", [], [x.at[0]])
-        thunks.custom_call("Affine", [x], [x], {"terms": [1, 2], "mode": mode, "more": {"scale": np.float32(2)}})
-
-    assert after(lambda x: body("fine", x), np.float32([0, 1]))[0].tolist() == [17, 5]
-    with fails("the handler 'Affine' failed: .*the mode is not fine"):
-        after(lambda x: body("odd", x), np.float32([0, 1]))
 
 
 def test_a_handler_with_state_is_refused():

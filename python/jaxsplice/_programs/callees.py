@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import _compat, _kernels
@@ -142,12 +143,19 @@ def _debug(b: Builder, eqn: Any, *values: Any) -> list[Tile]:
     return list(_ours(b, eqn, *tiles))
 
 
+def _is_packed(dtype: np.dtype) -> bool:
+    """Whether XLA puts several elements in a byte, where generated code has one."""
+    return dtype != np.bool_ and jax.dtypes.itemsize_bits(dtype) < 8
+
+
 @rule("ffi_call", _GROUP)
 def _ffi_call(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     params, name, results = eqn.params, eqn.params["target_name"], _results(eqn)
     is_plain = params["custom_call_api_version"] >= 4 and len(tiles) + len(results) <= handlers.MAX_BUFFERS
     if not (b.calls and is_plain and handlers.is_stateless(name)):
         raise b.unsupported(f"the FFI handler {name}")
+    if packed := next((x.dtype for x in (*tiles, *results) if _is_packed(x.dtype)), None):
+        raise b.unsupported(f"the FFI handler {name} on {packed}")
     action = steps.Handler(name, handlers.encode(_compat.ffi_attributes(eqn)), _compat.outward_effects(eqn))
 
     # Memory has the axes in the order of a layout, but the handler is told the shapes.

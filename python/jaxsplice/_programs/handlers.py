@@ -35,7 +35,8 @@ def _value(name: str, value: Any) -> tuple[int, int, Any]:
     )
     if array.dtype not in NUMBERS:
         raise TypeError(f"the attribute {name} must be a number, a string, a list of numbers or a dict: {value!r}")
-    return _ARRAY if array.ndim else _SCALAR, NUMBERS[array.dtype], array.tobytes().hex()
+    is_array = array.ndim > 0 or isinstance(value, np.ndarray)  # XLA passes even one without axes as an array
+    return _ARRAY if is_array else _SCALAR, NUMBERS[array.dtype], array.tobytes().hex()
 
 
 def _decode(items: list[Any]) -> list[tuple[bytes, int, int, Any]]:
