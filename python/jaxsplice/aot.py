@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ._standalone.artifact import Artifact
 from ._standalone.building import build_files
@@ -27,6 +27,7 @@ def build(
     out_dir: str | os.PathLike[str],
     name: str = "model",
     scratch_bytes: int | None = None,
+    callbacks: Literal["refuse", "fail"] = "refuse",
 ) -> Artifact:
     """Builds `fn` into libNAME.so, libNAME.a and NAME.h, which need no Python or XLA.
 
@@ -38,9 +39,11 @@ def build(
       name: a C identifier. Every symbol of the library starts with it.
       scratch_bytes: room in the workspace for C++ kernels that call `Context::scratch`. By default it is 64 KiB if
         their source has that word, plus an estimate for the derivatives of `JAXSPLICE_DIFFERENTIABLE`.
+      callbacks: what becomes of a Python callback, which a library cannot run. With "fail", `fn` is built, and a call
+        that reaches the callback fails. That suits error checks, such as diffrax's and Equinox's.
 
     Raises:
-      UnsupportedError: `fn` has a callback, a collective, or an operation that cannot be compiled.
+      UnsupportedError: `fn` has a collective, an operation that cannot be compiled, or a refused callback.
       CompileError: a tool is missing, or refused a kernel.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
@@ -49,8 +52,10 @@ def build(
         raise TypeError(f"build takes a function first, but got {type(fn).__name__}")
     if scratch_bytes is not None and operator.index(scratch_bytes) < 0:
         raise ValueError(f"scratch_bytes cannot be negative, but got {scratch_bytes}")
+    if callbacks not in ("refuse", "fail"):
+        raise ValueError(f'callbacks must be "refuse" or "fail", but got {callbacks!r}')
     tools = target if isinstance(target, Toolchain) else toolchain(target)
-    plan = make_plan(fn, specs, tools._target)
+    plan = make_plan(fn, specs, tools._target, callbacks_fail=callbacks == "fail")
     if scratch_bytes is None:
         scratch_bytes = _DEFAULT_SCRATCH * any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units)
         scratch_bytes += plan.scratch_bytes

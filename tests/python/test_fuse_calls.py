@@ -1,6 +1,5 @@
 """Kernels, callbacks and handlers inside a fused function. Each is a thunk of the one module."""
 
-import ctypes
 import gzip
 import os
 
@@ -12,7 +11,8 @@ import pytest
 from fuse_support import assert_same, check, operations
 from jax import lax
 from jax.experimental import io_callback
-from support import ROOT, close, f32, fails, random, run
+from jax.experimental.sparse.linalg import spsolve
+from support import ROOT, close, f32, fails, random, run_python
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -96,18 +96,21 @@ def test_channels():
     assert result == 8
 
 
-def test_ffi_calls(tmp_path):
-    source, library = ROOT / "tests/python/handlers.cpp", tmp_path / "handlers.so"
-    run("c++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", source, "-o", library)
-    jax.ffi.register_ffi_target("FusedAffine", jax.ffi.pycapsule(ctypes.CDLL(library)["Affine"]))
+def test_a_lowering_that_calls_python():
+    solve = lambda data, b: spsolve(data, jnp.int32([0, 1, 1]), jnp.int32([0, 2, 3]), b)
+    check_one_module(lambda xs: lax.map(lambda x: solve(x[:3], x[3:5]), xs), XS)
 
-    def affine(x, mode="fine"):
-        call = jax.ffi.ffi_call("FusedAffine", f32(4, 2), input_layouts=[(1, 0)])
-        return call(x.reshape(2, 4), terms=np.int64([1, -2]), mode=mode, more={"scale": np.float32(0.5)}).ravel()
 
-    check_one_module(deep(affine), XS)
-    with fails("the handler 'FusedAffine' failed: .*not fine"):
-        js.fuse(lambda x: affine(x, "odd"))(XS[0]).block_until_ready()
+def test_jaxs_callbacks_and_lapack_run_from_an_export_in_a_new_process(tmp_path):
+    def f(x):
+        jax.debug.print("print {}", x[0, 0], ordered=True)
+        jax.debug.callback(lambda x: print("callback", x), x[0, 0], ordered=True)
+        x = jax.pure_callback(lambda x: np.asarray(x) + 1, x, io_callback(lambda x: 2 * x, x, x))
+        return jnp.linalg.cholesky(x)[0, 0] + spsolve(x[0, :1], jnp.int32([0]), jnp.int32([0, 1]), x[0, :1] / 2)[0]
+
+    js.export.save(tmp_path / "f", js.fuse(f, strict=True), f32(20, 20), pickle_callbacks=True)
+    code = "y = js.export.load(sys.argv[1], trust=True)(4 * jnp.eye(20)); jax.effects_barrier(); print(y)"
+    assert run_python(code, tmp_path / "f").splitlines() == ["print 4.0", "callback 4.0", "3.5"]
 
 
 def test_the_first_of_many_failures_is_reported(lib):
@@ -117,7 +120,7 @@ def test_the_first_of_many_failures_is_reported(lib):
     assert (f(np.full(99_999, 1, np.float32)) == 1).all()
 
 
-def test_diffrax_checks_for_errors_as_under_jit():
+def test_diffrax_checks_for_errors_as_under_jit(tmp_path):
     def solve(rate):
         term, controller = diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.PIDController(1e-5, 1e-7)
         return diffrax.diffeqsolve(
@@ -129,6 +132,15 @@ def test_diffrax_checks_for_errors_as_under_jit():
     assert operations(fused, 2.0) == ["module"]
     with fails("maximum number of solver steps was reached"):
         fused(1e4).block_until_ready()
+
+    with pytest.raises(js.UnsupportedError, match='callbacks="fail"'):
+        js.aot.build(solve, 2.0, out_dir=tmp_path)
+    with pytest.raises(ValueError, match='"refuse" or "fail"'):
+        js.aot.build(solve, 2.0, out_dir=tmp_path, callbacks=True)
+    library = js.aot.build(solve, 2.0, out_dir=tmp_path, callbacks="fail")
+    with pytest.raises(js.Error, match=r"reached the callback \S+, which a standalone library cannot run"):
+        library.run(np.float32(1e4))
+    close(library.run(np.float32(2)), np.exp([-2.0]), 1e-4)
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the golden export has code for x86-64")

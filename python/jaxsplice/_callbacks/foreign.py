@@ -1,6 +1,5 @@
 """JAX's own callbacks, when generated code makes the call."""
 
-import functools
 from typing import Any
 
 import jax
@@ -18,8 +17,8 @@ def name_in(eqn: Any) -> str:
 
 
 def reference(eqn: Any, ctx: _compat.LoweringContext) -> _module.Callback:
-    """The primitive's own implementation runs, so the callback gets JAX arrays."""
-    function = functools.partial(eqn.primitive.impl, **eqn.params)
+    """JAX's own wrapper runs, so the callback gets JAX arrays."""
+    function = _compat.callback_function(eqn)
     arguments, results = ([Leaf(v.aval.dtype) for v in side] for side in (eqn.invars, eqn.outvars))
     trees = jax.tree.structure(((0,) * len(arguments), {})), jax.tree.structure([0] * len(results))
     style: Any = "copy" if results else "debug"

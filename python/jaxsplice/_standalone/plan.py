@@ -44,7 +44,7 @@ class Plan:
     scratch_bytes: int  # the most that a derivative is likely to need
 
 
-def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target) -> Plan:
+def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target, callbacks_fail: bool) -> Plan:
     input_tree: Any
     leaves, input_tree = jax.tree.flatten(tuple(specs), is_leaf=_compat.is_ref)
     inputs = [_input(i, leaf) for i, leaf in enumerate(leaves)]
@@ -66,6 +66,12 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.
     block: Block = splicing.splice([steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))], target)
     for action in steps.actions(block):
         _check(action)
+        if isinstance(action, steps.Callback) and not callbacks_fail:
+            raise UnsupportedError(
+                f"cannot build a standalone library: it calls the callback {action.name}. If that only reports an "
+                'error, pass callbacks="fail", and a call that reaches it will fail. Or else write that part with '
+                "other operations or as a C++ kernel, or use jaxsplice.export"
+            )
     block, weights, blob = _gather_weights(block)
     used = steps.variables(block)
     written = [var for var in inputs if used.get(var)]
@@ -112,9 +118,16 @@ def _check(action: steps.Action) -> None:
         raise UnsupportedError(f"cannot build {action.name} into a standalone library: {action.op.tie_to_process}")
     if isinstance(action, steps.Handler) and action.name.startswith("lapack_"):
         raise _refusal(f"it calls {action.name}: eig, schur, hessenberg, tridiagonal and QR with pivoting need LAPACK")
-    if isinstance(action, steps.Callback | steps.Handler | steps.Ptx):
-        kind = {steps.Callback: "the callback", steps.Handler: "the FFI handler", steps.Ptx: "the PTX kernel"}
-        raise _refusal(f"it calls {kind[type(action)]} {action.name}")
+    if isinstance(action, steps.Handler):
+        raise _refusal(f"it calls the FFI handler {action.name}")
+    if isinstance(action, steps.Ptx):
+        raise _refusal(f"it calls the PTX kernel {action.name}")
+
+
+def _failure_for(callback: steps.Callback) -> _module.Raise:
+    message = f"it reached the callback {callback.name}, which a standalone library cannot run"
+    data = message.encode(errors="backslashreplace")
+    return _module.Raise(_module.Slice(_module.Buffer(np.dtype(np.uint8), (len(data),), data=data)), has_effect=False)
 
 
 def _gather_weights(block: Block) -> tuple[Block, Var, bytearray]:
@@ -154,6 +167,8 @@ class _Linker:
         self.units[unit.digest] = unit
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
+        if isinstance(action, steps.Callback):
+            return _failure_for(action)
         if isinstance(action, steps.Generated):
             digest, name = None, self._names[action.source]
         else:
