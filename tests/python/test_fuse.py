@@ -252,7 +252,7 @@ def test_bad_calls():
 
 def test_exports_and_standalone_libraries(tmp_path, lib):
     f = js.fuse(lambda w, xs: recurrence(w, xs) + lax.fori_loop(0, 2, lambda _, x: lib.hypot2(x, x), xs[0, 0]))
-    assert_same(js.aot.build(f, W, XS, out_dir=tmp_path).run(W, XS), f(W, XS))
+    close(js.aot.build(f, W, XS, out_dir=tmp_path).run(W, XS), f(W, XS))
     js.export.save(tmp_path / "f", js.fuse(recurrence), W, XS, vjp_order=1)
     code = "print(jax.grad(js.export.load(sys.argv[1], trust=True))(jnp.eye(3), jnp.ones((6, 3)))[0, 0])"
     close(

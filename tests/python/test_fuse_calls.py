@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuse_support import assert_same, check, operations
+from fuse_support import assert_computes, check, operations
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.sparse.linalg import spsolve
@@ -138,7 +138,9 @@ def test_diffrax_checks_for_errors_as_under_jit(tmp_path):
     with pytest.raises(ValueError, match='"refuse" or "fail"'):
         js.aot.build(solve, 2.0, out_dir=tmp_path, callbacks=True)
     library = js.aot.build(solve, 2.0, out_dir=tmp_path, callbacks="fail")
-    with pytest.raises(js.Error, match=r"reached the callback \S+, which a standalone library cannot run"):
+    with pytest.raises(
+        js.Error, match=r"reached the callback \S+, at \w+\.py:\d+, which a standalone library cannot run"
+    ):
         library.run(np.float32(1e4))
     close(library.run(np.float32(2)), np.exp([-2.0]), 1e-4)
 
@@ -147,6 +149,5 @@ def test_diffrax_checks_for_errors_as_under_jit(tmp_path):
 def test_the_golden_export_with_a_routine(tmp_path):
     """It was made from deep(lambda x: js.pure_callback(np.sin, x, lib.sine(x)))."""
     (tmp_path / "f").write_bytes(gzip.decompress((ROOT / "tests/golden/v1/routine-x86_64.gz").read_bytes()))
-    expected = jax.jit(deep(lambda x: jnp.sin(jnp.sin(x))))(XS)
     js.register_callback("golden.sin", np.sin)
-    assert_same(js.export.load(tmp_path / "f", trust=True)(XS), expected)
+    assert_computes(js.export.load(tmp_path / "f", trust=True)(XS), deep(lambda x: jnp.sin(jnp.sin(x))), XS)

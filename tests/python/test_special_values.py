@@ -143,3 +143,14 @@ def test_error_free_transformations_stay_exact():
 
     x = np.random.default_rng(0).standard_normal(100, np.float32)
     np.testing.assert_array_equal(js.fuse(split, strict=True)(x), split(x))
+
+
+def test_a_product_with_a_mask_is_a_choice_where_xla_makes_it_one():
+    def f(x, p):
+        costly = jnp.sin(x) ** 2 > 9
+        direct = x * p, p * x[0], x.astype("c8") * p, x.astype("f2") * p, x * jnp.eye(2), x * costly, (x * costly).sum()
+        plain = x * p[0], x * p.astype("i4"), x * p.astype("f4").T, x * np.eye(2, dtype=bool), x.astype("c8") * 1
+        skipping = lax.scan(lambda total, v: (total + (v - total) * ~jnp.isnan(v), None), 0.0, x[:, 0])
+        return direct, plain, skipping, jax.grad(jnp.max)(x)
+
+    check(f, np.float32([[np.nan, np.inf], [-1, 2]]), np.zeros((2, 2), bool))

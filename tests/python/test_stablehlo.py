@@ -184,3 +184,19 @@ def test_what_cannot_be_read_is_left_to_xla(name):
     function = primitive_of(*LEFT[name])
     with pytest.warns(js.FallbackWarning, match="the primitive theirs"):
         assert_computes(js.fuse(function)(*OPERANDS.values()), function, *OPERANDS.values())
+
+
+def test_a_primitive_may_have_the_name_of_one_of_jaxs():
+    def theirs(name):
+        primitive = jax.extend.core.Primitive(name)
+        primitive.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x: 4 * x * (1 - x), multiple_results=False))
+        return primitive.bind
+
+    functions = list(map(theirs, ["logistic", "fft", "roll", "scan", "cond", "jit", "shard_map", "dot_general"]))
+    outer = jax.extend.core.Primitive("outer")
+    outer.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(outer, mlir.lower_fun(functions[0], multiple_results=False))
+    for strict in True, False:
+        results = js.fuse(lambda x: [f(x) for f in (*functions, outer.bind)], strict=strict)(np.float32([0.25, 2]))
+        assert np.array(results).tolist() == [[0.75, -8]] * 9

@@ -86,3 +86,19 @@ def test_a_complex_running_logaddexp():
     z = np.random.default_rng(0).standard_normal((2, 70)).astype(np.float32)
     got = js.fuse(lax.cumlogsumexp, strict=True)(z[0] + 3j * z[1])
     np.testing.assert_allclose(got, jax.jit(lax.cumlogsumexp)(z[0] + 3j * z[1]), atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [4095, 4096])
+def test_a_float_sum_counts_its_initial_value_as_xla_does(length):
+    pair = lambda x: lax.reduce((x, x), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), [0])
+    check(lambda x: lax.reduce(x, 100.0, lax.add, [0]), np.ones(length, np.float32))
+    only_first = js.fuse(lambda x: pair(x)[0], strict=True)(np.full(100 * length, 0.1, np.float32))
+    np.testing.assert_allclose(only_first, 10 * length, rtol=1e-5)
+
+
+@pytest.mark.parametrize("worst, op", [(-np.inf, lax.max), (np.inf, lax.min)])
+def test_derivatives_of_pools_with_nans_and_infinities(worst, op):
+    x = np.random.default_rng(0).choice(np.float32([-np.inf, np.inf, np.nan, 0, 1, 2]), (20, 4, 5))
+    pool = lambda x: lax.reduce_window(x, worst, op, (1, 2, 3), (1, 1, 2), "SAME")
+    weights = np.arange(x.size, dtype=np.float32).reshape(x.shape)
+    check(lambda x: (jax.grad(lambda x: pool(x).sum())(x), jax.jvp(pool, [x], [weights])[1]), x)

@@ -40,6 +40,7 @@ from .jaxprs import (
     expansion,
     failed_debug_checks,
     ffi_attributes,
+    fold_of_used,
     has_primitive,
     is_call,
     jaxprs_in,
@@ -73,6 +74,7 @@ from .lowering import (
     source_location,
     symbolic_values,
 )
+from .names import name_of
 from .options import (
     CHOLESKY_FAILS_ON_NAN,
     DIGAMMA_OF_ZERO_IS_INFINITE,

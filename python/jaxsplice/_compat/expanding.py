@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from .avals import Aval, from_physical, to_physical
+from .names import primitive_name
 from .refs import evaluate
 
 KEPT = "jaxsplice.kept"  # a custom call that stands for a primitive; its backend_config is a place in `Lowered.kept`
@@ -63,7 +64,9 @@ def lower_alone(eqn: Any, is_kept: Container[str]) -> Lowered:
         return hlo.CustomCallOp(types, operands, KEPT, backend_config=number).results
 
     known = {*private_mlir._lowerings, *private_mlir._platform_specific_lowerings["cpu"]} - {eqn.primitive}
-    rules: Any = tuple((p, functools.partial(keep, p)) for p in known if p.name in is_kept and p.name != "jit")
+    rules: Any = tuple(
+        (p, functools.partial(keep, p)) for p in known if primitive_name(p) in is_kept and p.name != "jit"
+    )
     avals = [_untyped(v.aval) for v in eqn.invars]
     with eqn.ctx.manager, untyped_tracing():
         function = _as_function(eqn.primitive, eqn.params, avals, [v.aval for v in eqn.outvars], info)

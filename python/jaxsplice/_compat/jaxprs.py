@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, jaxprs_in_params, subjax
 from jax.interpreters import partial_eval
 
 from .avals import Aval
+from .names import name_of
 from .refs import is_ref_aval, trace_open
 
 
@@ -36,7 +37,7 @@ CALLS = "jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_
 
 def is_call(eqn: Any) -> bool:
     """Whether all that it does, once it has been transformed, is to run its jaxpr."""
-    return eqn.primitive.name in CALLS.split()
+    return name_of(eqn) in CALLS.split()
 
 
 def jaxprs_in(eqn: Any) -> list[Any]:
@@ -54,6 +55,17 @@ def without_dead_code(closed: Any) -> Any:
     jaxpr, constants = open_jaxpr(closed)
     live = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
     return live if jaxpr is closed else ClosedJaxpr(live, constants)
+
+
+def fold_of_used(closed: Any, used: Sequence[bool]) -> tuple[list[int], Any]:
+    """Return the places of the totals of a fold that the `used` ones depend on, and its function of just those."""
+    (jaxpr, constants), count = open_jaxpr(closed), len(used)
+    while True:
+        live, inputs = partial_eval.dce_jaxpr(jaxpr, used, instantiate=[*used, *used])
+        needed = [inputs[k] or inputs[count + k] for k in range(count)]
+        if needed == list(used):
+            return [k for k in range(count) if used[k]], ClosedJaxpr(live, constants)
+        used = needed
 
 
 def ffi_attributes(eqn: Any) -> dict[str, Any]:
@@ -162,7 +174,7 @@ def failed_debug_checks(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def has_primitive(jaxpr: Any, name: str) -> bool:
-    return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(
+    return any(name_of(eqn) == name for eqn in jaxpr.eqns) or any(
         has_primitive(inner, name) for inner in subjaxprs(jaxpr)
     )
 

@@ -34,13 +34,13 @@ class Dependence:
         varying = {v for v, varies in zip(jaxpr.invars, operands, strict=True) if varies}
         flags = lambda atoms: [not isinstance(v, Literal) and v in varying for v in atoms]
         for eqn in jaxpr.eqns:
-            self.must_run_apart |= eqn.primitive.name in forbidden
+            self.must_run_apart |= _compat.name_of(eqn) in forbidden
             results = self._results(eqn, flags(eqn.invars), forbidden)
             varying.update(v for v, varies in zip(eqn.outvars, results, strict=True) if varies)
         return flags(jaxpr.outvars)
 
     def _results(self, eqn: Any, operands: list[bool], forbidden: frozenset[str]) -> list[bool]:
-        name, params, count = eqn.primitive.name, eqn.params, len(eqn.outvars)
+        name, params, count = _compat.name_of(eqn), eqn.params, len(eqn.outvars)
         if name == "cond":
             inside = forbidden | _IN_A_BRANCH if operands[0] else forbidden
             branches = [self._through(branch, operands[1:], inside) for branch in params["branches"]]

@@ -30,7 +30,7 @@ def draws_together(closed: Any) -> bool:
 
     def draws(eqn: Any) -> bool:
         has_rbg_key = any(_compat.is_key(v.aval) and "rbg" in str(v.aval.dtype) for v in eqn.invars)
-        return eqn.primitive.name == "rng_bit_generator" or (has_rbg_key and eqn.primitive.name in _DRAWS)
+        return _compat.name_of(eqn) == "rng_bit_generator" or (has_rbg_key and _compat.name_of(eqn) in _DRAWS)
 
     return _has(closed, draws)
 

@@ -85,7 +85,9 @@ def _ours(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
         action = steps.Callback(op.name, op.reference, effects, waits=True)
         return _call_out(b, tiles[:-1], _results(eqn), _one_step(action))
     aliases = {result: operand for operand, result in getattr(op, "aliases", ())}
-    return _call_out(b, tiles, _results(eqn), _one_step(steps.Callback(op.name, op.reference, effects)), aliases)
+    return _call_out(
+        b, tiles, _results(eqn), _one_step(steps.Callback(op.name, op.reference, effects, place=b.location)), aliases
+    )
 
 
 def _kernel(b: Builder, op: _kernels.KernelOp, tiles: Sequence[Tile], results: Sequence[Any]) -> list[Tile]:
@@ -126,7 +128,7 @@ def _linear(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
 def _jax_callback(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     _require(eqn.params.get("sharding") is None and not eqn.params.get("partitioned"), b, eqn)
     action = steps.Callback(
-        foreign.name_in(eqn), functools.partial(foreign.reference, eqn), _compat.outward_effects(eqn)
+        foreign.name_in(eqn), functools.partial(foreign.reference, eqn), _compat.outward_effects(eqn), place=b.location
     )
     return _call_out(b, tiles, _results(eqn), _one_step(action))
 

@@ -108,14 +108,14 @@ class Partition:
                 left[i] = Cut(f"the primitive {other.primitive.name}", _compat.source_of(other), Why.DEVICES)
             elif i in faster:
                 left[i] = Cut(f"the primitive {eqn.primitive.name}", _compat.source_of(eqn), Why.FASTER)
-            elif eqn.primitive.name in _VIEWS and needed.isdisjoint(eqn.outvars):
+            elif _compat.name_of(eqn) in _VIEWS and needed.isdisjoint(eqn.outvars):
                 left[i] = None
             else:
                 needed.update(_variables(eqn.invars))
         return left
 
     def _left(self, eqn: Any, cut: Cut | None, place: _Place) -> Any:
-        name, count = eqn.primitive.name, len(self.cuts)
+        name, count = _compat.name_of(eqn), len(self.cuts)
         if name == "shard_map":
             manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
             mapped = math.prod(eqn.params["mesh"].shape[axis] for axis in manual)
@@ -141,10 +141,10 @@ class Partition:
 
 def _involving_devices(eqn: Any) -> Any:
     """The equation itself, or one inside it, if any does."""
-    if eqn.primitive.name in _HOLDERS and eqn.primitive.name != "shard_map":
+    if _compat.name_of(eqn) in _HOLDERS and _compat.name_of(eqn) != "shard_map":
         return next(filter(None, (_involving_devices(x) for jaxpr in _compat.jaxprs_in(eqn) for x in jaxpr.eqns)), None)
-    is_collective = _compat.named_axes(eqn) and eqn.primitive.name not in ("pallas_call", "mpmd_map")
-    return eqn if eqn.primitive.name == "shard_map" or is_collective else None
+    is_collective = _compat.named_axes(eqn) and _compat.name_of(eqn) not in ("pallas_call", "mpmd_map")
+    return eqn if _compat.name_of(eqn) == "shard_map" or is_collective else None
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -154,7 +154,7 @@ def _updated(eqns: Sequence[Any]) -> set[Any]:
     """The variables of which these equations, or the functions that they call, change a part."""
     found = []
     for eqn in eqns:
-        if eqn.primitive.name.startswith(_UPDATES):
+        if _compat.name_of(eqn).startswith(_UPDATES):
             found.append(eqn.invars[0])
         elif _compat.is_call(eqn):
             for jaxpr in _compat.jaxprs_in(eqn):

@@ -54,6 +54,7 @@ class Callback:
     reference: Callable[[Any], _module.Callback]  # takes the context of a lowering
     effects: frozenset[Any]
     waits: bool = False  # for another thread, as a channel does
+    place: str = ""  # in the user's code, where that is known
 
 
 @dataclass(frozen=True)

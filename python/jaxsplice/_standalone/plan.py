@@ -1,5 +1,6 @@
 """From a JAX function to one module, its weights, and the code that it calls."""
 
+import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def _refusal(what: str) -> UnsupportedError:
 def _refuse_collectives(jaxpr: Any) -> None:
     """They stand inside a shard_map, which is all that the compiler would name."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name.startswith(_COLLECTIVES):
+        if _compat.name_of(eqn).startswith(_COLLECTIVES):
             raise _refusal(f"{eqn.primitive.name.removesuffix('_invariant')} is a collective")
         for step in steps.walk(getattr(getattr(eqn.params.get("op"), "program", None), "steps", ())):
             _check(step.action)
@@ -125,7 +126,8 @@ def _check(action: steps.Action) -> None:
 
 
 def _failure_for(callback: steps.Callback) -> _module.Raise:
-    message = f"it reached the callback {callback.name}, which a standalone library cannot run"
+    place = f", at {os.path.basename(callback.place)}" if callback.place else ""  # the library may leave this machine
+    message = f"it reached the callback {callback.name}{place}, which a standalone library cannot run"
     data = message.encode(errors="backslashreplace")
     return _module.Raise(_module.Slice(_module.Buffer(np.dtype(np.uint8), (len(data),), data=data)), has_effect=False)
 

@@ -1,8 +1,9 @@
 """Appends statements, and sees to it that no tile is evaluated after the memory that it reads has changed."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +67,7 @@ class Builder:
     def location(self) -> str:
         return next(filter(None, map(_compat.user_line, reversed(self.equations))), self.place)
 
-    def remembered(self, kind: str, eqn: Any, make: Callable[[], Any]) -> Any:
+    def remembered(self, kind: Hashable, eqn: Any, make: Callable[[], Any]) -> Any:
         """What `make` gave for an equal equation before, or else gives now."""
         key = kind, eqn.primitive, tuple(sorted(eqn.params.items())), tuple(v.aval for v in eqn.invars), eqn.ctx
         if key not in self._jaxprs:
@@ -111,9 +112,9 @@ class Builder:
         return Index.of(self.let(tile.scalar()) if tile.reads else tile.scalar())
 
     def materialize(self, tile: Tile) -> Tile:
-        if tile.size == 1:
-            return uniform(self.let(tile.scalar()), tile.shape)
-        return self.copy(tile, fixed=True).tile()
+        is_scalar = tile.size == 1
+        stored = uniform(self.let(tile.scalar()), tile.shape) if is_scalar else self.copy(tile, fixed=True).tile()
+        return dataclasses.replace(stored, is_mask=tile.is_mask)
 
     def cheap(self, tile: Tile, limit: int = 0) -> Tile:
         """For a tile whose elements are each needed many times."""

@@ -91,7 +91,7 @@ def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def _apply(b: Builder, eqn: Any, operands: list[Any]) -> list[Any]:
-    found, avals = RULES.get(eqn.primitive.name), [v.aval for v in (*eqn.invars, *eqn.outvars)]
+    found, avals = RULES.get(_compat.name_of(eqn)), [v.aval for v in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
         check_dtype(b, aval)
     results = [_compat.physical(v.aval) for v in eqn.outvars]
@@ -103,15 +103,17 @@ def _apply(b: Builder, eqn: Any, operands: list[Any]) -> list[Any]:
     return results if isinstance(results, list) else [results]
 
 
-def lower_function(b: Builder, eqn: Any, function: Callable[..., Any], tiles: Sequence[Tile]) -> list[Any]:
-    """For a rule that is written in JAX. `function` is traced once for all equations that are like `eqn`."""
+def lower_function(
+    b: Builder, eqn: Any, function: Callable[..., Any], tiles: Sequence[Tile], variant: Any = None
+) -> list[Any]:
+    """For a rule that is written in JAX. `function` is traced once for all equations like `eqn`, and each `variant`."""
 
     def trace() -> Any:
         with _compat.untyped_tracing(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles))
         return _compat.without_dead_code(jaxpr)
 
-    return lower_jaxpr(b, b.remembered("definition", eqn, trace), tiles)
+    return lower_jaxpr(b, b.remembered(("definition", variant), eqn, trace), tiles)
 
 
 def _forks(jaxpr: Any) -> set[Any]:
@@ -129,7 +131,7 @@ def _forks(jaxpr: Any) -> set[Any]:
 
 
 def _fuses(eqn: Any) -> bool:
-    found = RULES.get(eqn.primitive.name)
+    found = RULES.get(_compat.name_of(eqn))
     if found is None or not found.fuses:
         return False
     return all(_fuses(inner) for jaxpr in _compat.jaxprs_in(eqn) for inner in jaxpr.eqns)

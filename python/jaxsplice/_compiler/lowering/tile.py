@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Tile:
     depth: int = 0  # of the calls that `at` makes
     whole: Buffer | None = None  # if it is just that buffer's contents
     constant: Expr | None = None  # if every element is that number
+    is_mask: bool = False  # whether it is bools that were just cast to numbers
 
     @property
     def size(self) -> int:
@@ -47,7 +48,9 @@ class Tile:
         return self.remap(shape, lambda point: [Index() if size == 1 else point[axis] for axis, size in pairs])
 
     def reshape(self, shape: Sequence[int]) -> Tile:
-        return self if tuple(shape) == self.shape else self.remap(shape, reshaping(shape, self.shape))
+        if tuple(shape) == self.shape:
+            return self
+        return replace(self.remap(shape, reshaping(shape, self.shape)), is_mask=self.is_mask)
 
     def transpose(self, order: Sequence[int]) -> Tile:
         inverse = np.argsort(order)

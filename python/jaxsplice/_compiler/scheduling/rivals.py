@@ -42,7 +42,7 @@ def holds_library(eqn: Any) -> bool:
 def _within(eqn: Any) -> Iterator[Any]:
     """With those inside it, except where XLA would take one element at a time, or could not run them at all."""
     yield eqn
-    if eqn.primitive.name not in ("jaxsplice_each", "pallas_call"):
+    if _compat.name_of(eqn) not in ("jaxsplice_each", "pallas_call"):
         for jaxpr in _compat.jaxprs_in(eqn):
             yield from itertools.chain.from_iterable(map(_within, jaxpr.eqns))
 
@@ -56,7 +56,7 @@ def _is_large(eqn: Any) -> bool:
 
 
 def _has_library(eqn: Any) -> bool:
-    name = eqn.primitive.name
+    name = _compat.name_of(eqn)
     if name == "dot_general":
         (summed, _), (batch, _) = eqn.params["dimension_numbers"]
         left, right, result = _shapes(eqn)
@@ -72,9 +72,9 @@ def _has_library(eqn: Any) -> bool:
 
 def _is_plain(eqns: Sequence[Any]) -> bool:
     """Whether they are what XLA fuses well: no loops, no long chains of small arrays, and no batches of those."""
-    work = [eqn for eqn in eqns if eqn.primitive.name not in _VIEWS and not _compat.is_call(eqn)]
+    work = [eqn for eqn in eqns if _compat.name_of(eqn) not in _VIEWS and not _compat.is_call(eqn)]
     is_simple = lambda name: name.startswith("reduce_") or name == "dot_general" or _group(name) in _PLAIN
-    if not all(is_simple(eqn.primitive.name) for eqn in work):
+    if not all(is_simple(_compat.name_of(eqn)) for eqn in work):
         return False
     large = [eqn for eqn in work if _is_large(eqn)]
     narrow = [
@@ -91,7 +91,7 @@ def _group(name: str) -> str | None:
 
 def _strides_far(eqn: Any) -> bool:
     """Whether it crosses the rows of a large array, at which XLA is better."""
-    name, shape = eqn.primitive.name, _shapes(eqn)[0]
+    name, shape = _compat.name_of(eqn), _shapes(eqn)[0]
     if not _is_large(eqn):
         return False
     if name == "transpose":

@@ -10,8 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .... import _compat
+
 Combine = Callable[..., Sequence[Any]]  # takes the scalars so far, and then the next ones
 _RUN = 32  # elements along each axis that XLA folds in order
+_PADDING, _UNSET = -1, -2  # places that are not in the array
+_LIBRARY_SUM = 4096  # elements, from which XLA gives a sum of floats to a library
 
 
 def _over_arrays(combine: Combine, rank: int) -> Combine:
@@ -31,6 +35,16 @@ def reduce(arrays: Sequence[Any], initial: Sequence[Any], combine: Combine, axes
     rows = [jnp.moveaxis(x, sorted(axes), range(len(axes))).reshape(count, *shape) for x in arrays]
     step = lambda totals, row: (list(_over_arrays(combine, len(shape))(*totals, *row)), None)
     return lax.scan(step, [jnp.broadcast_to(x, shape) for x in initial], rows)[0]
+
+
+def reduce_by_jaxpr(arrays: Sequence[Any], initial: Sequence[Any], closed: Any, axes: Sequence[int]) -> Sequence[Any]:
+    """As `reduce` does. But as in XLA, a large plain sum of floats counts its initial value only once."""
+    jaxpr = _compat.open_jaxpr(closed)[0]
+    steps = [(_compat.name_of(eqn), set(map(id, eqn.invars))) for eqn in jaxpr.eqns]
+    is_sum = len(arrays) == 1 and steps == [("add", set(map(id, jaxpr.invars)))]
+    if is_sum and arrays[0].dtype in (np.float32, np.float64) and arrays[0].size >= _LIBRARY_SUM:
+        return [initial[0] + lax.reduce_sum(arrays[0], axes)]
+    return reduce(arrays, initial, lambda *xs: _compat.evaluate(closed, xs), axes) if arrays else []
 
 
 @dataclass(frozen=True)
@@ -106,14 +120,19 @@ class Windows:
                 return join([jnp.broadcast_to(x, shape) for x in initial], totals)
         return self.fold_each(arrays, initial, combine)
 
-    def chosen(self, x: Any, keeps: Callable[[Any, Any], Any]) -> Any:
-        """The flat place in `x` of each window's extreme, or -1. `keeps(best, next)` is a comparison."""
+    def chosen(self, x: Any, keeps: Callable[[Any, Any], Any], worst: Any, for_scatter: bool) -> Any:
+        """Return each window's extreme's flat place in `x`, or a negative one. `keeps(best, next)` is a comparison.
+
+        The details decide ties with `worst`, and what follows a NaN. JAX's scatter pads with `worst`, and starts from
+        each window's first element. Its gather starts from `worst`, and skips the padding.
+        """
         index = np.int32 if x.size < 2**31 else np.int64
         own = lax.iota(index, x.size).reshape(x.shape)
-        padded = [lax.pad(x, np.zeros((), x.dtype), self.padding), lax.pad(own, index(-1), self.padding)]
+        padded = [lax.pad(x, worst, self.padding), lax.pad(own, index(_PADDING), self.padding)]
 
         def step(best: list[Any], fresh: list[Any]) -> list[Any]:
-            stays = (fresh[1] < 0) | ((best[1] >= 0) & keeps(best[0], fresh[0]))
+            stays = keeps(best[0], fresh[0])
+            stays = stays & (best[1] != _UNSET) if for_scatter else stays | (fresh[1] == _PADDING)
             return [jnp.where(stays, old, new) for old, new in zip(best, fresh, strict=True)]
 
-        return self.fold(padded, step, [jnp.zeros(self.shape, x.dtype), jnp.full(self.shape, -1, index)])[1]
+        return self.fold(padded, step, [jnp.full(self.shape, worst), jnp.full(self.shape, _UNSET, index)])[1]

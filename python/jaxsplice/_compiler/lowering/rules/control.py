@@ -139,7 +139,7 @@ def _carry(b: Builder, operands: Sequence[Any], carried: Sequence[int]) -> tuple
 def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
     """If a carry is an integer that only has a constant added to it, that constant."""
     eqn = next((eqn for eqn in jaxpr.eqns if any(v is after for v in eqn.outvars)), None)
-    if eqn is None or eqn.primitive.name != "add" or before.aval.shape or before.aval.dtype.kind != "i":
+    if eqn is None or _compat.name_of(eqn) != "add" or before.aval.shape or before.aval.dtype.kind != "i":
         return None
     return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
 

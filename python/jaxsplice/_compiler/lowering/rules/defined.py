@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .... import _compat
+from ...ir.algebra import extremes
 from ...ir.expr import Point
 from ...numbers.terms import Term
 from ..builder import Builder
@@ -101,10 +102,15 @@ def _top_k(eqn: Any, x: Any) -> list[Any]:
     return _along(axis, functools.partial(ordering.top_k, k=eqn.outvars[0].aval.shape[axis], largest=largest), [x])
 
 
-@_defined("reduce", _REDUCTIONS)
-def _reduce(eqn: Any, *operands: Any) -> Sequence[Any]:
-    combine, count = lambda *xs: _compat.evaluate(eqn.params["jaxpr"], xs), len(eqn.outvars)
-    return folds.reduce(operands[:count], operands[count:], combine, eqn.params["dimensions"])
+@rule("reduce", _REDUCTIONS)
+def _reduce(b: Builder, eqn: Any, *tiles: Tile) -> list[Any]:
+    """XLA first drops the arrays whose totals nothing needs, which decides the order in which it folds the others."""
+    count, used = len(eqn.outvars), list(b.used_results)
+    kept, combine = _compat.fold_of_used(eqn.params["jaxpr"], used if len(used) == count else [True] * count)
+    operands = [tiles[k + offset] for offset in (0, count) for k in kept]
+    fold = lambda *xs: folds.reduce_by_jaxpr(xs[: len(kept)], xs[len(kept) :], combine, eqn.params["dimensions"])
+    results = dict(zip(kept, lower_function(b, eqn, fold, operands, variant=tuple(kept)), strict=True))
+    return [results.get(k) for k in range(count)]
 
 
 @_defined("reduce_window", _WINDOWS)
@@ -115,8 +121,10 @@ def _reduce_window(eqn: Any, *operands: Any) -> Sequence[Any]:
 
 
 def _extremes(eqn: Any, x: Any, shape: Sequence[int]) -> Any:
-    keeps = operator.ge if eqn.params["select_prim"].name == "ge" else operator.le
-    return folds.Windows.of(eqn.params, shape).chosen(x, keeps)
+    least, greatest = extremes(x.dtype)
+    keeps, worst = (operator.ge, least) if eqn.params["select_prim"].name == "ge" else (operator.le, greatest)
+    for_scatter = eqn.primitive.name == "select_and_scatter_add"
+    return folds.Windows.of(eqn.params, shape).chosen(x, keeps, np.array(worst, x.dtype), for_scatter)
 
 
 @_defined("select_and_gather_add", _WINDOWS)

@@ -18,6 +18,7 @@ from ..builder import Builder
 from ..expansion import formula_of_xla
 from ..jaxprs import RULES, lower_function, lower_jaxpr, rule
 from ..tile import Tile, derive, elementwise
+from .shortcuts import as_cast_of, shortcut
 
 _ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
 _OF_BITS = "shift_right_logical population_count clz mulhi nextafter eq_to lt_to le_to reduce_precision"
@@ -36,15 +37,16 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
                 return cast(Tile, lower_jaxpr(b, steps, tiles)[0])
             if name in _ONLY_BY_STEPS or (tiles[0].dtype.kind == "c" and name not in complexes.FUNCTIONS):
                 raise b.unsupported(f"{name} of {tiles[0].dtype}")
-        if (other := _beside_zero(name, tiles)) and other.dtype == result.dtype:
-            return other.broadcast(result.shape)
+        if all(tile.dtype == result.dtype for tile in tiles) and (simpler := shortcut(b, name, tiles, result.shape)):
+            return simpler
         options = {key: eqn.params[key] for key in parameters}
         if eqn.params.get("out_dtype") is not None:
             tiles = tuple(tile.astype(result.dtype) for tile in tiles)
         operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
         cost = 4 if name in ("div", "rem") else _COSTS[group]
         cost += _COSTS[_VECTOR] * any(tile.dtype == np.float16 for tile in tiles)  # to decode it
-        return elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
+        computed = elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
+        return as_cast_of(tiles[0], computed) if name == "convert_element_type" else computed
 
 
 def _follows_xla(name: str, group: str, dtype: np.dtype) -> bool:
@@ -54,17 +56,6 @@ def _follows_xla(name: str, group: str, dtype: np.dtype) -> bool:
     """
     is_composite = group != _ARITHMETIC or name in ("abs", "square", "one_minus_square")
     return name in _ONLY_BY_STEPS or (is_composite and (dtype.kind == "c" or dtype in expr.NARROW_FLOATS))
-
-
-def _beside_zero(name: str, tiles: Sequence[Tile]) -> Tile | None:
-    """Return `x` for `x + 0`, `0 + x` and `x - 0`. XLA drops an array of constant zeros too, so -0 keeps its sign."""
-    if name in ("add", "add_any", "sub") and _is_zero(tiles[1]):
-        return tiles[0]
-    return tiles[1] if name in ("add", "add_any") and _is_zero(tiles[0]) else None
-
-
-def _is_zero(tile: Tile) -> bool:
-    return tile.constant is not None and bool(tile.constant.value == 0)
 
 
 def _number(value: float, like: Expr) -> Expr:
