@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <pybind11/stl.h>
 
-#include <cfenv>
+#include <cstring>
 #include <functional>
 #include <utility>
 
@@ -12,6 +12,8 @@
 #include "host/c_call.h"
 #include "host/objects.h"
 #include "jaxsplice/context.h"
+#include "jaxsplice/detail/copies.h"
+#include "jaxsplice/detail/subnormals.h"
 #include "runtime/batch.h"
 #include "runtime/kernel_context.h"
 
@@ -19,29 +21,6 @@ namespace jaxsplice::bindings {
 namespace {
 
 using Triples = std::vector<std::tuple<int, uint32_t, uint32_t>>;
-
-// XLA's threads flush subnormals, which this code was not written for.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-#ifdef __x86_64__  // fesetmode would also set the x87's mode, which takes longer
-  DefaultFloatMode() { __builtin_ia32_ldmxcsr(saved_ & ~kFlushBits); }
-  ~DefaultFloatMode() { __builtin_ia32_ldmxcsr(saved_); }
-
- private:
-  static constexpr unsigned kFlushBits = 0x8040;
-  const unsigned saved_ = __builtin_ia32_stmxcsr();
-#else
-  DefaultFloatMode() {
-    fegetmode(&saved_);
-    fesetmode(FE_DFL_MODE);
-  }
-  ~DefaultFloatMode() { fesetmode(&saved_); }
-
- private:
-  femode_t saved_;
-#endif
-};
 
 // Keeps the shared library that holds some code from being unloaded. Null if none holds it.
 std::shared_ptr<void> pin(void* code) {
@@ -94,6 +73,42 @@ bool fail_running_function(const std::string& message) {
   return true;
 }
 
+// numba reports an exception in a cfunc only to sys.unraisablehook, which anyone may replace. The
+// audit event comes first, whichever hook is set.
+int on_audit_event(const char* event, PyObject* arguments, void*) {
+  if (running_function == nullptr || std::strcmp(event, "sys.unraisablehook") != 0) return 0;
+  try {
+    const py::object raised = py::handle(PyTuple_GET_ITEM(arguments, 1)).attr("exc_value");
+    fail_running_function("it raised " + py::repr(raised).cast<std::string>());
+  } catch (const std::exception&) {
+    fail_running_function("it raised an exception");
+  }
+  return 0;
+}
+
+// Runs `loop` on one batch element at a time, with results that start as zeros, and with copies of
+// the operands that have a bit in `copied`.
+template <class Loop>
+void run_guarded(jaxsplice_context* context, const std::vector<jaxsplice_param>& params,
+                 uint64_t copied, const jaxsplice_arg* args, int64_t count, const Loop& loop) {
+  size_t copied_bytes[JAXSPLICE_MAX_PARAMS], cleared_bytes[JAXSPLICE_MAX_PARAMS];
+  const auto num_params = static_cast<uint32_t>(params.size());
+  for (uint32_t k = 0; k < num_params; ++k) {
+    const size_t bytes =
+        runtime::Array{nullptr, args[k].dims, params[k].rank, params[k].dtype}.bytes();
+    copied_bytes[k] = copied >> k & 1 ? bytes : 0;
+    cleared_bytes[k] = params[k].kind == JAXSPLICE_PARAM_OUT ? bytes : 0;
+  }
+  const auto element = [&](const jaxsplice_arg* own) {
+    for (uint32_t k = 0; k < num_params; ++k) {
+      if (cleared_bytes[k] != 0) std::memset(own[k].data, 0, cleared_bytes[k]);
+    }
+    loop.run(own, 1);
+  };
+  detail::OperandCopies(args, copied_bytes, num_params)
+      .run(context, count, /*is_repeatable=*/true, element);
+}
+
 class NativeKernel : jaxsplice_kernel {
  public:
   NativeKernel(std::string its_name, std::string its_signature, py::object owner)
@@ -101,27 +116,38 @@ class NativeKernel : jaxsplice_kernel {
         signature_(std::move(its_signature)),
         owner_(std::move(owner)) {}
 
-  void add_ufunc_loop(py::handle ufunc, int index, const Triples& listed) {
+  // A loop that is not `trusted` might write to its operands, or leave part of a result unwritten.
+  void add_ufunc_loop(py::handle ufunc, int index, const Triples& listed, bool trusted) {
     const auto params = to_params(listed);
-    add(params, [loop = UfuncLoop(ufunc, index, params)](auto* context, auto* args, int64_t count) {
+    uint64_t copied = 0;
+    for (size_t k = 0; k < params.size(); ++k) {
+      if (params[k].kind == JAXSPLICE_PARAM_IN) copied |= uint64_t{1} << k;
+    }
+    add(params, [=, loop = UfuncLoop(ufunc, index, params)](auto* context, auto* args, auto count) {
       const PyThreadState* thread = lasting_thread_state();
       if (thread == nullptr) return context->fail(context, "Python is shutting down");
-      loop.run(args, count);
+      trusted ? loop.run(args, count) : run_guarded(context, params, copied, args, count, loop);
       if (has_exception(*thread)) fail_with_exception(context);
     });
   }
 
   void add_function(uintptr_t address, const Triples& listed, const Triples& passed, bool returns) {
+    [[maybe_unused]] static const int watched = PySys_AddAuditHook(on_audit_event, nullptr);
     void* const function = reinterpret_cast<void*>(address);
     const auto params = to_params(listed);
     std::vector<host::CCall::Argument> arguments;
+    uint64_t copied = 0;
+    bool has_pointer = false;
     for (const auto& [way, param, axis] : passed) {
       arguments.push_back({static_cast<host::CCall::Argument::Way>(way), param, axis});
+      if (way != host::CCall::Argument::kPointer) continue;
+      has_pointer = true;
+      if (params.at(param).kind == JAXSPLICE_PARAM_IN) copied |= uint64_t{1} << param;
     }
-    add(params, [call = host::CCall(function, params, arguments, returns), pinned = pin(function)](
-                    auto* context, auto* args, int64_t count) {
+    add(params, [=, call = host::CCall(function, params, arguments, returns),
+                 pinned = pin(function)](auto* context, auto* args, int64_t count) {
       const RunningFunction running(context);
-      call.run(args, count);
+      has_pointer ? run_guarded(context, params, copied, args, count, call) : call.run(args, count);
     });
   }
 
@@ -163,7 +189,7 @@ class NativeKernel : jaxsplice_kernel {
     const runtime::KernelCall& call = static_cast<runtime::KernelContext*>(context)->call();
     const auto& self = *static_cast<const NativeKernel*>(call.kernel);
     const Loop& loop = self.loops_[static_cast<size_t>(call.overload - self.overloads)];
-    const DefaultFloatMode mode;
+    const detail::KeptSubnormals mode;
     detail::guarded(context, [&] { loop.run(context, args, count); });
   }
 

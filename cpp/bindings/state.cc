@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include <cstddef>
+#include <cstring>
 #include <optional>
 
 #include "bindings/arrays.h"
@@ -19,11 +21,20 @@ struct StateObject {
   host::ObjectPointer object;
 };
 
-// Keeps the states that this one was made from, since it may point into them.
+using Memory = std::shared_ptr<std::max_align_t[]>;
+
+Memory copy_of(const runtime::Array& array) {
+  Memory copy(new std::max_align_t[array.bytes() / sizeof(std::max_align_t) + 1]);
+  std::memcpy(copy.get(), array.data, array.bytes());
+  return copy;
+}
+
+// Keeps the states and the arrays that this one was made from, since it may point into them.
 struct Destroyer {
   jaxsplice_state made;
   bool serial;
   std::vector<host::ObjectPointer> parts;
+  std::vector<Memory> arrays;
 
   void operator()(void*) {
     // The holder of the lock may be waiting for the GIL.
@@ -33,6 +44,7 @@ struct Destroyer {
     const runtime::SerialGuard guard(executor, serial);
     made.destroy(made.owner);
     parts.clear();
+    arrays.clear();
   }
 };
 
@@ -52,13 +64,14 @@ StateObject make_state(const std::string& digest, const std::string& name, const
   jaxsplice_state made = {};
   std::vector<jaxsplice_arg> args = {{&made, nullptr, 0}};
   std::vector<host::ObjectPointer> parts;
+  std::vector<Memory> arrays;
   for (const py::handle value : values) {
     const jaxsplice_param& param = maker.params[args.size()];
     if (param.kind == JAXSPLICE_PARAM_STATE) {
       args.push_back({parts.emplace_back(py::cast<StateObject>(value).object).get(), nullptr, 0});
     } else {
       const runtime::Array array = view_numpy(value, param.dtype);
-      args.push_back({array.data, array.dims, 0});
+      args.push_back({arrays.emplace_back(copy_of(array)).get(), array.dims, 0});
     }
   }
 
@@ -74,7 +87,7 @@ StateObject make_state(const std::string& digest, const std::string& name, const
     if (made.object == nullptr) context.fail(&context, "it returned a null pointer");
   }
   StateObject state;
-  if (made.owner) state.object.reset(made.object, Destroyer{made, serial, parts});
+  if (made.owner) state.object.reset(made.object, Destroyer{made, serial, parts, arrays});
   if (run.failed) throw std::runtime_error(error.text());
   host::publish_object("state " + key, state.object);
   return state;

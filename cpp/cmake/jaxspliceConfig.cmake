@@ -28,12 +28,15 @@ function(jaxsplice_add_kernels name)
     ${name} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:-fno-math-errno;-fno-trapping-math;-fopenmp-simd>"
                     "$<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<CONFIG:>>:-O3>")
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
+  # Whether it will call existing code is not known yet.
+  target_compile_definitions(${name} PRIVATE JAXSPLICE_DETAIL_KEEPS_SUBNORMALS)
   if("${arg_UNPARSED_ARGUMENTS};${arg_SOURCES};" MATCHES "\\.([fF][0-9]*|for|FOR|ftn|FTN|fpp|FPP);")
     # So that STOP and the like fail a call, and do not end the process.
     set(runtime "${CMAKE_CURRENT_BINARY_DIR}/${name}_fortran_runtime.cpp")
     file(CONFIGURE OUTPUT "${runtime}" CONTENT "#include <jaxsplice/detail/fortran_runtime.h>\n")
     target_sources(${name} PRIVATE "${runtime}")
-    foreach(statement open read read_done write write_done)
+    target_compile_definitions(${name} PRIVATE JAXSPLICE_DETAIL_COPIES_OPERANDS)
+    foreach(statement open close inquire backspace rewind endfile flush read read_done write write_done)
       target_link_options(${name} PRIVATE LINKER:--wrap=_gfortran_st_${statement})
     endforeach()
   endif()

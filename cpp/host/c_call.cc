@@ -45,10 +45,11 @@ int64_t widened(const char* data, uint8_t dtype) {
 template <size_t Slot>
 using SlotType = std::conditional_t<(Slot < kFloatRegisters), double, int64_t>;
 
+// The function may be variadic, and on x86-64 only a variadic call says how many floats it passes.
 template <class Result, size_t... Slot>
 __attribute__((no_sanitize("undefined"))) Result call(void* function, const int64_t* slots,
                                                       std::index_sequence<Slot...>) {
-  return reinterpret_cast<Result (*)(SlotType<Slot>...)>(function)(
+  return reinterpret_cast<Result (*)(SlotType<Slot>..., ...)>(function)(
       read<SlotType<Slot>>(slots + Slot)...);
 }
 
@@ -62,7 +63,7 @@ __attribute__((no_sanitize("undefined"))) void typed_loop(void* function, const 
   const auto at = [](const jaxsplice_arg& arg, int64_t i) {
     return reinterpret_cast<Float*>(static_cast<char*>(arg.data) + i * arg.stride);
   };
-  const auto typed = reinterpret_cast<Float (*)(Same<Float, Place>...)>(function);
+  const auto typed = reinterpret_cast<Float (*)(Same<Float, Place>..., ...)>(function);
   for (int64_t i = 0; i < count; ++i) *at(result, i) = typed(*at(operands[Place], i)...);
 }
 

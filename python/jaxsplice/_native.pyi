@@ -25,7 +25,9 @@ class NativeKernel:
     """A kernel whose overloads are code of this process. Each parameter is (kind, dtype, rank)."""
 
     def __init__(self, name: str, signature: str, owner: object, /) -> None: ...
-    def add_ufunc_loop(self, ufunc: object, index: int, params: list[tuple[int, int, int]], /) -> None: ...
+    def add_ufunc_loop(
+        self, ufunc: object, index: int, params: list[tuple[int, int, int]], trusted: bool, /
+    ) -> None: ...
     def add_function(
         self, address: int, params: list[tuple[int, int, int]], passed: list[tuple[int, int, int]], returns: bool, /
     ) -> None:

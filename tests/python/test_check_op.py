@@ -4,18 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import HEADER, random, run_python
+from support import HEADER, f32, random, run_python
 
 import jaxsplice as js
 from jaxsplice.testing import check_op
 
-FLAWED = """
-void skips_last(js::In<float, 1> x, js::Out<float, 1> y) { for (int i = 0; i + 1 < x.size(); ++i) y[i] = x[i]; }
-JAXSPLICE_KERNEL(skips_last, "(n)->(n)", skips_last);
-void never_zeroes(js::In<float, 1> x, float& sum) { for (float value : x) sum += value; }
-JAXSPLICE_KERNEL(never_zeroes, "(n)->()", never_zeroes);
-void sometimes(float x, float& y, bool& flag) { y = x; if (x > 0) flag = true; }
-JAXSPLICE_KERNEL(sometimes, "()->(),()", sometimes);
+CASTS_AWAY_CONST = """
+float f(js::In<float, 1> x) { return ++const_cast<float&>(x[0]); }
+JAXSPLICE_KERNEL(f, "(n)->()", f);
 """
 
 
@@ -41,18 +37,24 @@ def test_says_what_is_unavailable(lib):
     assert unmet(check_op(lambda: lib.iota(n=3))) == ["vmap", "derivatives", "sharding"]
 
 
-@pytest.mark.parametrize("name", ["skips_last", "never_zeroes", "sometimes"])
-def test_catches_an_unwritten_output(name):
-    kernel = jax.jit(js.cpp.load_inline(HEADER + FLAWED)[name])
+def test_catches_an_unwritten_output():
+    def skips_last(context, out, x):
+        np.asarray(out)[:-1] = np.asarray(x)[:-1]
+
     with pytest.raises(AssertionError, match="outputs +FAILS: an output is left unwritten"):
-        check_op(kernel, np.float32([1, -1, 2]))
+        check_op(jax.jit(js.buffer_callback(skips_last, f32(3))), np.float32([1, -1, 2]))
+
+
+def test_catches_a_write_to_an_operand():
+    with pytest.raises(AssertionError, match="wrote to its operand 0"):
+        check_op(js.cpp.load_inline(HEADER + CASTS_AWAY_CONST).f, random(3))
 
 
 def test_catches_wrong_values_and_wrong_batching(lib):
     with pytest.raises(AssertionError, match="reference +FAILS"):
         check_op(lib.sine, random(4), reference=lambda x: np.sin(x) * 1.01)
     with pytest.raises(AssertionError, match="(?s)jit +holds.*vmap +FAILS"):
-        check_op(js.host_op(lambda x: x - x.mean(), "(n)->(n)"), 5 + random(4))
+        check_op(js.host_op(lambda x: x - x.mean(), "(n)->(n)", vectorize=False), 5 + random(4))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])

@@ -154,8 +154,7 @@ def test_a_gufunc_that_writes_to_its_operand():
     make = lambda **options: numba.guvectorize(["float32[:], float32[:]"], "(n)->()", **options)(median)
     with pytest.raises(js.UnsupportedError, match="writable_args"):
         js.native_op(make(writable_args=(0,)))
-    with pytest.raises(AssertionError, match="wrote to its operand 0"):
-        js.testing.check_op(js.native_op(make()), X[0].copy())
+    assert js.testing.check_op(js.native_op(make()), X[0].copy())["outputs"]
 
 
 def test_it_keeps_its_owner_for_as_long_as_it_is_needed():

@@ -114,6 +114,8 @@ struct jaxsplice_context {
 #define JAXSPLICE_OVERLOAD_MAKER 32u
 // With a stream and a count of 0, the loop loads its code onto the GPU, and computes nothing.
 #define JAXSPLICE_OVERLOAD_LOADS 64u
+// It takes a state that it may change, so two of its calls must not overlap.
+#define JAXSPLICE_OVERLOAD_CHANGES_STATE 128u
 #define JAXSPLICE_OVERLOAD_DERIVATIVE(method, order) \
   ((uint32_t)(method) << 8 | (uint32_t)(order) << 16)
 

@@ -8,12 +8,20 @@
 #include <exception>
 #endif
 
+// Defined for a library that holds or calls existing code: C, Fortran or other libraries.
+#ifdef JAXSPLICE_DETAIL_KEEPS_SUBNORMALS
+#include "detail/subnormals.h"
+#endif
+
 namespace jaxsplice {
 namespace detail {
 
 // Runs `body`, and turns anything that it throws into a failure of the call.
 template <class Body>
 inline void guarded([[maybe_unused]] jaxsplice_context* context, Body&& body) {
+#ifdef JAXSPLICE_DETAIL_KEEPS_SUBNORMALS
+  const KeptSubnormals mode;
+#endif
 #ifdef __cpp_exceptions
   try {
     body();

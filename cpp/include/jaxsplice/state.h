@@ -49,6 +49,9 @@ struct Param<State<Object>> : ParamOf<uint8_t, JAXSPLICE_PARAM_STATE, 1> {
 };
 
 template <class Object>
+inline constexpr bool kChangesState<State<Object>> = !__is_same(Object, const Object);
+
+template <class Object>
 constexpr const char* text_of_type() {
   return __PRETTY_FUNCTION__;
 }

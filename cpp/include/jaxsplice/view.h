@@ -64,7 +64,7 @@ struct In : detail::View<const Scalar, Rank> {
   using detail::View<const Scalar, Rank>::View;
 };
 
-// A result. It starts uninitialised, so write every element.
+// A result. On a CPU, it starts as zeros.
 template <class Scalar, int Rank>
 struct Out : detail::View<Scalar, Rank> {
   using detail::View<Scalar, Rank>::View;

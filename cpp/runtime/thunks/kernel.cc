@@ -126,6 +126,59 @@ class SerialKernelThunk final : public Thunk {
   KernelCall call_;
 };
 
+int64_t integer_at(const Array& array, size_t i) {
+  switch (array.dtype) {
+    case JAXSPLICE_INT8: return static_cast<const int8_t*>(array.data)[i];
+    case JAXSPLICE_INT16: return static_cast<const int16_t*>(array.data)[i];
+    case JAXSPLICE_INT32: return static_cast<const int32_t*>(array.data)[i];
+    case JAXSPLICE_BOOL:
+    case JAXSPLICE_UINT8: return static_cast<const uint8_t*>(array.data)[i];
+    case JAXSPLICE_UINT16: return static_cast<const uint16_t*>(array.data)[i];
+    case JAXSPLICE_UINT32: return static_cast<const uint32_t*>(array.data)[i];
+    default: return static_cast<const int64_t*>(array.data)[i];
+  }
+}
+
+const jaxsplice_meaning* enum_operand(const KernelCall& call, uint32_t param) {
+  const jaxsplice_meaning* meanings = meanings_of(*call.overload);
+  const bool is_read = call.overload->params[param].kind == JAXSPLICE_PARAM_IN;
+  return meanings && is_read && meanings[param].enumerators ? meanings + param : nullptr;
+}
+
+// Runs a kernel only if each of its operands that is an enum holds that enum's values.
+class EnumCheckThunk final : public Thunk {
+ public:
+  EnumCheckThunk(KernelCall call, const Thunk* kernel) : call_(call), kernel_(kernel) {}
+
+  bool run(Execution& execution) const override {
+    for (uint32_t param = 0; param < call_.num_arrays; ++param) {
+      const jaxsplice_meaning* meaning = enum_operand(call_, param);
+      if (meaning && !check(*meaning, call_.operands[param].in(execution), execution.error)) {
+        return false;
+      }
+    }
+    return kernel_->run(execution);
+  }
+
+ private:
+  bool check(const jaxsplice_meaning& meaning, const Array& array, Error& error) const {
+    size_t known = 1;
+    for (const char* c = meaning.enumerators; *c != '\0'; ++c) known += *c == ',' ? 1 : 0;
+    for (size_t i = 0, count = array.bytes() / dtype_size(array.dtype); i < count; ++i) {
+      const int64_t value = integer_at(array, i);
+      bool is_known = false;
+      for (size_t k = 0; k < known; ++k) is_known |= meaning.values[k] == value;
+      if (is_known) continue;
+      return error.fail("kernel '", call_.name, "' got ", value, " for an enum that has only ",
+                        meaning.enumerators, ". Pass the number of one of those");
+    }
+    return true;
+  }
+
+  KernelCall call_;
+  const Thunk* kernel_;
+};
+
 bool suits(const jaxsplice_param& param, const Operand& operand, bool is_attribute) {
   const bool writes = param.kind == JAXSPLICE_PARAM_OUT || param.kind == JAXSPLICE_PARAM_INOUT;
   const Array& type = operand.fixed;
@@ -257,7 +310,12 @@ const Thunk* lower_kernel(const ThunkSource& source) {
   if (!find_kernel_call(source, call)) return nullptr;
   Plan plan = {};
   if (!make_plan(source, call, plan)) return nullptr;
-  return call.serial ? source.make<SerialKernelThunk>(call) : source.make<KernelThunk>(call, plan);
+  const Thunk* kernel =
+      call.serial ? source.make<SerialKernelThunk>(call) : source.make<KernelThunk>(call, plan);
+  for (uint32_t param = 0; kernel != nullptr && param < call.num_arrays; ++param) {
+    if (enum_operand(call, param)) return source.make<EnumCheckThunk>(call, kernel);
+  }
+  return kernel;
 }
 
 }  // namespace jaxsplice::runtime

@@ -78,9 +78,14 @@ static void finish() {
   if (!failure.empty()) fail(failure);
 }
 
+// The statements that are one call each.
+#define JAXSPLICE_DETAIL_OF_ONE_CALL(X) \
+  X(open) X(close) X(inquire) X(backspace) X(rewind) X(endfile) X(flush)
+
 #pragma GCC visibility push(default)
 extern "C" {
-void __real__gfortran_st_open(Parameters*);
+#define JAXSPLICE_DETAIL_DECLARE(name) void __real__gfortran_st_##name(Parameters*);
+JAXSPLICE_DETAIL_OF_ONE_CALL(JAXSPLICE_DETAIL_DECLARE)
 void __real__gfortran_st_read(Parameters*);
 void __real__gfortran_st_read_done(Parameters*);
 void __real__gfortran_st_write(Parameters*);
@@ -91,11 +96,14 @@ void __real__gfortran_st_write_done(Parameters*);
 #pragma GCC visibility push(hidden)
 extern "C" {
 
-void __wrap__gfortran_st_open(Parameters* parameters) {
-  under_way.emplace_back(parameters, nullptr);
-  __real__gfortran_st_open(parameters);
-  finish();
-}
+#define JAXSPLICE_DETAIL_WRAP(name)                         \
+  void __wrap__gfortran_st_##name(Parameters* parameters) { \
+    under_way.emplace_back(parameters, nullptr);            \
+    __real__gfortran_st_##name(parameters);                 \
+    finish();                                               \
+  }
+JAXSPLICE_DETAIL_OF_ONE_CALL(JAXSPLICE_DETAIL_WRAP)
+
 void __wrap__gfortran_st_read(Parameters* parameters) {
   under_way.emplace_back(parameters, __real__gfortran_st_read_done);
   __real__gfortran_st_read(parameters);

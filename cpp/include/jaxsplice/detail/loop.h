@@ -11,9 +11,32 @@
 #include "grid.h"
 #endif
 
+// Defined for a library with Fortran, in which nothing stops a write to an operand.
+#ifdef JAXSPLICE_DETAIL_COPIES_OPERANDS
+#include "copies.h"
+#endif
+
 // Hidden, so that two libraries with functions of the same name keep their own loops.
 #pragma GCC visibility push(hidden)
 namespace jaxsplice::detail {
+
+template <class Given>
+inline constexpr bool kChangesState = false;
+template <class Given>
+inline constexpr bool kChangesState<const Given&> = kChangesState<Given>;
+
+// A result starts as zeros, so that what a kernel leaves unwritten is not a freed array's data. The
+// compiler drops these stores where it sees that the kernel overwrites them.
+template <class Value>
+void clear_result(const Value&) {}
+#ifndef JAXSPLICE_DETAIL_GENERATED  // whose one "result" is its description of the call
+template <class Scalar, int Rank>
+void clear_result(const Out<Scalar, Rank>& result) {
+  if (result.size() == 0) return;
+  __builtin_memset(static_cast<void*>(result.data()), 0,
+                   static_cast<size_t>(result.size()) * sizeof(Scalar));
+}
+#endif
 
 #ifdef __CUDACC__
 // The same function may be compiled both ways in one library, and its loops must not be merged.
@@ -59,9 +82,20 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
     return kDense ? static_cast<int64_t>(sizeof(typename Param<Type>::Element)) : arg.stride;
   }
 
+  // Only a scalar result comes as a reference.
+  template <class Value>
+  static void clear(Value& value) {
+    if constexpr (__is_same(Value, Value&)) {
+      __builtin_memset(static_cast<void*>(&value), 0, sizeof value);
+    } else {
+      clear_result(value);
+    }
+  }
+
   // The values arrive as lvalues, so that a function may take a view by reference.
   template <class... Value>
   static void call([[maybe_unused]] jaxsplice_context* raw, Value&&... values) {
+    if (!kLauncher || raw->stream == nullptr) (clear<Value>(values), ...);
     if constexpr (HasContext) {
       Context context(raw);
       Function(context, values...);
@@ -85,6 +119,41 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
     }
   }
 
+#ifdef JAXSPLICE_DETAIL_COPIES_OPERANDS
+  // A scalar is passed by value, and so is a copy already.
+  template <class Type>
+  static size_t copied_bytes(const jaxsplice_arg& arg) {
+    if (Param<Type>::kInfo.kind != JAXSPLICE_PARAM_IN || Param<Type>::kRank == 0) return 0;
+    size_t bytes = sizeof(typename Param<Type>::Element);
+    for (int k = 0; k < Param<Type>::kRank; ++k) bytes *= static_cast<size_t>(arg.dims[k]);
+    return bytes;
+  }
+#endif
+
+  static void strided_loop(jaxsplice_context* raw, const jaxsplice_arg* args, int64_t count) {
+    const jaxsplice_arg local[] = {
+        {args[Place].data, args[Place].dims, stride<Place, Taken>(args[Place])}...};
+#ifdef JAXSPLICE_DETAIL_COPIES_OPERANDS
+    if (raw->stream == nullptr) {
+      const size_t bytes[] = {copied_bytes<Taken>(local[Place])...};
+      const bool is_repeatable = ((Param<Taken>::kInfo.kind != JAXSPLICE_PARAM_INOUT) && ...);
+      const auto element = [&](const jaxsplice_arg* own) {
+        call(raw, Param<Taken>::get(own[Place].data, own[Place].dims)...);
+        if constexpr (HasContext) raw->reset_scratch(raw);
+      };
+      return OperandCopies(local, bytes, sizeof...(Taken)).run(raw, count, is_repeatable, element);
+    }
+#endif
+    for (int64_t i = 0; i < count; ++i) {
+      call(raw, Param<Taken>::get(static_cast<char*>(local[Place].data) + i * local[Place].stride,
+                                  local[Place].dims)...);
+      if constexpr (HasContext) {
+        if (Context(raw).failed()) return;
+        raw->reset_scratch(raw);
+      }
+    }
+  }
+
   static void run(jaxsplice_context* raw, const jaxsplice_arg* args, int64_t count) {
 #ifdef __CUDACC__
     if constexpr (kGrid) {
@@ -98,16 +167,7 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
       if constexpr (kDense && !HasContext) {
         vector_loop(args, count, static_cast<char*>(args[Place].data)...);
       } else {
-        const jaxsplice_arg local[] = {args[Place]...};
-        for (int64_t i = 0; i < count; ++i) {
-          call(raw, Param<Taken>::get(static_cast<char*>(local[Place].data) +
-                                          i * stride<Place, Taken>(local[Place]),
-                                      local[Place].dims)...);
-          if constexpr (HasContext) {
-            if (Context(raw).failed()) return;
-            raw->reset_scratch(raw);
-          }
-        }
+        strided_loop(raw, args, count);
       }
     });
 #ifdef __CUDACC__
@@ -119,7 +179,8 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
       run, kParams, sizeof...(Taken),
       kDense * JAXSPLICE_OVERLOAD_DENSE | kGrid * JAXSPLICE_OVERLOAD_GRID |
           kLauncher * JAXSPLICE_OVERLOAD_LAUNCHER |
-          (kGrid || kLauncher) * JAXSPLICE_OVERLOAD_LOADS};
+          (kGrid || kLauncher) * JAXSPLICE_OVERLOAD_LOADS |
+          (kChangesState<Taken> || ...) * JAXSPLICE_OVERLOAD_CHANGES_STATE};
 };
 
 template <auto Function, bool HasContext, int NumAttributes, class... Taken>

@@ -21,6 +21,7 @@ _STACK_BYTES = 16_384  # of scratch that needs no other memory
 _FILE_WEIGHT = 2500  # instructions, which g++ takes about as long for as it does to start
 _MAX_FILES = 8
 _HEAD = """\
+#define JAXSPLICE_DETAIL_GENERATED
 #include <jaxsplice/detail/routine.h>
 #include <jaxsplice/detail/tile/halves.h>
 #include <jaxsplice/detail/tile/matmul.h>
