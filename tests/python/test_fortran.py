@@ -63,10 +63,10 @@ def test_errors(tmp_path, monkeypatch):
     with pytest.raises(js.CompileError, match=rf"{tmp_path}/f.f90:4"):
         load(tmp_path, {"f.f90": function("model = (x")})
     large = {"f.f90": function("real, volatile :: w(1000000)\nw = x\nmodel = w(7)")}
-    with pytest.raises(js.CompileError, match="local array 'w' is too large.*serial=True"):
-        load(tmp_path, large)
-    model = load(tmp_path, large, serial=True)
-    assert model(2.0) == 2
+    with pytest.raises(js.CompileError, match="local array 'w' is too large.*serial=False"):
+        load(tmp_path, large, serial=False)
+    model = load(tmp_path, large)
+    assert model(2.0) == 2 and "share the variables w" in js.describe(model, 2.0)
     with pytest.raises(js.UnsupportedError, match="has Fortran"):
         js.aot.build(model, f32(), out_dir=tmp_path)
     monkeypatch.setenv("FC", "missing-fortran")
@@ -90,6 +90,8 @@ def test_input_and_output_that_fail(tmp_path):
         text = merge("1.5     ", "nonsense", x /= 5)
         if (x == 6) open(7, file="no such table", status="old")
         if (x == 7) call exit(1)
+        if (x == 9) backspace(17)
+        if (x == 10) flush(17)
         if (x == 8) open(7, file="no such table", status="old", err=9)
         if (x == 8) stop
         9 read(text, *) model
@@ -98,13 +100,89 @@ def test_input_and_output_that_fail(tmp_path):
     model = load(tmp_path, {"f.f90": function(body)}, checked=True)
     for x, message in [
         (4, "upper bound"),
-        (5, "Bad real number.*line 12 of .*f.f90"),
+        (5, "Bad real number.*line 14 of .*f.f90"),
         (6, "no such table"),
         (7, "EXIT"),
+        (9, "line 10 of"),
+        (10, "FLUSH"),
     ]:
         with fails(message):
             model(x).block_until_ready()
         assert model(1) == model(8) == 1.5
+
+
+def fixed(*lines):
+    return "\n".join(["      REAL FUNCTION MODEL(X)", *lines, "      END", ""])
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("Model.For", fixed("      MODEL = X + 100").replace("\n", "\r\n") + "\x1a"),
+        ("cards.f", fixed(f"{'      MODEL = X +':69}100MODL0020", f"{'      CONTINUE':72}      30", "C" + "-" * 90)),
+        ("TABLES.FOR", fixed("      MODEL = X", "C     SEE C:\\DATA\\", "      MODEL = MODEL + 100")),
+        (
+            "glob.F90",
+            function("model = x ! in data/*.txt\nmodel = model + 100 ! and */ too\\\n/* the preprocessor's */"),
+        ),
+    ],
+    ids=lambda value: value if "\n" not in value else "",
+)
+def test_files_as_they_were_saved(tmp_path, name, text):
+    assert load(tmp_path, {name: text})(1.0) == 101
+
+
+@pytest.mark.parametrize(
+    "line", [f"{'      MODEL = X':72}+ 100.0", f"{'      MODEL = X +':70}100", "\tMODEL = X" + " " * 60 + "+ 100"]
+)
+def test_code_past_column_72_is_refused(tmp_path, line):
+    with pytest.raises(js.CompileError, match="f.f:2 goes on past column 72"):
+        load(tmp_path, {"f.f": fixed(line)})
+    assert load(tmp_path, {"f.f": fixed(line)}, flags=["-ffixed-line-length-none"])(1.0) == 101
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "real function model(x)\ndouble precision :: x\nmodel = x\nend function",
+        "real function model(x)\ninteger :: x\nmodel = x\nend function",
+        "real function model(x)\nreal, value :: x\nmodel = x\nend function",
+        "real function model(x, y)\nmodel = x + y\nend function",
+        "double precision function model(x)\nmodel = x\nend function",
+    ],
+    ids=["width", "kind", "value", "count", "result"],
+)
+def test_a_declaration_must_match(tmp_path, source):
+    with pytest.raises(js.CompileError, match=r"(?s)wrap.cpp declares model_ otherwise.*model_ \("):
+        load(tmp_path, {"f.f90": source})
+
+
+def test_it_computes_as_outside_jax(tmp_path):
+    body = "real, volatile :: same\nsame = x\nmodel = (x * x - same * same) + exp(-100 - x) / exp(-100 - same)"
+    np.testing.assert_array_equal(load(tmp_path, {"f.f90": function(body)})(np.linspace(0.1, 1, 999, dtype="f4")), 1)
+
+
+def test_small_locals_use_threads_and_many_large_ones_leave_the_stack(tmp_path):
+    def with_arrays(count):
+        uses = "".join(f"w{k} = x\nmodel = model + w{k}(500, 500)\n" for k in range(count))
+        declared = ", ".join(f"w{k}" for k in range(count))
+        return load(
+            tmp_path, {"f.f90": function(f"real, volatile, dimension(500, 500) :: {declared}\nmodel = 0\n{uses}")}
+        )
+
+    for count, is_serial in (2, False), (12, True):
+        model = with_arrays(count)
+        assert (model(np.ones(8, np.float32)) == count).all() and ("serial" in js.describe(model, 1.0)) == is_serial
+
+
+@pytest.mark.parametrize("length", [3, 1000])
+def test_an_operand_that_fortran_writes_to_is_a_copy(tmp_path, length):
+    wrapper = f"""{HEADER} extern "C" float model_(const float*, const float&);
+        float f(js::In<float, 1> x, float step) {{ return model_(x.data(), step); }}
+        JAXSPLICE_KERNEL(model, "(n),()->()", f);"""
+    source = "real function model(x, step)\nreal :: x(*)\nx(1) = x(1) + step\nmodel = x(1)\nend function"
+    model, x = load(tmp_path, {"wrap.cpp": wrapper, "f.f90": source}), jax.numpy.ones(length)
+    assert model(x, np.arange(5, dtype="f4")).tolist() == [1, 2, 3, 4, 5] and (x + 0 == 1).all()
 
 
 @pytest.mark.slow
@@ -121,10 +199,10 @@ def test_stop_in_a_library_from_cmake(tmp_path):
         js.cpp.load_library(tmp_path / "build/libmodel.so").model(-1.0).block_until_ready()
 
 
-def test_a_common_block_needs_serial(tmp_path):
+def test_a_common_block_makes_it_serial(tmp_path):
     with pytest.raises(AssertionError, match=r"(?s)vmap +FAILS: on a large batch.*serial=True"):
-        js.testing.check_op(load(tmp_path, {"f.f": COMMON}), 1.0)
-    model, x = load(tmp_path, {"f.f": COMMON}, serial=True), random(20_000)
+        js.testing.check_op(load(tmp_path, {"f.f": COMMON}, serial=False), 1.0)
+    model, x = load(tmp_path, {"f.f": COMMON}), random(20_000)
     assert js.testing.check_op(model, 1.0)["vmap"]
     js.export.save(tmp_path / "saved", model, x)
     ways = [

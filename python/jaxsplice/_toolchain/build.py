@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _progress
 from .._errors import CompileError
-from . import cache, fortran, inputs, nvcc, processes, texts, ziglang
+from . import cache, declarations, fortran, inputs, nvcc, processes, texts, ziglang
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe, is_fortran
 from .runners import Argument
@@ -103,6 +103,7 @@ def _compile(
         sources.append(fortran.write_runtime(work))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles, scans = list[Future[Any]](), list[Future[Any]]()
+    commands: list[list[Argument]] = []
     progress = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
     with _progress.shown(progress), processes.pool() as pool:
         for i, source in enumerate(sources):
@@ -114,14 +115,18 @@ def _compile(
             tool, failure = cuda if source.suffix == ".cu" else compiler, f"cannot compile {source}"
             if source.suffix == ".cu":
                 arguments = [*nvcc.arguments(recipe, source, texts.text_of(source), work / f"{i}.cu")]
+            commands.append(arguments)
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
             scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
-        built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"")
+        built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"", "")
         for source, done in zip(sources, compiles, strict=True):
             if source.suffix == ".cu":
                 nvcc.check_calls(source, done.result().stderr.decode(errors="replace"))
         notes = built.notes + b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
+    for source, arguments, text in zip(sources, commands, preprocessed, strict=True):
+        if built.prototypes and source.suffix not in (".c", ".cu"):
+            declarations.check(compiler, arguments, text, built.prototypes, work / "declarations.cpp")
     output, listed = work / "kernels.so", ", ".join(map(str, recipe.sources or sources))
     link_flags = [*recipe.link_flags(), *(nvcc.link_flags(cuda) if recipe.has_cuda else ()), "-Wl,--trace"]
     linked = (linker or compiler).run(

@@ -1,6 +1,7 @@
-"""Renames the symbols of object files, so that two builds of the same code can be linked into one program.
+"""The symbols of ELF files.
 
-objcopy could do it, but a host's own cannot read objects for every target.
+Those of an object file can be renamed, so that two builds of the same code can be linked into one program. objcopy
+could do it, but a host's own cannot read objects for every target.
 """
 
 import struct
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 
 from .._errors import CompileError
 
-_SYMBOL_TABLE, _GROUP = 2, 17
+_SYMBOL_TABLE, _DYNAMIC_SYMBOLS, _GROUP = 2, 11, 17  # kinds of section
+_VARIABLE, _LOCAL, _GLOBAL = 1, 0, 1  # a kind of symbol, and two bindings
+_WRITABLE = 1  # a section's flag
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,47 @@ class Object:
                 names += prefix + symbol.name + b"\0"
         struct.pack_into("<QQ" if self._wide else "<II", data, self._names_header, len(data), len(names))
         return bytes(data + names)
+
+
+class Library:
+    """A 64-bit, little-endian shared library. One whose table of sections is missing or damaged has no symbols."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        table, size, count, names = struct.unpack_from("<40xQ10xHHH", data)
+        header = struct.Struct("<IIQ8xQQI")  # name, kind, flags, offset, size, link
+        is_whole = size >= header.size and names < count and table + size * count <= len(data)
+        self._sections = [header.unpack_from(data, table + i * size) for i in range(count if is_whole else 0)]
+        # The loader makes .data.rel.ro read-only once it has filled it in.
+        self._writable = {
+            i
+            for i, (name, _, flags, *_) in enumerate(self._sections)
+            if flags & _WRITABLE and not self._text(names, name).startswith(".data.rel.ro")
+        }
+
+    def _text(self, section: int, offset: int) -> str:
+        start = self._sections[section][3] + offset
+        return self._data[start : self._data.find(0, start)].decode(errors="replace")
+
+    def _symbols(self, table: int) -> Iterator[tuple[str, int, int, int, int]]:
+        """Yield each symbol's name, binding, kind, section and size."""
+        for _, kind, _, start, size, link in self._sections:
+            records = self._data[start : start + size] if kind == table else b""
+            for name, info, section, length in struct.iter_unpack("<IBxH8xQ", records):
+                yield self._text(link, name), info >> 4, info & 15, section, length
+
+    def variables(self) -> list[str] | None:
+        """Return the names of those that can be written and are not thread-local, or None if it was stripped."""
+        symbols = list(self._symbols(_SYMBOL_TABLE))
+        found = [
+            name for name, _, kind, place, size in symbols if kind == _VARIABLE and place in self._writable and size
+        ]
+        return found if symbols else None
+
+    def imported(self) -> set[str]:
+        return {name for name, _, _, section, _ in self._symbols(_DYNAMIC_SYMBOLS) if name and section == 0}
+
+    def exported(self) -> dict[str, bool]:
+        """Return each name, and whether it is weak: whether it may be defined elsewhere too."""
+        symbols = self._symbols(_DYNAMIC_SYMBOLS)
+        return {name: binding != _GLOBAL for name, binding, _, section, _ in symbols if section and binding != _LOCAL}

@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import CompileError
-from . import processes, texts
+from . import fortran_text, processes
 from .compiler import Compiler, find_tool
-from .recipe import COMPILE_FLAGS, FIXED_FORM, Recipe, is_fortran
+from .recipe import COMPILE_FLAGS, Recipe, is_fortran
 from .runners import Argument, Done, Runner
 
 _REMEDY = "Install gfortran (on Debian or Ubuntu: apt-get install gfortran), or set FC to it"
-# A thread of XLA's has the usual stack of 8 MiB. gfortran puts a larger local array than this in static memory.
-_STACK_ARRAY_BYTES = 1 << 20
+# A thread of XLA's has the usual stack of 8 MiB. Local arrays go there, so that threads do not share them, as long as
+# each has at most 1 MiB and all together have at most _STACK_BYTES. Others are in static memory.
+_ON_THE_STACK = (f"-fmax-stack-var-size={1 << 20}", "-fstack-usage")
+_STACK_BYTES = 4 << 20
 
 # As in fortran_runtime.h.
-_WRAPPED = [f"-Wl,--wrap=_gfortran_st_{name}" for name in ("open", "read", "read_done", "write", "write_done")]
+_STATEMENTS = "open close inquire backspace rewind endfile flush read read_done write write_done"
+_WRAPPED = [f"-Wl,--wrap=_gfortran_st_{name}" for name in _STATEMENTS.split()]
 
 _OPTIONS = re.IGNORECASE | re.MULTILINE
 _DEFINED = re.compile(r"^[ \t]*(?:module|submodule[ \t]*\(.*\))[ \t]+(\w+)[ \t]*(?:[!;]|$)", _OPTIONS)
@@ -33,6 +36,7 @@ class Built(NamedTuple):
     to_link: list[str]
     inputs: list[Path]
     notes: bytes
+    prototypes: str
 
 
 @dataclass
@@ -68,31 +72,55 @@ def compile_all(gfortran: Compiler, recipe: Recipe, work: Path) -> Built:
     inputs = [path for files in read.values() for path in files]
     inputs += [path for source in sources for path in _outside_modules(source, whole, folders[source])]
 
-    tool, objects, notes = Compiler(gfortran.command, _InFolder(work)), [], b""
+    tool, objects, notes, prototypes = Compiler(gfortran.command, _InFolder(work)), [], b"", ""
+    commands: dict[Path, list[str]] = {}
     for i, source in enumerate(_in_order(whole)):
-        copy = work / f"fortran{i}{source.suffix.replace('77', '')}"
+        copy = work / f"fortran{i}{fortran_text.suffix_for_gfortran(source)}"
         name = re.sub(r'["\\]', r"\\\g<0>", str(source)).replace("\n", "?")
-        copy.write_bytes(f'# 1 "{name}"\n{read[source][source]}\n'.encode(errors="surrogateescape"))
+        text = fortran_text.with_harmless_comments(read[source][source], fortran_text.is_fixed_form(source))
+        copy.write_bytes(f'# 1 "{name}"\n{text}\n'.encode(errors="surrogateescape"))
         objects.append(str(copy.with_suffix(".o")))
         searched = [f"-I{folder}" for folder in dict.fromkeys(folders[source]) if folder.is_dir()]
-        arguments = [*_flags(recipe, source), *searched, "-c", copy.name, "-o", objects[-1]]
-        said = tool.run(arguments, f"cannot compile {source}").stderr
-        if array := _MADE_STATIC.search(said.decode(errors="replace")):
-            raise CompileError(
-                f"cannot compile {source} for threads: its local array {array[1]} is too large for the stack, so they "
-                "would share it. Pass serial=True, or make the array allocatable"
-            )
-        notes += said
+        arguments = [*_flags(recipe, source), *searched, copy.name]
+        prototypes += _examine(tool, arguments, source, read[source])
+        commands[source] = [*arguments, "-c", "-o", objects[-1]]
+        notes += _compile(tool, recipe, source, [*_ON_THE_STACK, *commands[source]])
+    if _stack_bytes(work) > _STACK_BYTES:  # gfortran's own limit keeps all but small arrays off the stack
+        notes = b"".join(_compile(tool, recipe, source, arguments) for source, arguments in commands.items())
     library = Path(os.fsdecode(tool.run(["-print-file-name=libgfortran.so"], "cannot run gfortran").stdout).strip())
     found_at = ["-Xlinker", f"-rpath={library.resolve().parent}"]
-    return Built([*objects, *_WRAPPED, str(library), *found_at], inputs, notes)
+    return Built([*objects, *_WRAPPED, str(library), *found_at], inputs, notes, prototypes)
+
+
+def _examine(tool: Compiler, arguments: Sequence[str], source: Path, files: dict[Path, str]) -> str:
+    """Refuse a line that is too long, and return the C prototypes of the procedures, as far as gfortran has them."""
+    options = ["-fsyntax-only", "-Wline-truncation", "-fno-diagnostics-show-caret", "-fc-prototypes"]
+    given = [word for word in arguments if word != "-w"]
+    done = tool.runner.run([*tool.command, *given, *options, "-fc-prototypes-external"], (), ())
+    fortran_text.check_truncations(done.stderr.decode(errors="replace"), source, files)
+    return done.stdout.decode(errors="replace")
+
+
+def _compile(tool: Compiler, recipe: Recipe, source: Path, arguments: Sequence[str]) -> bytes:
+    """Return the compiler's warnings."""
+    said = tool.run([*arguments, *([] if recipe.is_serial else ["-Wsurprising"])], f"cannot compile {source}").stderr
+    if array := _MADE_STATIC.search(said.decode(errors="replace")):
+        raise CompileError(
+            f"cannot compile {source} for threads: its local array {array[1]} is too large for the stack, so they "
+            "would share it. Leave out serial=False, or make the array allocatable"
+        )
+    return said
+
+
+def _stack_bytes(work: Path) -> int:
+    """Return the size of all the procedures' frames together, from what -fstack-usage wrote."""
+    reports = (path.read_bytes() for path in work.glob("fortran*.su"))
+    return sum(int(size) for report in reports for size in re.findall(rb"\t(\d+)\t", report))
 
 
 def _flags(recipe: Recipe, source: Path) -> list[str]:
-    flags = [*COMPILE_FLAGS, *recipe.target.flags, *(f"-D{define}" for define in recipe.defines)]
-    flags.append("-std=legacy" if source.suffix.lower() in FIXED_FORM else "-ffree-line-length-none")
-    if not recipe.is_serial:
-        flags += [f"-fmax-stack-var-size={_STACK_ARRAY_BYTES}", "-Wsurprising"]
+    flags = [*COMPILE_FLAGS, *recipe.rounding_flags, *recipe.target.flags, *(f"-D{x}" for x in recipe.defines)]
+    flags.append("-std=legacy" if fortran_text.is_fixed_form(source) else "-ffree-line-length-none")
     if recipe.is_checked:
         flags.append("-fcheck=bounds")
     return [*flags, *recipe.fortran_flags()]
@@ -104,7 +132,7 @@ def _with_includes(source: Path, folders: Sequence[Path]) -> dict[Path, str]:
     waiting = [source]
     while waiting:
         path = waiting.pop()
-        found[path] = re.sub(r"\r\n?", "\n", texts.text_of(path))
+        found[path] = fortran_text.text_of(path)
         nearby = _existing([path.parent, *folders], _INCLUDED.findall(found[path]))
         waiting += [included for included in nearby if included not in found]
     return found

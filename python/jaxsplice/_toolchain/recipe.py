@@ -42,6 +42,8 @@ _FORTRAN_FLAG = re.compile(
     r"|range-check|underscoring|second-underscore|max-stack-var-size|f2c|convert=|d-lines|align-commons|stack-arrays)"
 )
 _CHECKED = "JAXSPLICE_DETAIL_CHECKED"  # as in view.h
+_KEEPS_SUBNORMALS = "JAXSPLICE_DETAIL_KEEPS_SUBNORMALS"  # as in context.h
+_COPIES_OPERANDS = "JAXSPLICE_DETAIL_COPIES_OPERANDS"  # as in loop.h
 _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 ENVIRONMENT = (*_INCLUDE_VARIABLES, "LIBRARY_PATH", "LD_RUN_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
@@ -87,6 +89,18 @@ class Recipe:
         flags = (*self.flags, "-fno-openmp-simd", "-Wno-unknown-pragmas")
         return replace(self, defines=(*self.defines, _CHECKED), flags=flags)
 
+    def with_guards(self) -> "Recipe":
+        """Return it with what existing code needs: subnormal floats, and for Fortran, copies of the operands."""
+        has_c = any(source.suffix == ".c" for source in self.sources)
+        has_existing_code = self.has_fortran or has_c or self.libraries or self._folders("-l")
+        macros = {_KEEPS_SUBNORMALS: has_existing_code, _COPIES_OPERANDS: self.has_fortran}
+        return replace(self, defines=(*self.defines, *(macro for macro, is_needed in macros.items() if is_needed)))
+
+    @property
+    def rounding_flags(self) -> list[str]:
+        """For C and Fortran. On x86-64 their compilers fuse no multiply-add by default, and code counts on that."""
+        return ["-ffp-contract=off"] if self.target.triple.startswith("x86_64") else []
+
     def fortran_flags(self) -> list[str]:
         """Those of `flags` that are for gfortran, but for the folders to search."""
         is_shared = lambda flag: _compiles(flag, is_c=False) and not flag.startswith(("-std=", "-I", "-i", "-Wno-unk"))
@@ -104,6 +118,7 @@ class Recipe:
         return [
             *language,
             *COMPILE_FLAGS,
+            *(self.rounding_flags if is_c else ()),
             *self.target.flags,
             *(f"-I{folder}" for folder in (include_dir(), *self.include_dirs)),
             *(f"-D{define}" for define in self.defines),

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,11 @@ class Snapshot:
             if not data.startswith(_BINARY):
                 texts[name] = data
         return Snapshot(recipe, digests, texts)
+
+    def own_texts(self) -> Iterator[str]:
+        """Yield the text of each of the user's sources and headers."""
+        yield self.recipe.inline or ""
+        yield from (text.decode(errors="replace") for text in self._texts.values())
 
     def for_target(self, target: Target) -> "Snapshot":
         return Snapshot(dataclasses.replace(self.recipe, target=target), self._digests, self._texts)

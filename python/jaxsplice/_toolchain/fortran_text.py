@@ -1,0 +1,56 @@
+"""Fortran source as people save it, and the two ways in which gfortran would silently drop some of it."""
+
+import re
+from pathlib import Path
+
+from .._errors import CompileError
+from . import texts
+from .recipe import FIXED_FORM
+
+_SEQUENCE_COLUMNS = 8  # of a punched card, after column 72
+_TRUNCATED = re.compile(r"^(.+):(\d+):(\d+): \w+: Line truncated", re.MULTILINE)
+# What the preprocessor must see as it is: its own directives and comments, and strings.
+_KEPT = r"""^[ \t]*#(?:.*\\\n)*.*|/\*(?s:.*?)\*/|'[^'\n]*'|"[^"\n]*\""""
+_FREE = re.compile(rf"{_KEPT}|(?P<comment>!(?!\$).*)", re.MULTILINE)
+_FIXED = re.compile(rf"{_KEPT}|^ {{5}}\S|(?P<comment>(?:^[cC*]|!)(?!\$).*)", re.MULTILINE)
+
+
+def text_of(path: Path) -> str:
+    """Return the text with Unix's line ends, and without the Ctrl-Z by which DOS marks the end of a file."""
+    return re.sub(r"\r\n?", "\n", texts.text_of(path).partition("\x1a")[0])
+
+
+def is_fixed_form(source: Path) -> bool:
+    return source.suffix.lower() in FIXED_FORM
+
+
+def suffix_for_gfortran(source: Path) -> str:
+    """Return a suffix of the same meaning that gfortran knows. One in capitals asks for the preprocessor."""
+    suffix = source.suffix.replace("77", "")
+    return suffix if suffix.isupper() else suffix.lower()
+
+
+def with_harmless_comments(text: str, fixed_form: bool) -> str:
+    """Blank each `\\` and `/*` in a Fortran comment. The preprocessor would let those hide the lines that follow."""
+
+    def cleaned(match: re.Match[str]) -> str:
+        return re.sub(r"\\|/(?=\*)", " ", match[0]) if match["comment"] else match[0]
+
+    return (_FIXED if fixed_form else _FREE).sub(cleaned, text)
+
+
+def check_truncations(said: str, source: Path, files: dict[Path, str]) -> None:
+    """Raise CompileError if gfortran says that it cut anything but a sequence number off a line."""
+    for name, number, column in _TRUNCATED.findall(said):
+        path = next((path for path in files if path.name == Path(name).name), source)
+        line, width = [*files[path].split("\n")[int(number) - 1 :], ""][0].rstrip(), int(column)
+        label, tab, code = line.partition("\t")
+        if tab and len(label) < 6:  # the tab stands for the columns of the label
+            line = " " * (5 if code[:1] in "123456789" else 6) + code
+        lost, is_apart = line[width:], " " in line[width - 1 : width + 1]
+        is_number = re.fullmatch(r"[A-Za-z0-9 ./_$#-]{1,8}", lost) and not re.match(r" *[./-]", lost)
+        if not (is_number and (is_apart or len(lost) == _SEQUENCE_COLUMNS)):
+            raise CompileError(
+                f"{path}:{number} goes on past column {width}, and fixed-form Fortran would drop the rest. Continue it "
+                'on another line, or pass flags=["-ffixed-line-length-none"]'
+            )

@@ -1,0 +1,52 @@
+"""Finds the variables that all calls of a library's code share, and so would race for on several threads."""
+
+import re
+from collections.abc import Iterable
+
+from . import elf
+
+# What compilers, C++'s library, Eigen and jaxsplice put among the variables. Those are constant or thread-safe.
+_NOT_THE_USERS = re.compile(
+    r"_Z(GV|T[VTISC])|_ZZ?N?K?(St|9__gnu_cxx|9jaxsplice|5Eigen|5boost)|.*jaxsplice_|DW\.ref\.|completed\.|\.gomp_"
+    r"|_(?!Z|_BLNK__$|_\w+_MOD_[a-z])|(options|jumptable|A)\.[\d.]+$|(dtor_idx|object)\.\d+$"
+)
+_CONST = r"const\s+(?:[^;=(){}*&<]|<[^;={}]*>)*?\b"
+_STATIC_CONSTANT = re.compile(rf"(?:\b(?:static|inline)\s+{_CONST}|\*\s*const\s+)(\w+)\s*[=({{\[]")
+_ANY_CONSTANT = re.compile(rf"\b{_CONST}(\w+)\s*[=({{\[]")
+_STATIC = re.compile(r"\bstatic\s+(?!const)[^;=(){}]*?\b(?<!const )(\w+)\s*[;=\[]")
+
+
+def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None:
+    """Return the names of the variables that are not known to be constant, or None if the symbols were stripped.
+
+    A C++ constant with a constructor is in writable memory too, so only the `sources` can tell that it is one.
+    """
+    symbols = elf.Library(library).variables()
+    if symbols is None:
+        return None
+    names = {symbol: _plain_name(symbol) for symbol in symbols if not _NOT_THE_USERS.match(symbol)}
+    text = "\n".join(sources) if names else ""
+    changing = set(_STATIC.findall(text))
+    static_constants, constants = (set(x.findall(text)) - changing for x in (_STATIC_CONSTANT, _ANY_CONSTANT))
+    # A constant at namespace scope need not say `static`, but then its symbol has an L for internal linkage.
+    found = {
+        name
+        for symbol, name in names.items()
+        if name not in (constants if f"L{len(name)}{name}" in symbol else static_constants)
+    }
+    if b".nv_fatbin\0" in library:  # CUDA's runtime is linked in, with variables of its own
+        found &= set(re.findall(r"\w+", text))
+    return sorted(found)
+
+
+def _plain_name(symbol: str) -> str:
+    """Return the name that the source has for a variable."""
+    if not symbol.startswith("_Z"):
+        return re.sub(r"^__\w+_MOD_|\.\d+$", "", symbol).rpartition(".")[2].replace("__BLNK__", "blank COMMON")
+    unmarked = re.sub(r"(B5cxx11)?E?(\.\d+)?$", "", symbol)
+    for candidate in unmarked, re.sub(r"_\d$", "", unmarked):  # two locals of one name are numbered
+        for start in reversed(range(len(candidate))):
+            name = candidate[start:]
+            if name.isidentifier() and candidate[:start].endswith(str(len(name))):
+                return name
+    return symbol
