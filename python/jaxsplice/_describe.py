@@ -8,6 +8,8 @@ import jax
 
 from . import _call, _compat, _fuse, _module
 from ._export.programs import images
+from ._kernels import KernelOp
+from ._programs import steps
 from ._programs.cutting import reasons
 from ._programs.linking import generated_sources
 from ._programs.program import ProgramOp
@@ -16,7 +18,8 @@ from ._programs.program import ProgramOp
 def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> str:
     """Returns text that lists the buffers, thunks and images of each module that `fn` calls.
 
-    It also says what a fused function or a buffer program leaves to XLA, and why, and how each loop is scheduled.
+    It also says what a fused function or a buffer program leaves to XLA, and why, how each loop is scheduled, and
+    why a kernel is serial.
 
     `fn` is traced for `args`, which may be arrays or `jax.ShapeDtypeStruct`s, but does not run. The
     text is for people, and its layout may change.
@@ -34,7 +37,20 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
     ]
     if cuts := list(_cuts(traced.jaxpr.jaxpr, "cpu" if (platform or jax.default_backend()) == "cpu" else "cuda")):
         parts.append("\n".join(cuts))
+    if serial := dict.fromkeys(_serial_kernels(traced.jaxpr.jaxpr)):
+        parts.append("\n".join(serial))
     return "\n\n".join(parts) or "no jaxsplice modules"
+
+
+def _serial_kernels(jaxpr: Any) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        op = eqn.params.get("op")
+        actions = steps.actions(op.program.steps) if isinstance(op, ProgramOp) else ()
+        for kernel in (op, *(action.op for action in actions if isinstance(action, steps.Launch))):
+            if isinstance(kernel, KernelOp) and kernel.serial:
+                yield f"{kernel.name} is serial, because {kernel.why_serial}"
+        for inner in _compat.jaxprs_in(eqn):
+            yield from _serial_kernels(inner)
 
 
 def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:

@@ -26,7 +26,7 @@ def load(
     flags: Iterable[str] = (),
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
-    serial: bool = False,
+    serial: bool | None = None,
     checked: bool = False,
 ) -> Library:
     """Builds source files for this CPU, or takes them from the cache, and returns their kernels.
@@ -40,7 +40,8 @@ def load(
       flags: more arguments for the compiler and the linker, one word each, such as `"-std=c++20"`.
       libraries: names, such as `"gsl"` for `-lgsl`, or the paths of shared or static libraries.
       defines: macros, as `{"N": 4, "FLAG": None}` or `["N=4", "FLAG"]`.
-      serial: for code that is not thread-safe. Of all the serial code in the process, only one call runs at a time.
+      serial: whether calls take turns with all other serial code in the process. By default they do if the code has
+        global or static variables, or can change a `js::State`. False promises that it is thread-safe all the same.
       checked: whether an index of a view that is out of range fails the call, with its line.
 
     Raises:
@@ -62,7 +63,7 @@ def load_inline(
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
     cuda: bool = False,
-    serial: bool = False,
+    serial: bool | None = None,
     checked: bool = False,
 ) -> Library:
     """Like `load`, for C++ in a string, or with `cuda`, CUDA. Messages call it inline.cpp or inline.cu."""
@@ -72,7 +73,7 @@ def load_inline(
     return _build(recipe, "the inline source", serial, checked)
 
 
-def load_library(library: _Path | ModuleType, *, serial: bool = False) -> Library:
+def load_library(library: _Path | ModuleType, *, serial: bool | None = None) -> Library:
     """Returns the kernels of a shared library that is already built. This needs no compiler.
 
     Args:
@@ -92,7 +93,7 @@ def load_library(library: _Path | ModuleType, *, serial: bool = False) -> Librar
         data = path.read_bytes()
     except OSError as error:
         raise LoadError(f"cannot read the library {path}: {error.strerror}") from None
-    return Library(Source.opened(data, path, bool(serial)))
+    return Library(Source.opened(data, path, _setting(serial)))
 
 
 def include_dir() -> str:
@@ -142,11 +143,16 @@ def _recipe(include_dirs: Any, flags: Any, libraries: Any, defines: _Defines, **
     )
 
 
-def _build(recipe: _toolchain.Recipe, what: str, serial: bool, checked: bool) -> Library:
+def _build(recipe: _toolchain.Recipe, what: str, serial: bool | None, checked: bool) -> Library:
     if recipe.has_cuda:
         if checked:
             raise ValueError("checked=True cannot check the code of a GPU. Run it under compute-sanitizer instead")
         gpus = nvcc.buildable(_toolchain.host_gpus())
         recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=gpus))
-    recipe = dataclasses.replace(recipe.with_checks() if checked else recipe, is_serial=bool(serial))
-    return Library(Source.built(recipe, what, bool(serial)))
+    serial = _setting(serial)
+    recipe = dataclasses.replace(recipe.with_checks() if checked else recipe, is_serial=serial is not False)
+    return Library(Source.built(recipe.with_guards(), what, serial))
+
+
+def _setting(serial: object) -> bool | None:
+    return None if serial is None else bool(serial)

@@ -9,10 +9,12 @@ import numpy as np
 
 from .. import _compat, _kernels, _module
 from .._errors import UnsupportedError
+from .._kernels.dispatch import OperandType, is_wide
 from .._kernels.images import Entry, Function
 from .._kernels.library import match_functions
 from .._kernels.overload import Overload
 from . import names, reading
+from .code import Code
 
 
 def native_op(fn: Any, signature: str | None = None, *, serial: bool = False) -> _kernels.Kernel:
@@ -55,21 +57,43 @@ class NativeOp(_kernels.KernelOp):
         )
 
 
+def _why_serial(code: Code, serial: bool) -> str | None:
+    if serial:
+        return "it was made with serial=True"
+    return "it has threads of its own" if code.has_own_threads else None
+
+
 class NativeKernel(_kernels.Kernel):
     def __init__(self, fn: Any, signature: str | None, serial: bool) -> None:
         self._fn, self._given = fn, (signature, serial)
         self._code = code = reading.read(fn, signature)
         functions = [Function(0, params) for params in code.overloads]
         entries = {code.name: Entry(str(code.signature), "", functions)}
-        source = _kernels.Source(names.live_image(code), entries, code.name, serial or code.has_own_threads)
+        source = _kernels.Source(names.live_image(code), entries, code.name, serial, _why_serial(code, serial))
         super().__init__(source, code.name, code.signature, *match_functions(code.signature, functions))
+
+    def _choose(self, types: tuple[OperandType, ...], results: tuple[np.dtype, ...] | None) -> Overload:
+        """A ufunc's loops may be different algorithms, so NumPy's choice comes first."""
+        wanted = self._code.own_choice(types) if results is None else None
+        theirs = next((overload for overload in self._overloads if overload.operands == wanted), None)
+        if theirs and (_compat.x64_enabled() or not is_wide(theirs)):
+            return theirs
+        narrower = super()._choose(types, results)
+        if theirs and any(
+            a.kind in "iu" and b.kind in "fc" for a, b in zip(theirs.operands, narrower.operands, strict=True)
+        ):
+            raise TypeError(
+                f"NumPy runs the loop {theirs} of {self.__name__} for these operands, which needs "
+                f'jax.config.update("jax_enable_x64", True). Or convert the integers, to run {narrower}'
+            )
+        return narrower
 
     def _op(self, overload: Overload, keywords: Mapping[str, Any], operands: Sequence[Any]) -> NativeOp:
         name, signature = self.__name__, self._signature
         cores = signature.core_shapes(name, [np.shape(x) for x in operands])
         sizes = self._code.sizes(cores, {key: keywords[key] for key in signature.keywords if key in keywords})
         fields = (name, signature, signature.keyword_sizes(name, sizes), overload.results, (), self._image)
-        return NativeOp(*fields, overload.index, (), False, self, serial=self._source.serial)
+        return NativeOp(*fields, overload.index, (), False, self, why_serial=self._source.why_serial)
 
     def __reduce__(self) -> Any:
         signature, serial = self._given

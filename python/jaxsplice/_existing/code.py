@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .. import _module, _native
 from .._call import Signature
 from .._errors import UnsupportedError
+from .._kernels.dispatch import OperandType
 from .._kernels.overload import Param
 
 # From the core shapes of the operands, and the sizes given by keyword: all of the signature's keyword sizes.
@@ -21,6 +24,8 @@ class Code:
     kernel: _native.NativeKernel  # it keeps the function's owner alive
     has_own_threads: bool = False
     sizes: Sizes = lambda shapes, given: given
+    # From the operands' types: the dtypes of the loop that the code's own library would run, if it says.
+    own_choice: Callable[[Sequence[OperandType]], tuple[np.dtype, ...] | None] = lambda types: None
 
 
 def triples(params: Sequence[Param]) -> list[tuple[int, int, int]]:

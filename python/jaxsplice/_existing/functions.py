@@ -45,11 +45,13 @@ def read(owner: Any, prototype: Prototype, text: str | None) -> Code:
         raise refuse(f"it has {len(parameters)} parameters, but needs {len(cores)}{with_sizes}{returned}")
 
     params, passed = [], list[tuple[int, int, int]]()
-    for i, (core, (dtype, is_pointer)) in enumerate(zip(cores, parameters, strict=False)):
+    for i, (core, (dtype, is_pointer, rank, shape)) in enumerate(zip(cores, parameters, strict=False)):
         kind = Kind.IN if i < len(signature.operands) else Kind.OUT
         if not is_pointer and (core or kind == Kind.OUT):
             role = "an operand" if kind == Kind.IN else "a result"
             raise refuse(f"parameter {i + 1} is {role} of shape {format_core(core)}, so it must be a pointer")
+        if core and (rank not in (None, len(core)) or shape not in (None, tuple(core))):
+            raise refuse(f"parameter {i + 1} is declared with {f'the shape {shape}' if shape else f'{rank} axes'}")
         params.append(Param(kind, dtype, len(core)))
         passed.append((_Way.POINTER if is_pointer else _Way.VALUE, i, 0))
     limits = {}

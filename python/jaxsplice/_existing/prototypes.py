@@ -10,10 +10,14 @@ import numpy as np
 from .._errors import UnsupportedError
 from .code import needs_python
 
+_F_CONTIGUOUS = 2  # among an array's flags
+
 
 class CType(NamedTuple):
     dtype: np.dtype
     is_pointer: bool
+    rank: int | None = None  # if the declaration says
+    shape: tuple[int, ...] | None = None
 
 
 class Prototype(NamedTuple):
@@ -50,6 +54,8 @@ def _from_ctypes(fn: Any, name: str) -> Prototype:
         raise needs_python(name, "it is declared to use Python's C API")
     if _is_thunk(fn._objects):
         raise needs_python(name, "it is a ctypes callback")
+    if getattr(fn, "errcheck", None) is not None:
+        raise needs_python(name, "it has an errcheck")
     # A library's function reads as returning int until told otherwise, which would give wrong numbers for a double.
     # Only the references that the function holds show whether it has been told.
     has_restype = (
@@ -69,12 +75,22 @@ def _from_ctypes(fn: Any, name: str) -> Prototype:
 
     def parameter(kind: Any) -> CType:
         if getattr(kind, "_dtype_", None) is not None:  # from numpy.ctypeslib.ndpointer
-            return CType(np.dtype(kind._dtype_.name), True)
+            _check_ndpointer(name, kind)
+            return CType(np.dtype(kind._dtype_.name), True, kind._ndim_, kind._shape_)
         is_pointer = isinstance(kind, type) and issubclass(kind, ctypes._Pointer | ctypes.Array)
         return CType(number(kind._type_ if is_pointer else kind), is_pointer)
 
     address = ctypes.c_void_p.from_buffer(fn).value or 0
     return Prototype(name, address, list(map(parameter, fn.argtypes)), fn.restype and number(fn.restype))
+
+
+def _check_ndpointer(name: str, kind: Any) -> None:
+    is_column_major = (kind._flags_ or 0) & _F_CONTIGUOUS and kind._ndim_ not in (0, 1)
+    if is_column_major or not kind._dtype_.isnative:
+        raise UnsupportedError(
+            f"{name} takes an array in Fortran's order or with swapped bytes, but native_op passes neither. Declare a "
+            "plain pointer, and pass the transpose of each matrix"
+        )
 
 
 def _is_thunk(kept: Any) -> bool:

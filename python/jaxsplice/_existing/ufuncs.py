@@ -11,6 +11,7 @@ import numpy as np
 from .. import _call, _module, _native
 from .._call.signature import core_shape
 from .._errors import UnsupportedError
+from .._kernels.dispatch import OperandType
 from .._kernels.overload import Kind, Param
 from .code import Code, needs_python, triples
 
@@ -43,7 +44,9 @@ def read(fn: Any, text: str | None, only: list[str] | None) -> Code:
             continue
         params = [Param(kind, np.dtype(x.name), len(core)) for x, (kind, core) in zip(dtypes, roles, strict=True)]
         if params not in overloads and (address := _native.ufunc_loop_address(ufunc, index)):
-            kernel.add_ufunc_loop(ufunc, index, triples(params))
+            # A library's loop keeps NumPy's rules. numba gives its gufuncs arrays that they can write to.
+            trusted = ufunc.signature is None or _native.is_in_library(address)
+            kernel.add_ufunc_loop(ufunc, index, triples(params), trusted)
             overloads.append(params)
     if only and not overloads:
         raise TypeError(f"it no longer has a loop for {only}")
@@ -52,7 +55,16 @@ def read(fn: Any, text: str | None, only: list[str] | None) -> Code:
     # Only with target="parallel" does numba give a bare ufunc. Its threads may end the process if two calls overlap.
     has_own_threads = fn is ufunc and "numba" in sys.modules and not _native.is_in_library(address)
     sizes = functools.partial(_sizes, ufunc, signature, overloads[0])
-    return Code(name, signature, overloads, kernel, has_own_threads, sizes)
+    return Code(name, signature, overloads, kernel, has_own_threads, sizes, functools.partial(_loop_of_numpy, ufunc))
+
+
+def _loop_of_numpy(ufunc: np.ufunc, types: Sequence[OperandType]) -> tuple[np.dtype, ...] | None:
+    """Return the operands' dtypes in the loop that NumPy picks, if it has one."""
+    given = [type(operand.example()) if operand.weak else operand.dtype for operand in types]
+    try:
+        return tuple(ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))[: ufunc.nin])
+    except TypeError:
+        return None
 
 
 def _check_numbas(fn: Any, name: str) -> None:
@@ -62,7 +74,7 @@ def _check_numbas(fn: Any, name: str) -> None:
         )
     if getattr(getattr(fn, "gufunc_builder", None), "writable_args", None):
         raise UnsupportedError(
-            f"{name} has writable_args, but JAX's arrays cannot change. Copy the operand inside the function"
+            f"{name} has writable_args, but JAX's arrays cannot change. Return the changed array as a result"
         )
     dispatcher = fn.gufunc_builder.nb_func if hasattr(fn, "gufunc_builder") else fn._dispatcher
     if any(compiled.objectmode for compiled in dispatcher.overloads.values()):

@@ -1,7 +1,7 @@
-"""Makes an exception in a C function fail the call.
+"""Keeps an exception in a C function from being printed as well as raised.
 
 A numba cfunc, or a Cython function that is `noexcept`, has no way to return an exception. It hands the exception to
-`sys.unraisablehook` and returns zero, which would pass for a result.
+`sys.unraisablehook` and returns zero. An audit hook in bindings/native.cc then fails the call.
 """
 
 import sys

@@ -178,7 +178,7 @@ class Derivative:
             (*function.attributes, (active.dtype, active.shape, active.tobytes())),
             bool(found.function.flags & GRID),
             scratch_bytes=0 if jax.export.is_symbolic_dim(memory) else memory,
-            serial=function.serial,
+            why_serial=function.why_serial,
             states=function.states,
         )
         return list(_call.bind(op, *arrays)[: len(outputs)])

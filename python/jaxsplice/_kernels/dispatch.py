@@ -38,7 +38,7 @@ def choose(
         for overload in overloads
         if results in (None, overload.results) and (cost := _cost(overload, types)) is not None
     }
-    usable = [overload for overload in costs if x64 or not _is_wide(overload)]
+    usable = [overload for overload in costs if x64 or not is_wide(overload)]
     if usable:
         return min(usable, key=costs.__getitem__)
     given = ", ".join(str(operand.dtype) for operand in types)
@@ -51,7 +51,7 @@ def choose(
     raise TypeError(f"{name} cannot take ({given}){asked}. It offers {'; '.join(map(str, overloads))}. {remedy}")
 
 
-def _is_wide(overload: Overload) -> bool:
+def is_wide(overload: Overload) -> bool:
     return any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in (*overload.operands, *overload.results))
 
 

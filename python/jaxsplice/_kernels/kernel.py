@@ -113,6 +113,7 @@ class Kernel(Member):
                 states.append(resource_of(label, value, param, self._image))
                 value = states[-1].key
             encoded.append(attributes.encode(attributes.to_array(label, value, param)))
+        changes_state = "it can change its state" if overload.changes_state and self._source.serial is None else None
         make = KernelOp if self._derivatives is None else functools.partial(DifferentiableOp, code=self._derivatives)
         return make(
             name,
@@ -124,7 +125,7 @@ class Kernel(Member):
             overload.index,
             tuple(encoded),
             overload.runs_on_gpu,
-            serial=self._source.serial,
+            why_serial=self._source.why_serial or changes_state,
             states=tuple(states),
         )
 

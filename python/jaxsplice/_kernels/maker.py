@@ -49,7 +49,7 @@ class Maker(Member):
                 converted.append(np.require(attributes.to_array(label, value, param), requirements=["C", "A"]))
         key = f"{name}#{next(_ordinals)}"
         try:
-            made = _native.make_state(image.digest, name, converted, key, self._source.serial)
+            made = _native.make_state(image.digest, name, converted, key, self._source.why_serial is not None)
         except RuntimeError as error:
             raise Error(str(error)) from None
         return State(Resource(key, self._type_name, image, made))

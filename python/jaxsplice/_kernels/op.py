@@ -18,8 +18,12 @@ class KernelOp(_call.GufuncOp):
     attributes: tuple[Encoded, ...]
     runs_on_gpu: bool
     scratch_bytes: int = field(default=0, kw_only=True)  # that it is likely to ask its context for, where known
-    serial: bool = field(default=False, kw_only=True)
+    why_serial: str | None = field(default=None, kw_only=True)
     states: tuple[state.Resource, ...] = field(default=(), kw_only=True)  # those that its attributes name
+
+    @property
+    def serial(self) -> bool:
+        return self.why_serial is not None
 
     def thunk(self, ctx: _compat.LoweringContext, operands: Sequence[Slice], results: Sequence[Slice]) -> _module.Thunk:
         updated = dict(zip(self.in_place, results, strict=False))

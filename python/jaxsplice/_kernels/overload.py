@@ -10,7 +10,7 @@ import numpy as np
 from .._call import Signature
 from .._call.signature import format_core
 
-_DENSE, GRID, _LAUNCHER, DIFFERENTIABLE, MAKER = 1, 2, 4, 8, 32  # as in abi.h
+_DENSE, GRID, _LAUNCHER, DIFFERENTIABLE, MAKER, _CHANGES_STATE = 1, 2, 4, 8, 32, 128  # as in abi.h
 
 
 class Kind(enum.IntEnum):
@@ -63,6 +63,7 @@ class Overload:
     in_place: tuple[int, ...]
     is_dense: bool
     runs_on_gpu: bool
+    changes_state: bool
 
     def __str__(self) -> str:
         return " -> ".join(f"({', '.join(map(str, side))})" for side in (self.operands, self.results))
@@ -106,4 +107,5 @@ def match(signature: Signature, index: int, flags: int, params: Sequence[Param])
         in_place,
         is_dense=bool(flags & _DENSE),
         runs_on_gpu=bool(flags & (GRID | _LAUNCHER)),
+        changes_state=bool(flags & _CHANGES_STATE),
     )

@@ -8,7 +8,9 @@ from typing import Any
 
 from .. import _module, _toolchain
 from .._errors import LoadError
+from .binding import check_libraries
 from .images import Entry, map_image
+from .threads import why_serial
 
 _PICKLE_FORMAT = 1
 
@@ -18,18 +20,28 @@ class Source:
     image: _module.Image
     entries: Mapping[str, Entry]
     what: str  # for messages
-    serial: bool
+    serial: bool | None  # as the user gave it
+    why_serial: str | None
     snapshot: _toolchain.Snapshot | None = None
     path: Path | None = None  # of a prebuilt library
 
     @staticmethod
-    def built(recipe: _toolchain.Recipe, what: str, serial: bool) -> "Source":
+    def built(recipe: _toolchain.Recipe, what: str, serial: bool | None) -> "Source":
         data, inputs = _toolchain.build_with_inputs(recipe)
-        return Source(*map_image(data, what, recipe=recipe), what, serial, _toolchain.Snapshot.take(recipe, inputs))
+        check_libraries(data, inputs.files, what)
+        return Source._of_snapshot(data, what, serial, _toolchain.Snapshot.take(recipe, inputs), recipe)
 
     @staticmethod
-    def opened(data: bytes, path: Path, serial: bool) -> "Source":
-        return Source(*map_image(data, str(path), path), str(path), serial, path=path)
+    def _of_snapshot(
+        data: bytes, what: str, serial: bool | None, snapshot: _toolchain.Snapshot, recipe: _toolchain.Recipe
+    ) -> "Source":
+        image, entries = map_image(data, what, recipe=recipe)
+        return Source(image, entries, what, serial, why_serial(serial, data, snapshot.own_texts()), snapshot)
+
+    @staticmethod
+    def opened(data: bytes, path: Path, serial: bool | None, is_there: bool = True) -> "Source":
+        image, entries = map_image(data, str(path), path if is_there else None)
+        return Source(image, entries, str(path), serial, why_serial(serial, data, ()), path=path)
 
     def to_plain(self) -> dict[str, Any]:
         """Only built-in types, so that every later release can read it."""
@@ -49,11 +61,10 @@ class Source:
         data, what, serial = fields["image"], fields["what"], fields["serial"]
         if fields["snapshot"] is None:
             path = Path(fields["path"])
-            is_there = path.is_file() and path.read_bytes() == data
-            return Source(*map_image(data, what, path if is_there else None), what, serial, path=path)
+            return Source.opened(data, path, serial, is_there=path.is_file() and path.read_bytes() == data)
         snapshot = _toolchain.Snapshot.from_plain(fields["snapshot"])
         recipe, host = snapshot.recipe, _toolchain.host_target()
         if recipe.target.triple != host.triple or not set(recipe.target.features) <= set(host.features):
             snapshot = snapshot.for_target(dataclasses.replace(host, gpus=recipe.target.gpus))
             data, recipe = snapshot.build([], [])
-        return Source(*map_image(data, what, recipe=recipe), what, serial, snapshot)
+        return Source._of_snapshot(data, what, serial, snapshot, recipe)
