@@ -21,7 +21,7 @@ def solve():
         operation.calls.append((a.shape, b.shape))
         return np.linalg.solve(a, b[..., None])[..., 0]
 
-    operation = js.host_op(fn, "(n,n),(n)->(n)")
+    operation = js.host_op(fn, "(n,n),(n)->(n)", vectorize=False)
     operation.calls = []
     return operation
 
@@ -72,7 +72,7 @@ def test_keyword_dimensions():
 
 def test_mistakes(solve):
     with fails(r"declared with shape \(2,\), but has shape \(\)"):
-        jax.jit(js.host_op(np.sum, "(n)->()"))(random(2, 3)).block_until_ready()
+        jax.jit(js.host_op(np.sum, "(n)->()", vectorize=False))(random(2, 3)).block_until_ready()
     with pytest.raises(ValueError, match="n is both 3 and 2"):
         solve(matrices(), random(2))
     with pytest.raises(ValueError, match="cannot read the signature"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _call, _compat, _keywords, _module
 from .._module import Slice
@@ -36,19 +37,24 @@ class HostOp(_call.GufuncOp):
 
 
 def host_op(
-    fn: Callable[..., Any], signature: str, *, out_dtypes: Any = None, vectorize: bool = False, threads: bool = False
+    fn: Callable[..., Any],
+    signature: str,
+    *,
+    out_dtypes: Any = None,
+    vectorize: bool | None = None,
+    threads: bool = False,
 ) -> Callable[..., Any]:
     """Makes a pure Python function a JAX operation, from a gufunc signature such as "(n,n),(n)->(n)".
 
-    `fn` must broadcast over leading axes, as NumPy's functions do, unless `vectorize` is set. `jax.vmap` is one
-    call, and each device computes its own shard of a batch.
+    `jax.vmap` is one callback, and each device computes its own shard of a batch.
 
     The operation's keywords are fixed while tracing, and reach `fn` as they are. A result dimension that
     no operand fixes is such a keyword, and reaches `fn` if it has a parameter of that name.
 
     Args:
       out_dtypes: one dtype for all results, or one for each. By default, that of the operands together.
-      vectorize: whether `fn` takes just one element of the batch, and so is called for each.
+      vectorize: whether `fn` takes just one element of the batch, and so is called for each. By default it is,
+        if the signature has dimensions and `fn` is not a gufunc. False promises that it broadcasts over leading axes.
       threads: whether parts of the batch run at once. That is faster only if `fn` releases the GIL, or waits.
     """
     tracing.check_callable(fn)
@@ -57,7 +63,9 @@ def host_op(
     if declared is None and not parsed.operands:
         raise TypeError(f"{name} has no operands to take a dtype from, so pass out_dtypes=")
     result_tree: Any = jax.tree.structure((0,) * len(parsed.results) if len(parsed.results) > 1 else 0)
-    loop = Loop(tuple(map(len, parsed.operands)), bool(vectorize), bool(threads)) if vectorize or threads else None
+    has_dimensions, is_gufunc = any((*parsed.operands, *parsed.results)), isinstance(getattr(fn, "ufunc", fn), np.ufunc)
+    by_element = has_dimensions and not is_gufunc if vectorize is None else bool(vectorize)
+    loop = Loop(tuple(map(len, parsed.operands)), by_element, bool(threads)) if by_element or threads else None
 
     def operation(*operands: Any, **keywords: Any) -> Any:
         parsed.check_operand_count(name, len(operands))
