@@ -5,12 +5,12 @@
 namespace jaxsplice::test {
 namespace {
 
-const detail::Routine& routine_in(Out<uint8_t, 1> view) {
+const detail::Routine& routine_in(InOut<uint8_t, 1> view) {
   return *reinterpret_cast<const detail::Routine*>(view.data());
 }
 
 // Has its child turn each pair of its first array into a pair of its second, last to first.
-void pairs(Out<uint8_t, 1> view) {
+void pairs(InOut<uint8_t, 1> view) {
   const detail::Routine& routine = routine_in(view);
   for (int k = 0; k < 2; ++k) {
     void* const arrays[] = {static_cast<int32_t*>(routine.arrays[0]) + 2 * k,

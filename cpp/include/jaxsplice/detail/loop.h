@@ -29,14 +29,12 @@ inline constexpr bool kChangesState<const Given&> = kChangesState<Given>;
 // compiler drops these stores where it sees that the kernel overwrites them.
 template <class Value>
 void clear_result(const Value&) {}
-#ifndef JAXSPLICE_DETAIL_GENERATED  // whose one "result" is its description of the call
 template <class Scalar, int Rank>
 void clear_result(const Out<Scalar, Rank>& result) {
   if (result.size() == 0) return;
   __builtin_memset(static_cast<void*>(result.data()), 0,
                    static_cast<size_t>(result.size()) * sizeof(Scalar));
 }
-#endif
 
 #ifdef __CUDACC__
 // The same function may be compiled both ways in one library, and its loops must not be merged.

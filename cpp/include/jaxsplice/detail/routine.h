@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-// A routine is a kernel with this signature. Its one parameter points to a Routine.
+// A routine is a kernel with this signature. Its one parameter, an InOut, points to a Routine.
 #define JAXSPLICE_ROUTINE_SIGNATURE "->(routine)"
 
 namespace jaxsplice::detail {

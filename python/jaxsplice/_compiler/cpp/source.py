@@ -21,7 +21,6 @@ _STACK_BYTES = 16_384  # of scratch that needs no other memory
 _FILE_WEIGHT = 2500  # instructions, which g++ takes about as long for as it does to start
 _MAX_FILES = 8
 _HEAD = """\
-#define JAXSPLICE_DETAIL_GENERATED
 #include <jaxsplice/detail/routine.h>
 #include <jaxsplice/detail/tile/halves.h>
 #include <jaxsplice/detail/tile/matmul.h>
@@ -95,7 +94,7 @@ def to_source(program: Program, body: ir.Body, target: Target, given: int | None
         *_scratch_rows(arena.nbytes, given, len(arrays)),
         f"if (const char* message = {call}) context.fail(message);",
     ]
-    entry = "static void entry(js::Context& context, js::Out<uint8_t, 1> view) {\n"
+    entry = "static void entry(js::Context& context, js::InOut<uint8_t, 1> view) {\n"
     entry += "".join(f"  {row}\n" for row in rows) + "}\n"
     heap = arena.depth * (arena.task_bytes + 2 * ALIGNMENT) if arena.task_bytes else 0
     heap += arena.nbytes if arena.nbytes > max(_STACK_BYTES, given) else 0
