@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxsplice import _compat
 
@@ -116,7 +116,7 @@ class _Noise:
     def _results(self, eqn, operands):
         name, params = eqn.primitive.name, eqn.params
         if _compat.is_call(eqn):
-            return self.evaluate(_compat.jaxprs_in(eqn)[0], operands)
+            return self.evaluate(next(x for x in params.values() if isinstance(x, Jaxpr | ClosedJaxpr)), operands)
         if name == "cond":
             branches = [lambda branch=branch: self.evaluate(branch, operands[1:]) for branch in params["branches"]]
             return lax.switch(operands[0], branches)
@@ -191,6 +191,8 @@ class _Noise:
                 ulps = jnp.where((abs(operands[1]) == 1) | (name == "mul") & (abs(operands[0]) == 1), 0, ulps)
             if dtype.kind == "c" and name == "sqrt":
                 ulps = ULPS["rsqrt"]
+            if name in ("lgamma", "digamma"):  # XLA's formulas have terms near one, which cancel at the zeros
+                return [self._moved(x, ulps, abs(x) + 1).astype(dtype) for x in results]
             return [self._moved(x, ulps).astype(dtype) for x in results]
         sizes = [jnp.abs(x).astype(x.dtype) if _is_inexact(x) else x for x in operands]
         if name == "scatter-sub":

@@ -89,7 +89,7 @@ def test_special_functions(dtype):
     cases = {
         "lgamma": (lambda x: lax.lgamma(x * 9 - 3), lambda x: special.gammaln(x * 9 - 3)),
         "digamma": (lambda x: lax.digamma(x * 32 - 7.75), lambda x: special.digamma(x * 32 - 7.75)),
-        "its poles": (lambda x: lax.digamma(-jnp.floor(x * 3)), lambda x: special.digamma(-np.floor(x * 3))),
+        "its poles": (lambda x: lax.digamma(-jnp.ceil(x * 3)), lambda x: special.digamma(-np.ceil(x * 3))),
         "erf_inv": (lambda x: lax.erf_inv(2 * x - 1), lambda x: special.erfinv(2 * x - 1)),
         "polygamma": (lambda x: lax.polygamma(jnp.full_like(x, 2), x), lambda x: special.polygamma(2, x)),
         "zeta": (lambda x: lax.zeta(x + 2, 4 * x), lambda x: special.zeta(x + 2, 4 * x)),
