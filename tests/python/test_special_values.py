@@ -67,7 +67,7 @@ def wrong_places(name, operands, got, wanted):
     name, x = name.split()[0], operands[0]
     ulps, terms = rounding.ULPS.get(name, 0), 0
     if is_inexact(x.dtype) and x.dtype.itemsize <= 2:
-        ulps = min(ulps, 2)  # XLA may round twice
+        ulps = 1 if name == "sqrt" else min(ulps, 2)  # XLA may round twice
     if x.dtype.kind == "c" and name in ("abs", "sign", "sqrt"):
         ulps = 4
     if name in ("exp2", "exp2m1", "sinh", "cosh", "logistic") or (name == "pow" and x.dtype.kind == "c"):
@@ -84,6 +84,8 @@ def wrong_places(name, operands, got, wanted):
         wrong &= ~np.any(list(map(is_subnormal, operands)), 0)
     if x.dtype == jnp.float4_e2m1fn and jnp.issubdtype(got.dtype, jnp.integer) and name == "convert":
         wrong &= abs(x.astype(np.float32)) != 6  # XLA takes the largest for an infinity
+    if x.dtype == jnp.float4_e2m1fn and name in ("asin", "acos"):
+        wrong &= abs(x.astype(np.float32)) <= 1  # the type has no NaN for the others
     if x.dtype.kind == "c" and name in ("integer_pow", "one_minus_square"):  # a product that is fused does not overflow
         wrong &= abs(rounding.parts_of(x)).max(0) != jnp.finfo(x.dtype).max
     if x.dtype.kind == "c" and name == "atan2":  # rounding decides the side of the cut, and the sign of a zero
