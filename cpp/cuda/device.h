@@ -51,7 +51,7 @@ class Device {
   // for which a copy waits, because pinning more could deadlock.
   Loan<Pinned> pinned(size_t bytes, runtime::Error& error);
   Loan<Branch> branch(Stream parent, runtime::Error& error);
-  // Loads `ptx`, which ends in a NUL, the first time that it sees `digest`.
+  // Loads `ptx` the first time that it sees `digest`. It is text that ends in a NUL, or a cubin.
   CUfunc_st* function(const std::string& digest, const char* ptx, const std::string& name,
                       unsigned shared_bytes, runtime::Error& error);
 

@@ -11,7 +11,6 @@ from ._export.programs import images
 from ._kernels import KernelOp
 from ._programs import steps
 from ._programs.cutting import reasons
-from ._programs.linking import generated_sources
 from ._programs.program import ProgramOp
 
 
@@ -57,11 +56,12 @@ def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if isinstance(op := eqn.params.get("op"), ProgramOp):
             yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced(platform)))
-        if eqn.primitive.name == "jaxsplice_fuse" and platform == "cpu":
-            partition = _fuse.partition_of(eqn.params, devices=1)
+        if eqn.primitive.name == "jaxsplice_fuse" and platform in eqn.params["platforms"]:
+            partition = _fuse.partition_of(eqn.params, platform, devices=1)
             yield from (f"cut in {partition.name}: {cut}: {cut.why.value}" for cut in partition.cuts)
-            for source in generated_sources(partition.pieces.steps):
-                yield f"schedule of {source.name}:\n{textwrap.indent(source.schedule, '  ')}"
+            for action in dict.fromkeys(steps.actions(partition.pieces.steps)):
+                if isinstance(action, steps.Generated | steps.GeneratedCuda):
+                    yield f"schedule of {action.source.name}:\n{textwrap.indent(action.source.schedule, '  ')}"
             continue
         for inner in _compat.jaxprs_in(eqn):
             yield from _cuts(inner, platform)

@@ -1,4 +1,4 @@
-"""Pallas kernels, compiled for the CPU."""
+"""Pallas kernels, compiled for the CPU and for CUDA."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -35,9 +35,10 @@ class CompilerParams:
 
 
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
-    """Takes the arguments of `pl.pallas_call`. On a CPU the kernel is compiled, unless `interpret` is set.
+    """Takes the arguments of `pl.pallas_call`. On a CPU or an NVIDIA GPU the kernel is compiled, unless `interpret` is set.
 
-    On other platforms it goes to JAX's own back end. The kernel may capture arrays.
+    On a TPU it goes to JAX's own back end, and so it does on a GPU if `compiler_params` are Mosaic GPU's or Triton's.
+    The kernel may capture arrays.
     """
     from ._pallas import capture  # importing Pallas is slow
 
@@ -87,6 +88,7 @@ class _Switch(AbstractContextManager[None]):
 def enable() -> AbstractContextManager[None]:
     """From now on, `pl.pallas_call` is compiled on the CPU too. In a `with` statement, until that ends.
 
+    It is also compiled for an NVIDIA GPU, where JAX has no back end of its own for the call.
     What counts is when a function is compiled, which is at its first call. It applies to all threads.
     """
     switch = _Switch()

@@ -6,6 +6,8 @@
 namespace jaxsplice::cuda {
 namespace {
 
+constexpr uint32_t kMaxParameters = 512;  // addresses, in the 4 KiB that every GPU allows
+
 class PtxThunk final : public GpuThunk {
  public:
   PtxThunk(const format::Image* image, const char* code, runtime::Text payload,
@@ -24,8 +26,8 @@ class PtxThunk final : public GpuThunk {
   bool run(Execution& execution) const override {
     StreamExecutor& executor = StreamExecutor::of(execution);
     CUfunc_st* function = find(executor.device, execution.error);
-    Address addresses[JAXSPLICE_MAX_PARAMS];
-    void* parameters[JAXSPLICE_MAX_PARAMS];
+    Address addresses[kMaxParameters];
+    void* parameters[kMaxParameters];
     for (uint32_t i = 0; i < operands_.count; ++i) {
       addresses[i] = address(operands_[i].address(execution));
       parameters[i] = &addresses[i];
@@ -63,7 +65,7 @@ const Thunk* lower_ptx(const ThunkSource& source) {
   const runtime::Module& module = source.module;
   const runtime::Text payload = module.text(source.record.payload);
   if (source.record.target >= module.images.count || payload.size <= sizeof(format::PtxLaunch) ||
-      source.operands.count > JAXSPLICE_MAX_PARAMS || source.children.count != 0) {
+      source.operands.count > kMaxParameters || source.children.count != 0) {
     return source.refuse("is a PTX launch, so it needs an image, a grid and a name");
   }
   const format::Image& image = module.images[source.record.target];

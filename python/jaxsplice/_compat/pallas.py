@@ -1,10 +1,12 @@
 """Rules of our own for JAX's pallas_call. Pallas has a registry of back ends, but it ignores the CPU."""
 
-from collections.abc import Callable, Sequence
+import importlib.util
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from jax._src.interpreters import ad as private_ad
 from jax._src.interpreters import mlir as private_mlir
+from jax._src.pallas import core as pallas_core
 from jax._src.pallas import mpmd, pallas_call
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -14,19 +16,35 @@ from .jaxprs import kernel_name
 from .primitives import per_platform
 
 
-def take_pallas_calls(
-    is_ours: Callable[[dict[str, Any]], bool], lower_for_cpu: Callable[..., Any], over_cores: Callable[..., Any]
-) -> Callable[[], None]:
-    """For each call whose parameters are ours. JAX's rules get the others. Returns a function that undoes this.
+def has_default_gpu_back_end() -> bool:
+    """Whether JAX compiles a pallas_call for a GPU even if the call names no back end, as it did until 0.12.2."""
+    return importlib.util.find_spec("jax._src.pallas.triton") is not None
 
-    `over_cores` is a JAX function that stands for a pl.kernel on the CPU.
+
+def names_gpu_back_end(params: dict[str, Any]) -> bool:
+    """Whether a call has the parameters of Mosaic GPU, of Triton, or of a back end that a library has registered."""
+    kind = type(params["compiler_params"])
+    _, platform = pallas_core._backend_lowering_rules.get(kind, (None, None))
+    return platform == "gpu" or kind.__module__.startswith(("jax._src.pallas.mosaic_gpu", "jax._src.pallas.triton"))
+
+
+def take_pallas_calls(
+    our_platforms: Callable[[dict[str, Any]], Collection[str]],
+    our_lowering: Callable[..., Any],
+    over_cores: Callable[..., Any],
+) -> Callable[[], None]:
+    """Lowers each call on the platforms that its parameters give it, and leaves the others to JAX's rules.
+
+    `over_cores` is a JAX function that stands for a pl.kernel on the CPU. Returns a function that undoes this.
     """
     primitive = pallas_call.pallas_call_p
     jaxs_lowering, jaxs_jvp = private_mlir._lowerings[primitive], ad.primitive_jvps[primitive]
-    ours = per_platform(primitive, jaxs_lowering.rule, {"cpu": lower_for_cpu})
+    is_ours = lambda params: "cpu" in our_platforms(params)
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        return (ours if is_ours(params) else jaxs_lowering.rule)(ctx, *operands, **params)
+        rules = dict.fromkeys(our_platforms(params), our_lowering)
+        rule = per_platform(primitive, jaxs_lowering.rule, rules) if rules else jaxs_lowering.rule
+        return rule(ctx, *operands, **params)
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         if is_ours(params):

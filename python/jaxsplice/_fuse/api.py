@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from .. import _compat
 from .._callbacks.adapter import name_of
 from .._errors import FallbackWarning, UnsupportedError
 from .._wrapper import Wrapper
-from .primitive import fuse_p
+from .primitive import PLATFORMS, fuse_p
 
 
 class Fused(Wrapper):
@@ -37,22 +37,26 @@ def fuse(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Iterable[str] = (),
     strict: bool = False,
+    platforms: Sequence[str] = ("cpu",),
 ) -> Any:
     """Compiles a JAX function into one native call. It is used as `jax.jit` is, also as a decorator.
 
-    The result's derivatives and batched forms are fused too. On a GPU or a TPU, it is `jax.jit(f)`.
+    The result's derivatives and batched forms are fused too.
 
     Args:
       static_argnums: as for `jax.jit`.
       static_argnames: as for `jax.jit`.
       strict: whether all of `f` must become one module. Otherwise XLA is left what it is faster at, and with a
         `FallbackWarning`, what jaxsplice does not compile.
+      platforms: where to generate code, of "cpu" and "cuda". Anywhere else, the result is `jax.jit(f)`. "cuda" needs
+        the extra `cuda13` or `cuda12`.
 
     Raises:
       UnsupportedError: with `strict`, when the function is compiled, if part of it would be left to XLA.
     """
+    options: dict[str, Any] = {"strict": bool(strict), "platforms": _checked_platforms(platforms)}
     if f is None:
-        return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, strict=strict)
+        return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, **options)
     if not callable(f):
         raise TypeError(f"fuse takes a function first, but got {type(f).__name__}. Pass its options by keyword")
     name = name_of(f).rpartition(".")[2]
@@ -70,12 +74,19 @@ def fuse(
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return f(*args, **kwargs)
-        return _call(lambda: traced(*args, **kwargs), name, bool(strict))
+        return _call(lambda: traced(*args, **kwargs), name, **options)
 
-    return Fused(jax.jit(like_f(fused), **static), fuse, f, strict=strict, **static)
+    return Fused(jax.jit(like_f(fused), **static), fuse, f, **options, **static)
 
 
-def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:
+def _checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
+    names = [platforms] if isinstance(platforms, str) else platforms
+    if not isinstance(names, Collection) or not all(name in PLATFORMS for name in names):
+        raise ValueError(f'platforms must list "cpu", "cuda" or both, but it is {platforms!r}')
+    return tuple(name for name in PLATFORMS if name in names)
+
+
+def _call(function: Callable[[], Any], name: str, strict: bool, platforms: tuple[str, ...]) -> Any:
     """The traced values that the function captures become operands. A ref is read before, and written after."""
     trees: list[Any] = []
 
@@ -98,7 +109,7 @@ def _call(function: Callable[[], Any], name: str, strict: bool) -> Any:
     operands = {v: x for v, x in inputs.items() if isinstance(x, jax.core.Tracer)}
     fixed = {v: x for v, x in inputs.items() if v not in operands}
     closed = _compat.closed_like(pure, list(fixed.values()), [*fixed, *operands])
-    results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict)
+    results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict, platforms=platforms)
     for (ref, changes), final in zip(refs, results[count:], strict=True):
         if changes:
             _compat.assign(ref, final)
@@ -128,5 +139,5 @@ def _leave_unfused(name: str, eqn: Any, strict: bool) -> None:
 
 
 _compat.define_checks(
-    fuse_p, lambda *_, call_jaxpr, **__: call_jaxpr, lambda checked, name, strict, **_: _call(checked, name, strict)
+    fuse_p, lambda *_, call_jaxpr, **__: call_jaxpr, lambda checked, call_jaxpr, **options: _call(checked, **options)
 )

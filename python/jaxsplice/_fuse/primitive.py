@@ -15,6 +15,8 @@ from .._programs.partition import Partition, Why
 from . import elements
 from .dependence import Dependence
 
+PLATFORMS = ("cpu", "cuda")
+
 fuse_p = Primitive("jaxsplice_fuse")
 fuse_p.multiple_results = True
 fuse_p.def_effectful_abstract_eval(lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects))
@@ -31,14 +33,16 @@ def _run(*operands: Any, **params: Any) -> Any:
         raise
 
 
-def partition_of(params: dict[str, Any], devices: int) -> Partition:
-    """For this machine's CPU."""
-    name, target = params["name"].strip("<>"), _compiler.target_for(_toolchain.host_target())
-    return Partition(name, params["call_jaxpr"], target, devices, for_speed=not params["strict"])
+def partition_of(params: dict[str, Any], platform: str, devices: int) -> Partition:
+    """For this machine's CPU, or for a GPU."""
+    target = _compiler.target_for(_toolchain.host_target()) if platform == "cpu" else None
+    return Partition(params["name"].strip("<>"), params["call_jaxpr"], target, devices, for_speed=not params["strict"])
 
 
-def _lower_for_cpu(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
-    partition = partition_of(params, _compat.automatic_devices(ctx))
+def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
+    if (platform := _compat.platform_of(ctx)) not in params["platforms"]:
+        return _lower_plainly(ctx, *operands, **params)
+    partition = partition_of(params, platform, _compat.automatic_devices(ctx))
     if params["strict"]:
         _require_one_module(partition)
     # A function and its derivative often have the same cuts, and one warning is enough for a program.
@@ -100,5 +104,5 @@ def _batched_apart(
 
 
 fuse_p.def_impl(_run)
-_compat.register_lowering(fuse_p, _lower_plainly, {"cpu": _lower_for_cpu})
+_compat.register_lowering(fuse_p, _lower_plainly, dict.fromkeys(PLATFORMS, _lower_fused))
 batching.fancy_primitive_batchers[fuse_p] = _batch

@@ -15,6 +15,8 @@ _KINDS = {1: "PTX for compute_", 2: "machine code for sm_"}
 
 def device_code(image: Image) -> list[str]:
     """Such as "machine code for sm_90"."""
+    if image.triple == PTX_TRIPLE and image.data.startswith(b"\x7fELF"):  # it notes the options that built it
+        return [f"machine code for {name.decode()}" for name in re.findall(rb"-arch (sm_\w+)", image.data)[:1]]
     if image.triple == PTX_TRIPLE:
         return [f"PTX for {name.decode()}" for name in re.findall(rb"^\s*\.target\s+(\w+)", image.data, re.MULTILINE)]
     return list(dict.fromkeys(x for found in _START.finditer(image.data) for x in _entries(image.data, found.end())))

@@ -107,7 +107,8 @@ class _Printer:
                     yield from _indented(self.thunk(callee))
             case Ptx(image, name, launch, slices):
                 label = self._images.setdefault(image, f"image{len(self._images)}")
-                yield f"ptx {name}{self._arguments(slices)}, grid {launch[:3]}, block {launch[3:6]}, in {label}"
+                shared = f", {launch[6]} bytes of shared memory" if launch[6] else ""
+                yield f"ptx {name}{self._arguments(slices)}, grid {launch[:3]}, block {launch[3:6]}{shared}, in {label}"
             case Call(callback, slices):
                 effect = ", has effects" * callback.has_effect + ", not waited for" * callback.detached
                 yield f"callback {callback.key}{self._arguments(slices)}, {callback.kind.name.lower()}{effect}"

@@ -37,11 +37,19 @@ def _update() -> None:
     with _lock:
         is_needed = _has_marked_calls or bool(_switches)
         if is_needed and _undo is None:
-            _undo = pallas.take_pallas_calls(_is_ours, lowering.lower, cores.as_pallas_call)
+            _undo = pallas.take_pallas_calls(_our_platforms, lowering.lower, cores.as_pallas_call)
         elif not is_needed and _undo is not None:
             _undo()
             _undo = None
 
 
-def _is_ours(params: dict[str, Any]) -> bool:
-    return not params["interpret"] and (bool(_switches) or MARK in (params["metadata"] or {}))
+def _our_platforms(params: dict[str, Any]) -> tuple[str, ...]:
+    """On a GPU, a call that names a back end goes to that. So does another library's, if JAX has one for it."""
+    from .._compat import pallas
+
+    is_marked = MARK in (params["metadata"] or {})
+    if params["interpret"] or not (is_marked or _switches):
+        return ()
+    if pallas.names_gpu_back_end(params):
+        return ("cpu",)
+    return ("cpu", "cuda") if is_marked or not pallas.has_default_gpu_back_end() else ("cpu",)

@@ -1,4 +1,4 @@
-"""The CPU's lowering rule for pallas_call: compiles the kernel, and emits a module that runs it."""
+"""The lowering rule for pallas_call: compiles the kernel, and emits a module that runs it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +19,8 @@ from .grid import lower_grid, written_refs
 class _Kernel:
     """A pallas_call as a program of the compiler's."""
 
-    def __init__(self, avals: Sequence[Any], params: dict[str, Any]) -> None:
-        b = Builder(params["jaxpr"].debug_info.func_src_info.rpartition(" at ")[2])
+    def __init__(self, avals: Sequence[Any], params: dict[str, Any], platform: str) -> None:
+        b = Builder(params["jaxpr"].debug_info.func_src_info.rpartition(" at ")[2], platform=platform)
         self.log = printing.Log(b)
         b.on_debug = self.log.append
         self.log.clear()
@@ -35,8 +35,28 @@ class _Kernel:
         self.program = _compiler.Program(_compat.kernel_name(params), b.body, self.read, self.written)
 
 
+class _Layout:
+    """The buffers of a kernel's module, and the slices of them that its code reads and writes."""
+
+    def __init__(self, kernel: _Kernel, avals_in: list[Any], avals_out: list[Any]) -> None:
+        operands = [*kernel.operands, *kernel.symbols.values()]
+
+        def home(aval: Any, alias: int | None = None) -> _module.Buffer:
+            is_static = _compat.is_static_shape(aval.shape)
+            return _module.Buffer(aval.dtype, aval.shape if is_static else (), batched=not is_static, alias=alias)
+
+        self.inputs = tuple(map(home, avals_in))
+        self.outputs = tuple(
+            home(aval, operands.index(b) if b in operands else None)
+            for b, aval in zip(kernel.written, avals_out, strict=True)
+        )
+        homes = dict(zip([*operands, *kernel.written], [*self.inputs, *self.outputs], strict=True))
+        self.read = [_module.Slice(homes[x]) for x in kernel.read]
+        self.written = [_module.Slice(homes[x], True) for x in kernel.written]
+
+
 def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    kernel = _Kernel(ctx.avals_in, params)
+    kernel = _Kernel(ctx.avals_in, params, platform := _compat.platform_of(ctx))
     if ctx.tokens_in.effects() and not kernel.log:
         ctx.set_tokens_out(ctx.tokens_in)
     written = kernel.written
@@ -44,10 +64,6 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
         return []
     if params["debug"]:
         print(f"The kernel {kernel.program.name}:\n{params['jaxpr']}\n\nIts grid mapping:\n{params['grid_mapping']}\n")
-    source = _compiler.compile_program(
-        kernel.program, _compiler.target_for(_toolchain.host_target()), debug=params["debug"]
-    )
-    image, (name,) = _compiler.build_image([source])
 
     # An input that the kernel writes is an extra aliased result, so that XLA gives it a copy to write.
     log_aval = _compat.Aval((2 * printing.WORDS,), np.dtype(np.int32))
@@ -59,11 +75,12 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     values = [*operands, *_compat.symbolic_values(ctx, list(kernel.symbols))]
     avals_in = [*ctx.avals_in, *[_compat.Aval((), np.dtype(np.int32))] * len(kernel.symbols)]
     held_in, held_out = ([aval.update(dtype=carrier(aval.dtype)) for aval in side] for side in (avals_in, avals))
-    module = _module_of(kernel, source, image, name, held_in, held_out)
+    layout = _Layout(kernel, held_in, held_out)
     values = [
         _recast(ctx, x, a, b, Leaf(a.dtype).to_carrier) for x, a, b in zip(values, avals_in, held_in, strict=True)
     ]
-    results = _call.emit(ctx.replace(avals_in=held_in, avals_out=held_out), name, module, values)
+    emit = _emit_for_cpu if platform == "cpu" else _emit_for_gpu
+    results = emit(ctx.replace(avals_in=held_in, avals_out=held_out), kernel.program, layout, values, params["debug"])
     results = [
         _recast(ctx, x, a, b, Leaf(b.dtype).from_carrier) for x, a, b in zip(results, held_out, avals, strict=True)
     ]
@@ -83,29 +100,27 @@ def _recast(ctx: _compat.LoweringContext, value: Any, old: Any, new: Any, functi
     return mlir.lower_fun(function, multiple_results=False)(inner, value)[0]
 
 
-def _module_of(
-    kernel: _Kernel,
-    source: _compiler.Source,
-    image: _module.Image,
-    name: str,
-    avals_in: list[Any],
-    avals_out: list[Any],
-) -> _module.Module:
-    operands = [*kernel.operands, *kernel.symbols.values()]
-
-    def home(aval: Any, alias: int | None = None) -> _module.Buffer:
-        is_static = _compat.is_static_shape(aval.shape)
-        return _module.Buffer(aval.dtype, aval.shape if is_static else (), batched=not is_static, alias=alias)
-
-    inputs = list(map(home, avals_in))
-    outputs = [
-        home(aval, operands.index(b) if b in operands else None)
-        for b, aval in zip(kernel.written, avals_out, strict=True)
-    ]
-    homes = dict(zip([*operands, *kernel.written], [*inputs, *outputs], strict=True))
+def _emit_for_cpu(
+    ctx: _compat.LoweringContext, program: _compiler.Program, layout: _Layout, values: list[Any], debug: bool
+) -> list[Any]:
+    source = _compiler.compile_program(program, _compiler.target_for(_toolchain.host_target()), debug=debug)
+    image, (name,) = _compiler.build_image([source])
     constants = [_module.Slice(_module.constant(np.frombuffer(source.constants, np.uint8)))] if source.constants else []
-    read, written = (
-        [_module.Slice(homes[x]) for x in kernel.read],
-        [_module.Slice(homes[x], True) for x in kernel.written],
+    routine = _module.Routine(image, name, (*layout.read, *constants, *layout.written))
+    return _call.emit(ctx, name, _module.Module(layout.inputs, layout.outputs, routine), values)
+
+
+def _emit_for_gpu(
+    ctx: _compat.LoweringContext, program: _compiler.Program, layout: _Layout, values: list[Any], debug: bool
+) -> list[Any]:
+    """XLA holds the constants, as one more operand, and the scratch."""
+    source, byte = _compiler.compile_for_gpu(program, debug=debug), np.dtype(np.uint8)
+    constants, scratch = (
+        (_module.Buffer(byte, (size,)),) if size else () for size in (len(source.constants), source.given_bytes)
     )
-    return _module.Module(tuple(inputs), tuple(outputs), _module.Routine(image, name, (*read, *constants, *written)))
+    if constants:
+        values = [*values, mlir.ir_constant(np.frombuffer(source.constants, byte))]
+        ctx = ctx.replace(avals_in=[*ctx.avals_in, _compat.Aval((len(source.constants),), byte)])
+    slices = [*layout.read, *map(_module.Slice, constants), *layout.written, *(_module.Slice(x, True) for x in scratch)]
+    root = _compiler.launch_thunks(source, slices, is_portable=_compat.is_exporting(ctx))
+    return _call.emit(ctx, source.name, _module.Module((*layout.inputs, *constants), layout.outputs, root, scratch), values)

@@ -36,7 +36,7 @@ class Code:
 
 class Linker:
     def __init__(self, ctx: LoweringContext, code: Code) -> None:
-        self._ctx, self._code, self._on_gpu = ctx, code, _compat.platform_of(ctx) == "cuda"
+        self._ctx, self._code, self.on_gpu = ctx, code, _compat.platform_of(ctx) == "cuda"
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
         match action:
@@ -45,6 +45,8 @@ class Linker:
             case steps.Generated(source):
                 image, names = self._code.built
                 return _module.Routine(image, names[source], slices, assembly.callees(source, self))
+            case steps.GeneratedCuda(kernels):
+                return _compiler.launch_thunks(kernels, slices, is_portable=_compat.is_exporting(self._ctx))
             case steps.Callback(_, reference):
                 return _module.Call(reference(self._ctx), slices)
             case steps.Handler(name, attributes, effects):
@@ -53,7 +55,7 @@ class Linker:
                 callback = _module.Callback(_module.CallbackKind.HANDLER, name, attributes, bool(effects))
                 return _module.Call(callback, slices)
         assert isinstance(action, steps.Ptx)
-        if self._on_gpu:
+        if self.on_gpu:
             return gpu.ptx_thunk(action, slices)
         raise UnsupportedError(
             f"ptx_kernel {action.name} runs only on a CUDA GPU, but is being compiled for the CPU. Put the arrays on "
@@ -73,7 +75,8 @@ def run_block(
     name: str, link: Linker, block: Block, interface: assembly.Interface, loops: int, values: Sequence[Any]
 ) -> Sequence[Any]:
     """In a lowering rule that is written in JAX. Takes the values of the operands, and returns those of the outputs."""
-    block, further = steps.lift_constants(block, larger_than=_CONSTANT_BYTES)
+    # A module's own constants are in the host's memory, which a GPU cannot read.
+    block, further = steps.lift_constants(block, larger_than=-1 if link.on_gpu else _CONSTANT_BYTES)
     if any(isinstance(action, steps.Callback) and action.waits for action in steps.actions(block)):
         ballast = streaming.ballast()
         further[Var(ballast.shape, ballast.dtype)] = ballast

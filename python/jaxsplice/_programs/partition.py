@@ -27,6 +27,7 @@ class Why(enum.Enum):
     UNSUPPORTED = "jaxsplice does not compile it"
     FASTER = "XLA is faster at it"
     DEVICES = "it involves other devices"
+    SPREAD = "XLA may spread it over several GPUs, which generated code needs a shard_map for"
 
 
 class Cut(NamedTuple):
@@ -46,12 +47,15 @@ class _Place(NamedTuple):
 
 
 class Partition:
-    """`jaxpr` computes what `closed` does. With `for_speed`, XLA also gets what it is faster at."""
+    """`jaxpr` computes what `closed` does, on a GPU if there is no `target`.
+
+    With `for_speed`, XLA also gets what it is faster at.
+    """
 
     def __init__(
-        self, name: str, closed: Any, target: _compiler.Target, devices: int = 1, for_speed: bool = False
+        self, name: str, closed: Any, target: _compiler.Target | None, devices: int = 1, for_speed: bool = False
     ) -> None:
-        self.name, self.pieces = name, Pieces(name, target)
+        self.name, self.pieces, self._on_gpu = name, Pieces(name, target), target is None
         self.cuts: list[Cut] = []
         self.jaxpr = _compat.without_dead_code(closed)
         if symbolic := next(_with_symbols(_compat.open_jaxpr(self.jaxpr)[0]), None):
@@ -77,24 +81,30 @@ class Partition:
         last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
         last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
 
-        def piece(run: Sequence[int]) -> Any:
-            eqns = [jaxpr.eqns[i] for i in run]
-            outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
-            return self.pieces.add(eqns, outputs, known, place.devices)
+        def compiled(run: Sequence[int]) -> list[Any]:
+            """Return the equations that stand for a run, which is one piece unless something is in the way."""
+            result: list[Any] = []
+            while run:
+                eqns = [jaxpr.eqns[i] for i in run]
+                outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
+                try:
+                    return [*result, self.pieces.add(eqns, outputs, known, place.devices, place.for_speed)]
+                except _compiler.UncompilableError as error:
+                    k = next(k for k, eqn in enumerate(eqns) if eqn is error.equation)
+                    result += compiled(run[:k])
+                    result.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), place))
+                    run = run[k + 1 :]
+                except _compiler.TooSlowError:  # but one of its loops may still gain
+                    parts = _apart_at_loops(run, eqns)
+                    if len(parts) > 1:
+                        return [*result, *(eqn for part in parts for eqn in compiled(part))]
+                    return [*result, *(self._left(eqn, _cut_at(eqn, Why.FASTER), place) for eqn in eqns)]
+            return result
 
         eqns, left = [], self._left_at_sight(jaxpr, place)
         for is_left, group in itertools.groupby(range(len(jaxpr.eqns)), left.__contains__):
             run = list(group)
-            while run and not is_left:
-                try:
-                    eqns.append(piece(run))
-                    run = []
-                except _compiler.UncompilableError as error:
-                    k = next(k for k, i in enumerate(run) if jaxpr.eqns[i] is error.equation)
-                    eqns += [piece(run[:k])] if k else []
-                    eqns.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), place))
-                    run = run[k + 1 :]
-            eqns += [self._left(jaxpr.eqns[i], left[i], place) for i in run]
+            eqns += [self._left(jaxpr.eqns[i], left[i], place) for i in run] if is_left else compiled(run)
         divided = jaxpr.replace(eqns=eqns)
         return divided if jaxpr is closed else ClosedJaxpr(divided, constants)
 
@@ -105,9 +115,11 @@ class Partition:
         needed = set(_variables(jaxpr.outvars))  # by anything but those equations
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
             if other := _involving_devices(eqn):
-                left[i] = Cut(f"the primitive {other.primitive.name}", _compat.source_of(other), Why.DEVICES)
+                left[i] = _cut_at(other, Why.DEVICES)
+            elif self._on_gpu and place.devices > 1:
+                left[i] = _cut_at(eqn, Why.SPREAD)
             elif i in faster:
-                left[i] = Cut(f"the primitive {eqn.primitive.name}", _compat.source_of(eqn), Why.FASTER)
+                left[i] = _cut_at(eqn, Why.FASTER)
             elif _compat.name_of(eqn) in _VIEWS and needed.isdisjoint(eqn.outvars):
                 left[i] = None
             else:
@@ -122,7 +134,8 @@ class Partition:
             place = place._replace(devices=place.devices // math.gcd(place.devices, mapped))
         if name == "jaxsplice_each":  # there, XLA would take one element at a time
             place = place._replace(for_speed=False)
-        is_all_xlas = cut is not None and cut.why is Why.FASTER and not _compiler.holds_library(eqn)
+        may_gain_inside = _compiler.holds_library(eqn) or (self._on_gpu and _compiler.holds_loop(eqn))
+        is_all_xlas = cut is not None and cut.why is Why.FASTER and not may_gain_inside
         if name in _HOLDERS and not is_all_xlas:
             eqn = eqn.replace(params={key: self._inside(value, place) for key, value in eqn.params.items()})
         if name == "jaxsplice_fuse":  # it must not be divided again
@@ -137,6 +150,16 @@ class Partition:
         if isinstance(value, tuple) and value and all(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
             return tuple(self._divided(x, place) for x in value)
         return self._divided(value, place) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+
+def _cut_at(eqn: Any, why: Why) -> Cut:
+    return Cut(f"the primitive {eqn.primitive.name}", _compat.source_of(eqn), why)
+
+
+def _apart_at_loops(run: Sequence[int], eqns: Sequence[Any]) -> list[list[int]]:
+    """Return each equation that has a loop on its own, and the stretches between those."""
+    loops = {i for i, eqn in zip(run, eqns, strict=True) if _compiler.has_loop(eqn)}
+    return [list(part) for _, part in itertools.groupby(run, lambda i: i if i in loops else None)]
 
 
 def _involving_devices(eqn: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -18,7 +19,7 @@ from .._compiler.ir.expr import Buffer
 from .._module.dtypes import carrier
 from . import assembly, linking, steps
 from .memory import Var
-from .routines import routine_step
+from .routines import cuda_step, routine_step
 from .steps import Step
 
 _DONATED_BYTES = 1 << 14  # a smaller array is copied sooner than XLA would set up its own copy
@@ -108,23 +109,38 @@ def _joined(x: Any, share: int | _compiler.Whole) -> Any:
 
 
 class Pieces:
-    """Those of one function, which is spread over so many `devices`."""
+    """The pieces of one function. They are for a GPU if there is no `target`."""
 
-    def __init__(self, name: str, target: _compiler.Target) -> None:
+    def __init__(self, name: str, target: _compiler.Target | None) -> None:
         self._name, self._target = name, target
         self.steps: list[Step] = []
         self.count = 0  # a piece that is sharded may have two steps
         self._code = linking.Code(self.steps)
 
-    def add(self, eqns: Sequence[Any], outputs: Sequence[Any], known: Mapping[Any, np.ndarray], devices: int) -> Any:
-        """Returns the equation that stands for `eqns`, or raises UncompilableError."""
+    def add(
+        self,
+        eqns: Sequence[Any],
+        outputs: Sequence[Any],
+        known: Mapping[Any, np.ndarray],
+        devices: int,
+        must_beat_xla: bool,
+    ) -> Any:
+        """Returns the equation that stands for `eqns`, which XLA may spread over so many `devices`.
+
+        Raises UncompilableError, or on a GPU, TooSlowError if the piece `must_beat_xla` and is not expected to.
+        """
         made = {v for eqn in eqns for v in eqn.outvars}
         used = dict.fromkeys(v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal) and v not in made)
         inputs, constants = [v for v in used if v not in known], {v: known[v] for v in used if v in known}
         may_shard = devices > 1 and not any(eqn.effects for eqn in eqns)
         donated = set() if may_shard else {v for v in _updated(eqns) if _nbytes(v) >= _DONATED_BYTES}
 
-        b = _compiler.Builder(self._name, _compiler.Calls(self._target), devices if may_shard else 1)
+        if self._target is None:
+            b = _compiler.Builder(self._name, platform="cuda", matches_libraries=True)
+            most_seconds = _compiler.xla_seconds(eqns, outputs) if must_beat_xla else math.inf
+        else:
+            b = _compiler.Builder(self._name, _compiler.Calls(self._target), devices if may_shard else 1)
+            most_seconds = math.inf
         lowered = _compiler.lower_equations(b, eqns, inputs, constants, outputs, donated)
         changed = {buffer for s in b.body for buffer in s.writes}
         spoiled = {
@@ -138,15 +154,21 @@ class Pieces:
             tail = self._new_step(parts.tail, parts.tail.read) if parts.tail else None
             sharded = _Sharded(parts, tail, program.written)
         else:
-            (step, interface), sharded = self._new_step(program, lowered.inputs), None
+            (step, interface), sharded = self._new_step(program, lowered.inputs, most_seconds), None
         results: list[Any] = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
         op = PieceOp(self._name, self._code, step, interface, [v.aval for v in results], sharded)
         self.count += 1
         return _call.equation(op, inputs, results, like=eqns[0])
 
-    def _new_step(self, program: _compiler.Program, operands: Sequence[Buffer]) -> tuple[Step, assembly.Interface]:
+    def _new_step(
+        self, program: _compiler.Program, operands: Sequence[Buffer], most_seconds: float = math.inf
+    ) -> tuple[Step, assembly.Interface]:
         homes = {x: Var(x.shape, carrier(x.dtype), loops=0) for x in (*program.read, *program.written)}
-        self.steps.append(routine_step(program, {buffer: var.whole for buffer, var in homes.items()}, self._target))
+        views = {buffer: var.whole for buffer, var in homes.items()}
+        if self._target is None:
+            self.steps.append(cuda_step(program, views, most_seconds))
+        else:
+            self.steps.append(routine_step(program, views, self._target))
         return self.steps[-1], assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
 
 

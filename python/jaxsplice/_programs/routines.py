@@ -14,12 +14,23 @@ FOLDED_BYTES = 4096  # a constant of up to this size is shown to the compiler, w
 
 
 def routine_step(program: _compiler.Program, homes: Mapping[Buffer, View], target: _compiler.Target) -> Step:
-    """Its uses are what the program reads, any constants, what it writes, and any scratch."""
     source = _compiler.compile_program(program, target, give_scratch=True)
+    return Step(steps.Generated(source), _uses(program, homes, source))
+
+
+def cuda_step(program: _compiler.Program, homes: Mapping[Buffer, View], most_seconds: float) -> Step:
+    source = _compiler.compile_for_gpu(program, most_seconds)
+    return Step(steps.GeneratedCuda(source), _uses(program, homes, source))
+
+
+def _uses(
+    program: _compiler.Program, homes: Mapping[Buffer, View], source: _compiler.Source | _compiler.CudaSource
+) -> list[Use]:
+    """Return what the program reads, any constants, what it writes, and any scratch."""
     uses = [Use(homes[buffer]) for buffer in program.read]
     if source.constants:
         uses.append(Use(memory.constant(np.frombuffer(source.constants, np.uint8))))
     uses += [Use(homes[buffer], True) for buffer in program.written]
     if source.given_bytes:
         uses.append(Use(memory.Var((source.given_bytes,), np.dtype(np.uint8)).whole, True))
-    return Step(steps.Generated(source), uses)
+    return uses

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _module
-from .._compiler import Source
+from .._compiler import CudaSource, Source
 from .._kernels import KernelOp
 from .memory import ATTRIBUTE, Var, View
 
@@ -38,6 +38,13 @@ class Generated:
     """A routine that is yet to be compiled. The callees of its source are Callees."""
 
     source: Source
+
+
+@dataclass(frozen=True)
+class GeneratedCuda:
+    """Kernels that are yet to be compiled."""
+
+    source: CudaSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +112,8 @@ class Xla:
     function: Callable[..., Sequence[Any]]
 
 
-Action = Copy | Fill | Launch | Generated | Callback | Handler | Ptx | Switch | While | Start | Wait | Jax | Xla
+_Code = Launch | Generated | GeneratedCuda | Callback | Handler | Ptx
+Action = Copy | Fill | _Code | Switch | While | Start | Wait | Jax | Xla
 
 
 class Use(NamedTuple):

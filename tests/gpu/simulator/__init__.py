@@ -9,8 +9,10 @@ import jax
 
 from jaxsplice import _compat, _native
 from jaxsplice._call import registration
-from jaxsplice._toolchain import Recipe, nvcc
+from jaxsplice._toolchain import Recipe, nvcc, nvrtc
 from jaxsplice._toolchain.compiler import find_compiler
+
+from . import generated
 
 HERE = Path(__file__).parent
 
@@ -29,6 +31,8 @@ def install(folder):
 
     nvcc.find_nvcc, nvcc.arguments, nvcc.link_flags = find_compiler, as_cpp, lambda _: [str(library)]
     nvcc.buildable = lambda gpus: gpus
+    with_nvrtc = nvrtc.build  # what is simulated must also be CUDA
+    nvrtc.build = lambda text, _: with_nvrtc(text, "compute_75") and generated.build_library(text, folder)
     _compat.platform_of = lambda ctx: "cuda"
     registration.PLATFORMS.update(dict.fromkeys(registration.PLATFORMS, lambda: None))
 

@@ -1,11 +1,14 @@
 // A stand-in for libcuda, over host memory. A stream does its work as late as it may, so a missing
 // wait shows as a wrong result. It also lends XLA's CPU back end a stream to give to handlers.
+#include <dlfcn.h>
+
 #include <cstdint>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <mutex>
 #include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,6 +35,11 @@ struct Stream {
 struct Event {
   Stream* stream = nullptr;
   uint64_t count = 0;
+};
+
+struct Kernel {
+  void (*launch)(unsigned blocks, unsigned threads, unsigned shared, char* const* arrays) = nullptr;
+  unsigned parameters = 1;
 };
 
 char* at(Address address) { return reinterpret_cast<char*>(address); }
@@ -150,18 +158,32 @@ int cuMemsetD2D32Async(Address to, size_t pitch, uint32_t value, size_t width, s
   return 0;
 }
 
-// It cannot run PTX. Every kernel writes its launch's seven numbers to its first parameter.
-int cuModuleLoadData(void** module, const void* text) {
+// Generated code is the path of a library that device.h has built. The simulator cannot run PTX, so
+// any such kernel writes its launch's seven numbers to its first parameter.
+int cuModuleLoadData(void** module, const char* text) {
   late_loads += executing;
-  return *module = &context, !std::strstr((const char*)text, ".version");
+  if (text[0] == '/') return (*module = dlopen(text, RTLD_NOW)) == nullptr;
+  return *module = &context, !std::strstr(text, ".version");
 }
-int cuModuleGetFunction(void** function, void*, const char*) { return *function = &context, 0; }
+int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
+  *kernel = new Kernel;
+  if (module == &context) return 0;
+  const auto find = [&](std::string prefix) { return dlsym(module, (prefix + name).c_str()); };
+  (*kernel)->launch = reinterpret_cast<decltype(Kernel::launch)>(find("launch_"));
+  (*kernel)->parameters = *static_cast<unsigned*>(find("parameters_of_"));
+  return 0;
+}
 int cuFuncSetAttribute(void*, int, int) { return 0; }
-int cuLaunchKernel(void*, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+int cuLaunchKernel(Kernel* kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, Stream* stream, void** parameters, void**) {
-  const std::vector<unsigned> numbers = {gx, gy, gz, bx, by, bz, shared};
-  return enqueue(stream,
-                 [=, to = *(Address*)parameters[0]] { std::memcpy(at(to), numbers.data(), 28); });
+  std::vector<char*> arrays;
+  for (unsigned k = 0; k < kernel->parameters; ++k) arrays.push_back(*(char**)parameters[k]);
+  if (kernel->launch == nullptr) {
+    const std::vector<unsigned> numbers = {gx, gy, gz, bx, by, bz, shared};
+    return enqueue(stream, [=] { std::memcpy(arrays[0], numbers.data(), 28); });
+  }
+  if (gx == 0 || gx >= 1u << 31 || bx == 0 || bx > 1024 || shared > 48 << 10) return 1;
+  return enqueue(stream, [=] { kernel->launch(gx, bx, shared, arrays.data()); });
 }
 
 }  // extern "C"

@@ -11,7 +11,7 @@ from ..simplifying.scalars import SHORT_AXIS
 from .families import Families, Family
 from .nests import coalesce
 
-_UNKNOWN_TRIPS = 30
+UNKNOWN_TRIPS = 30  # assumed of a loop whose count depends on the data
 # Work that is the same for every place may be repeated for each, if it is at most this many times a place's own.
 _REPEATED_WORK = 4
 _MUCH_MATH = 12  # calls of long functions
@@ -31,7 +31,7 @@ def work(body: Sequence[ir.Statement]) -> float:
 
 def trips(loop: ir.Loop) -> int:
     """A guess, if only the data can tell."""
-    return _UNKNOWN_TRIPS if loop.count is None or loop.count.most >= 2**31 - 1 else loop.count.most
+    return UNKNOWN_TRIPS if loop.count is None or loop.count.most >= 2**31 - 1 else loop.count.most
 
 
 def has_product(body: Sequence[ir.Statement]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -67,3 +68,17 @@ def names_in(line: Line) -> Iterator[Name]:
     """Of the line itself."""
     parts = (*line.text, *(line.tasks.count if line.tasks else ()))
     return (part for part in parts if isinstance(part, Name))
+
+
+class Names(dict[Name, str]):
+    """Numbers names in the order that they appear, so equal functions read the same."""
+
+    def __missing__(self, name: Name) -> str:
+        return self.setdefault(name, f"{name.stem}{len(self)}")
+
+
+def render(lines: list[Line], names: Names) -> Iterator[str]:
+    for line in lines:
+        yield "".join(part if isinstance(part, str) else names[part] for part in line.text)
+        if line.body is not None:
+            yield from itertools.chain((f"  {row}" for row in render(line.body, names)), [line.tail])

@@ -4,11 +4,10 @@ Equal functions are shared. The body of a threaded loop is a function too.
 """
 
 import collections
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .code import Line, Name, Text, all_lines, call, names_in, text
+from .code import Line, Name, Names, Text, all_lines, call, names_in, render, text
 
 # A body of over _LONG instructions is cut into pieces of about _PIECE. Shorter pieces would pass too much in memory.
 _LONG, _PIECE = 1200, 500
@@ -96,12 +95,12 @@ class Functions:
         inputs = [name for name in uses if name not in defined and not name.is_cell]
         self._cell_uses.subtract({name: uses[name] - 1 for name in shared})
 
-        names = _Names()
+        names = Names()
         parameters = [f"{_parameter(name)} {names[name]}" for name in inputs]
         parameters += [f"{name.type}& {names[name]}_" for name in (*shared, *outputs)]
         rows = [f"{name.type} {names[name]} = {names[name]}_;" for name in shared]
         rows += [f"{name.type} {names[name]} = {{}};" for name in own if name not in defined]
-        rows += _render(lines, names)
+        rows += render(lines, names)
         rows += [f"{names[name]}_ = {names[name]};" for name in (*filter(assigned.__contains__, shared), *outputs)]
         key = ", ".join(parameters), "".join(f"  {row}\n" for row in (*rows, "return nullptr;"))
         if key not in self.found:
@@ -111,17 +110,3 @@ class Functions:
 
 def _parameter(name: Name) -> str:
     return f"const {name.type}&" if name.type.startswith("t::Vector") else f"{name.type} const"
-
-
-class _Names(dict[Name, str]):
-    """Numbers names in the order that they appear, so equal functions read the same."""
-
-    def __missing__(self, name: Name) -> str:
-        return self.setdefault(name, f"{name.stem}{len(self)}")
-
-
-def _render(lines: list[Line], names: _Names) -> Iterator[str]:
-    for line in lines:
-        yield "".join(part if isinstance(part, str) else names[part] for part in line.text)
-        if line.body is not None:
-            yield from itertools.chain((f"  {row}" for row in _render(line.body, names)), [line.tail])

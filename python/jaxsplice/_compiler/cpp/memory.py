@@ -44,15 +44,31 @@ def find_cells(body: ir.Body, local: Set[Buffer]) -> dict[Buffer, Expr | None]:
     return {buffer: lane for buffer, lane in cells.items() if buffer in local and buffer not in others}
 
 
-def plan_memory(body: ir.Body, local: Set[Buffer]) -> Arena:
-    """A buffer lives from the first to the last statement that uses it, in the innermost body that has all its uses."""
+def pack_constants(body: ir.Body) -> tuple[bytes, dict[Buffer, int]]:
+    """Return the bytes of all constants that the body reads, and the offset of each."""
+    data, offsets = bytearray(), {}
+    for buffer in expr.in_order({buffer for s in body for buffer in s.reads}):
+        if buffer.value is not None:
+            data += bytes(-len(data) % ALIGNMENT)
+            offsets[buffer] = len(data)
+            data += buffer.value.tobytes()
+    return bytes(data), offsets
+
+
+def plan_memory(body: ir.Body, local: Set[Buffer], enters_regions: bool = True) -> Arena:
+    """A buffer lives from the first to the last statement that uses it, in the innermost body that has all its uses.
+
+    Without `enters_regions`, it lives through the whole of a loop or a branch that uses it.
+    """
     arena, lives, now = Arena(), dict[Buffer, tuple[int, int]](), 0
 
     def visit(block: ir.Body, buffers: Set[Buffer]) -> None:
         nonlocal now
         for s, own in ir.with_locals(block, buffers):
             start = now = now + 1
-            if isinstance(s, ir.Loop) and s.threaded:
+            if not enters_regions:
+                own = set()
+            elif isinstance(s, ir.Loop) and s.threaded:
                 arena.inner[s] = plan_memory(s.body, own)
             elif isinstance(s, ir.Region):
                 visit(s.body, own)

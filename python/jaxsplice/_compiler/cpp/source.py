@@ -1,21 +1,19 @@
 """Puts the C++ together as routines, in files that build in parallel."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._errors import UnsupportedError
 from ..._module.records import MAX_ROUTINE_ARRAYS
 from .. import ir
-from ..ir import expr
-from ..ir.expr import Buffer
 from ..ir.program import Program
 from ..target import Target
-from .code import Name, Text, text
+from .code import Name, text
+from .cpu import Outside, to_lines
 from .functions import Function, Functions
-from .memory import ALIGNMENT, find_cells, plan_memory
-from .statements import Outside, to_lines
+from .memory import ALIGNMENT, find_cells, pack_constants, plan_memory
 
 _STACK_BYTES = 16_384  # of scratch that needs no other memory
 _FILE_WEIGHT = 2500  # instructions, which g++ takes about as long for as it does to start
@@ -54,16 +52,6 @@ class Source:
         return "\n".join(to_files([self])[0])
 
 
-def _pack_constants(buffers: Iterable[Buffer], pool: Text) -> tuple[bytes, dict[Buffer, Text]]:
-    data, addresses = bytearray(), {}
-    for buffer in expr.in_order(buffers):
-        if buffer.value is not None:
-            data += bytes(-len(data) % ALIGNMENT)
-            addresses[buffer] = text(pool, f" + {len(data)}")
-            data += buffer.value.tobytes()
-    return bytes(data), addresses
-
-
 def to_source(program: Program, body: ir.Body, target: Target, given: int | None) -> Source:
     """`body` is the program's in its final form. It takes `given` bytes of scratch, or if None, as many as it needs."""
     temporaries = program.temporaries(body)
@@ -72,7 +60,8 @@ def to_source(program: Program, body: ir.Body, target: Target, given: int | None
     routine, scratch, threads = Name("const Routine*", "routine"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
     context = Name("js::Context*", "context")
     array = lambda k: text("(char*)", routine, f"->arrays[{k}]")
-    constants, addresses = _pack_constants({x for s in program.body for x in s.reads}, array(len(program.read)))
+    constants, offsets = pack_constants(program.body)
+    addresses = {buffer: text(array(len(program.read)), f" + {offset}") for buffer, offset in offsets.items()}
     arrays = [*program.read, *([None] if constants else []), *program.written]
     addresses |= {buffer: array(k) for k, buffer in enumerate(arrays) if buffer}
     callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))

@@ -135,7 +135,7 @@ class Values:
         if x.op == "load":
             return self._load(x, computed, k)
         if x.op == "across":
-            return _across(x, computed[x.args[0]])
+            return self._across(x, computed[x.args[0]])
         if x.op == "index":
             assert lanes is not None
             return computed.vector_index(x.data, x.dtype, lanes, k)
@@ -154,6 +154,16 @@ class Values:
         if x.op == "select" and x.args[0].lane is None:
             return text(computed.register(x.args[0], None, 0), " ? ", get(x.args[1]), " : ", get(x.args[2]))
         return operations.formula(x, list(map(get, x.args)), lanes, is_called)
+
+    def _across(self, x: Expr, vector: Value) -> Text:
+        registers = list(vector.registers)
+        while len(registers) > 1:
+            registers = [*registers[2:], call(f"t::{x.data}", *registers[:2])]
+        if x.dtype != BOOL:
+            return call("t::across", f"[](auto a, auto b) {{ return t::{x.data}(a, b); }}", registers[0])
+        if x.data == "bit_xor":
+            return text(call("t::across", "[](auto a, auto b) { return a ^ b; }", registers[0]), " != 0")
+        return call("t::any" if x.data == "bit_or" else "t::all", registers[0])
 
     def _load(self, x: Expr, computed: "Computed", k: int) -> Text:
         lanes, mask = lanes_of(x), expr.mask_of(x)
@@ -196,17 +206,6 @@ def _inputs(x: Expr) -> Sequence[Expr]:
     if x.op == "convert" and x.args[0].op == "convert" and expr.is_half(x.args[0].dtype):
         return x.args[0].args
     return x.args
-
-
-def _across(x: Expr, vector: Value) -> Text:
-    registers = list(vector.registers)
-    while len(registers) > 1:
-        registers = [*registers[2:], call(f"t::{x.data}", *registers[:2])]
-    if x.dtype != BOOL:
-        return call("t::across", f"[](auto a, auto b) {{ return t::{x.data}(a, b); }}", registers[0])
-    if x.data == "bit_xor":
-        return text(call("t::across", "[](auto a, auto b) { return a ^ b; }", registers[0]), " != 0")
-    return call("t::any" if x.data == "bit_or" else "t::all", registers[0])
 
 
 def _register(value: Value, x: Expr, lanes: Lanes | None, k: int) -> Text:

@@ -3,6 +3,7 @@
 from .statements import (
     Argument,
     Axis,
+    Barrier,
     Body,
     Break,
     Call,

@@ -66,7 +66,8 @@ class Lanes:
 class Expr:
     """`op` is "const", "var", "index", "load", "convert", "bit_cast", "across", or a function in the C++ headers.
 
-    `data` is a constant's bytes, an Index, a load's Access, an operation to fold with, or a variable's Lanes.
+    `data` is a constant's bytes, an Index, a load's Access, an operation to fold with, or a variable's Lanes. On a GPU,
+    "across" folds over adjacent threads, and its data is the operation and their number.
     `bounds` are those of an integer, inclusive. `lane` is the variable that numbers the lanes, if this is a vector.
     """
 

@@ -95,6 +95,8 @@ class Rewriter:
             case ir.Loop():
                 count = s.count and self.index(s.count)
                 return [s.replace(variable=self.expr(s.variable), count=count, body=self.body(s.body))]
+            case ir.Barrier():
+                return [s]
             case ir.Call():
                 return [s.replace(arguments=[x._replace(buffer=self.access(x.corner).buffer) for x in s.arguments])]
         assert isinstance(s, ir.Matmul)

@@ -184,6 +184,11 @@ class Break(_Test):
 
 
 @dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """On a GPU, waits for every thread of the block. Each then sees what the others have stored."""
+
+
+@dataclass(frozen=True, eq=False)
 class Loop(Statement):
     """Without a `count`, it runs until a Break. `independent` trips can run in any order, or at once.
 

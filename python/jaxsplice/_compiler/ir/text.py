@@ -66,6 +66,8 @@ class _Printer:
                 return [f"check {self._name(s.condition)}: {s.message!r}"]
             case ir.Break():
                 return [f"break unless {self._name(s.condition)}"]
+            case ir.Barrier():
+                return ["barrier"]
             case ir.If():
                 return [f"if {self._name(s.condition)}"]
             case ir.Loop():

@@ -18,7 +18,7 @@ from .tile import Ref, Tile, uniform
 
 # An update of a smaller array copies it, which is free once both are in registers.
 _IN_PLACE_SIZE = 32
-NUMBER = "\1"  # in the message of a check, as in report.h
+NUMBER = "\1"  # in the message of a check, as in message.h
 _INDEX_DEPTH, _INDEX_NODES = 12, 8  # of an array of indices, before and after it is simplified
 
 
@@ -47,10 +47,21 @@ def _is_index(tile: Tile) -> bool:
 
 
 class Builder:
-    """For several `devices`, an axis that they could share is kept in a form that can be cut."""
+    """For several `devices`, an axis that they could share is kept in a form that can be cut.
 
-    def __init__(self, place: str, calls: Calls | None = None, devices: int = 1) -> None:
-        self.calls, self._devices = calls, devices
+    Code that `matches_libraries` stands in for XLA's without being able to call its libraries. So it refuses a result
+    that each library is free to choose, such as the sign of an eigenvector.
+    """
+
+    def __init__(
+        self,
+        place: str,
+        calls: Calls | None = None,
+        devices: int = 1,
+        platform: str = "cpu",
+        matches_libraries: bool = False,
+    ) -> None:
+        self.calls, self._devices, self.platform, self.matches_libraries = calls, devices, platform, matches_libraries
         self._jaxprs: dict[Any, Any] = {}
         self.body: ir.Body = []
         self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
@@ -78,8 +89,9 @@ class Builder:
         return any(size > 0 and math.gcd(size, self._devices) > 1 for size in sizes)
 
     def unsupported(self, what: str) -> UncompilableError:
+        processor = "the CPU" if self.platform == "cpu" else "a GPU"
         error = UncompilableError(
-            f"jaxsplice cannot compile {what} for the CPU, at {self.location}. Write it with other operations, or "
+            f"jaxsplice cannot compile {what} for {processor}, at {self.location}. Write it with other operations, or "
             "pass interpret=True"
         )
         error.what, error.equation = what.removesuffix(","), next(iter(self.equations), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .. import ir
 from ..axes.loops import has_product
+from ..axes.nests import distance, flatten_nest
 from ..ir import expr
 from ..ir.algebra import compare, negated
 from ..ir.expr import Buffer, Expr, Index, Lanes
@@ -43,20 +44,11 @@ class Nest:
 
     def __init__(self, outermost: ir.Loop, local: Set[Buffer], target: Target) -> None:
         self._local, self._target = local, target
-        self.loops: list[ir.Axis] = []
-        self.body: ir.Body = [outermost]
-        while len(self.body) == 1 and isinstance(loop := self.body[0], ir.Loop) and loop.independent and loop.count:
-            if any(variable in loop.count.variables for variable, _ in self.loops):
-                break
-            self.loops.append((loop.variable, loop.count))
-            self.body = loop.body
-        self.loops.sort(key=lambda loop: -self._distance(loop[0]))
+        self.loops, self.body = flatten_nest(outermost, local)
         self._extents = tuple(count.most for _, count in self.loops)
 
     def _distance(self, variable: Expr) -> int:
-        """In memory, from one trip's results to the next's."""
-        stores = (store for s in ir.leaves(self.body) for store in s.own_stores if store.buffer not in self._local)
-        return max((abs(store.targets[0].offset.terms.get(variable, 0)) for store in stores), default=0) or expr.FAR
+        return distance(variable, self.body, self._local)
 
     def options(self, may_tile: bool) -> Iterator[Option]:
         in_order = cost.estimate(self.body, self._target).overlapped

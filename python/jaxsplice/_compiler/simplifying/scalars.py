@@ -18,11 +18,12 @@ _MAX_GROWTH = 16_000  # operations that unrolling may add to a kernel, which bou
 _MAX_DEPTH, _MAX_VARIABLES = 200, 48
 
 
-def to_scalars(body: ir.Body, local: Set[Buffer]) -> ir.Body:
+def to_scalars(body: ir.Body, local: Set[Buffer], in_lanes: bool = False) -> ir.Body:
+    """A body is `in_lanes` if it already runs side by side with others, so that its own axes are of no use for that."""
     most = _MAX_POINTS
-    while most > 1 and _growth(body, most, in_lanes=False) > _MAX_GROWTH:
+    while most > 1 and _growth(body, most, in_lanes) > _MAX_GROWTH:
         most //= 2
-    body = _unroll(body, most, in_lanes=False)
+    body = _unroll(body, most, in_lanes)
     indexed = {access.buffer for s in ir.nested(body) for access in s.accesses if not _is_known(s, access)}
     return _Forwarder(local - indexed).block(body, {})
 

@@ -207,7 +207,7 @@ JAXSPLICE_OP T nextafter(T a, T b) {
 
 // C++ lets a compiler assume that a loop without effects ends.
 JAXSPLICE_OP void next_trip(int64_t& trip) {
-  __asm__ volatile("");
+  asm volatile("");
   ++trip;
 }
 

@@ -1,33 +1,16 @@
-// Failures of generated code whose message holds numbers. It needs no C library.
+// How generated code fails a call on a CPU.
 #ifndef JAXSPLICE_DETAIL_TILE_REPORT_H_
 #define JAXSPLICE_DETAIL_TILE_REPORT_H_
 
 #include "../../context.h"
+#include "message.h"
 
 namespace jaxsplice::tile {
 
-// Each byte 1 in `text` stands for the next of the `count` numbers.
 __attribute__((cold, noinline)) inline void report(Context& context, const char* text,
                                                    const int64_t* numbers, int count) {
-  constexpr int kDigits = 20;  // and a sign
-  char message[2048];
-  char* next = message;
-  for (; *text != '\0' && next + kDigits + 2 < message + sizeof message; ++text) {
-    if (*text != '\1' || count-- <= 0) {
-      *next++ = *text;
-      continue;
-    }
-    const int64_t number = *numbers++;
-    uint64_t rest = number < 0 ? 0 - static_cast<uint64_t>(number) : static_cast<uint64_t>(number);
-    if (number < 0) *next++ = '-';
-    char digits[kDigits];
-    int length = 0;
-    do {
-      digits[length++] = static_cast<char>('0' + rest % 10);
-    } while ((rest /= 10) != 0);
-    while (length > 0) *next++ = digits[--length];
-  }
-  *next = '\0';
+  char message[kMessageBytes];
+  write_message(message, text, numbers, count);
   context.fail(static_cast<const char*>(message));
 }
 

@@ -6,7 +6,11 @@
 #ifndef JAXSPLICE_DETAIL_TILE_VECTOR_H_
 #define JAXSPLICE_DETAIL_TILE_VECTOR_H_
 
+#ifdef __CUDACC_RTC__
+#include "../gpu/builtins.h"
+#else
 #include <stdint.h>
+#endif
 
 #define JAXSPLICE_OP inline __attribute__((always_inline))
 // For a generated function, which another file of the same library may call.
@@ -177,7 +181,7 @@ JAXSPLICE_OP bool all(Mask mask) {
   return !any(~mask);
 }
 
-#if defined(__FMA__) || defined(__aarch64__)
+#if defined(__FMA__) || defined(__aarch64__) || defined(__CUDACC_RTC__)
 template <class X>
 inline constexpr bool kFuses = true;
 #elif defined(__hexagon__)

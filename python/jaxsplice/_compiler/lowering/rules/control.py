@@ -63,7 +63,7 @@ def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
 
 @rule("platform_index", _GROUP)
 def _platform(b: Builder, eqn: Any) -> Tile:
-    index = next(k for k, names in enumerate(eqn.params["platforms"]) if names is None or "cpu" in names)
+    index = next(k for k, names in enumerate(eqn.params["platforms"]) if names is None or b.platform in names)
     return uniform(expr.const(index, eqn.outvars[0].aval.dtype))
 
 

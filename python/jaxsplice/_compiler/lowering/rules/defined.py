@@ -48,6 +48,8 @@ def _algebra(
         is_unusual = eqn.params.get("subset_by_index") or eqn.params.get("perturb_singular")
         if is_unusual or (b.calls and not b.calls.target.is_standalone and not is_small(b, eqn)):
             return lower_jaxpr(b, expand(b, eqn, RULES), tiles)
+        if b.matches_libraries and is_small is _has_no_vectors and not is_small(b, eqn):
+            raise b.unsupported(f"the vectors of {name}, whose signs cuSOLVER chooses,")
         one = functools.partial(function, **{key: eqn.params[key] for key in parameters})
         return lower_function(
             b, eqn, _mapped(one, len(tiles[-1 if name == "tridiagonal_solve" else 0].shape) - 2), tiles

@@ -241,7 +241,7 @@ def _atomic(b: Builder, access: Selection, mask: Tile | None, update: Callable[[
         guard, old_to = mask.at(point) if mask else None, Access(before.buffer, before.locate(point))
         return [ir.Store(access.base.buffer, access.ref.locate(point), update(old, point), guard, old, old_to)]
 
-    b.each(access.shape, stores, ordered=True)
+    b.each(access.shape, stores, ordered=access.may_repeat)
     return before.tile()
 
 

@@ -1,0 +1,34 @@
+"""From generated CUDA to the thunks that launch it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ... import _module, _native, _toolchain
+from ..._toolchain import nvrtc
+from ..cpp.cuda import MESSAGE_BYTES, MESSAGE_OFFSET, CudaSource
+
+
+def launch_thunks(source: CudaSource, slices: Sequence[_module.Slice], is_portable: bool) -> _module.Thunk:
+    """`slices` are the source's arrays. Portable code runs on any GPU; other code is for those of this machine."""
+    if not source.entries:
+        return _module.Sequence(())
+    architecture = nvrtc.architecture_for(() if is_portable else _toolchain.host_gpus())
+    image = _module.Image(nvrtc.build(source.text, architecture), _module.PTX_TRIPLE)
+    _native.load_ptx(image.digest, image.data)
+    thunks: list[_module.Thunk] = []
+    for entry in source.entries:
+        launch = (entry.blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes)
+        kernel = _module.Ptx(image, entry.name, launch, tuple(slices[k] for k in entry.arrays))
+        if entry.can_fail:  # the host then waits for it, so that nothing runs on what it left undone
+            clear = _module.Fill(_bytes_of(slices[-1], 0, MESSAGE_OFFSET + MESSAGE_BYTES, written=True), b"\0")
+            message = _bytes_of(slices[-1], MESSAGE_OFFSET, MESSAGE_BYTES, written=False)
+            thunks += [clear, kernel, _module.Raise(message, has_effect=False)]
+        else:
+            thunks.append(kernel)
+    return thunks[0] if len(thunks) == 1 else _module.Sequence(tuple(thunks))
+
+
+def _bytes_of(scratch: _module.Slice, offset: int, count: int, written: bool) -> _module.Slice:
+    start = scratch.part[2] if scratch.part else 0
+    return _module.Slice(scratch.buffer, written, (np.dtype(np.uint8), (count,), start + offset))
