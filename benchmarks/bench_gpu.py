@@ -1,4 +1,4 @@
-"""The CUDA back end: a launch, the bandwidth of an elementwise kernel, and a callback."""
+"""The CUDA back end: generated code, a launch, the bandwidth of an elementwise kernel, and a callback."""
 
 import ctypes
 import subprocess
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import gpu_workloads
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,8 +31,21 @@ def plain_handlers() -> list[Function]:
     return [register("GpuIncrement"), register("GpuCopy")]
 
 
+def against_xla(workload: gpu_workloads.Workload) -> str:
+    """Checks the result too. A solver's steps depend on rounding, so a few elements may be further off."""
+    arrays = [jax.random.normal(jax.random.key(k), shape) for k, shape in enumerate(workload.shapes)]
+    with jax.default_matmul_precision("highest"):  # XLA would otherwise multiply floats with 10 bits
+        functions = [jax.jit(f).lower(*arrays).compile() for f in (workload.ours, workload.plain)]
+    for actual, expected in zip(*(jax.tree.leaves(f(*arrays)) for f in functions), strict=True):
+        is_close = abs(actual - expected) <= 1e-3 * abs(expected).max()
+        assert is_close.mean() > 0.99, f"{workload.name} differs from XLA's result"
+    times = race(*(lambda f=f: f(*arrays) for f in functions), rounds=7 if workload.target > 1 else 41)
+    return faster(f"{workload.name} / XLA", *times, target=workload.target)
+
+
 def rows() -> Iterator[str]:
     jax.devices("cuda")
+    yield from map(against_xla, gpu_workloads.WORKLOADS)
     ours, (increment, copy) = js.cpp.load(HERE / "small.cu").increment, plain_handlers()
     yield costs("launch / plain FFI handler", *per_step((ours, 10_000), (increment, 10_000)), target=1.1)
     x = jnp.ones(1 << 28)

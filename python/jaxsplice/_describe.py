@@ -34,7 +34,7 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
         + textwrap.indent(_module.to_text(_module.read(data), whole), "  ")
         for i, (data, operands) in enumerate(_call.find_modules(lowered.compiler_ir()))
     ]
-    if cuts := list(_cuts(traced.jaxpr.jaxpr, "cpu" if (platform or jax.default_backend()) == "cpu" else "cuda")):
+    if cuts := list(_cuts(traced.jaxpr.jaxpr, platform or _compat.default_platform())):
         parts.append("\n".join(cuts))
     if serial := dict.fromkeys(_serial_kernels(traced.jaxpr.jaxpr)):
         parts.append("\n".join(serial))
@@ -55,7 +55,7 @@ def _serial_kernels(jaxpr: Any) -> Iterator[str]:
 def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if isinstance(op := eqn.params.get("op"), ProgramOp):
-            yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced(platform)))
+            yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced("cpu" if platform == "cpu" else "cuda")))
         if eqn.primitive.name == "jaxsplice_fuse" and platform in eqn.params["platforms"]:
             partition = _fuse.partition_of(eqn.params, platform, devices=1)
             yield from (f"cut in {partition.name}: {cut}: {cut.why.value}" for cut in partition.cuts)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -10,10 +11,18 @@ import pytest
 import jaxsplice as js
 
 os.environ["JAXSPLICE_VERIFY"] = "1"
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("tests/python", "benchmarks")]
+jax.config.update("jax_default_matmul_precision", "highest")  # XLA is the oracle, so it must not round to 10 bits
 
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-gpu", action="store_true")
+    parser.addoption("--seeds", type=int, default=6, help="how many programs each random test tries")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
 
 
 @pytest.fixture(scope="session", autouse=True)

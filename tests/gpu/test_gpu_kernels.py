@@ -1,4 +1,4 @@
-"""CUDA kernels, Pallas calls and exports."""
+"""CUDA kernels and exports."""
 
 import jax
 import jax.numpy as jnp
@@ -82,14 +82,6 @@ def test_a_batch_over_all_devices(lib):
     assert_allclose(jax.jit(lambda x: js.pure_callback(np.sin, x, x))(x), np.sin(x), atol=1e-6)
     with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
         jax.jit(lambda x: js.pure_callback(lambda x: 1 / 0, x, x))(x).block_until_ready()
-
-
-def test_pallas_goes_to_jax(real_gpu):
-    x, options = random(128, 128), js.pallas.CompilerParams(())
-    call = js.pallas.pallas_call(
-        lambda x, o: o.set(x[...] + 1), jax.ShapeDtypeStruct(x.shape, x.dtype), compiler_params=options
-    )
-    assert_array_equal(call(x), x + 1)
 
 
 def test_one_export_for_both_platforms(lib, real_gpu, tmp_path):

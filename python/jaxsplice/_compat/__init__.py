@@ -62,6 +62,7 @@ from .lowering import (
     automatic_mesh,
     broadcast_in_dim,
     constrain_to_type,
+    default_platform,
     device_index,
     ffi_call,
     in_shard_map,

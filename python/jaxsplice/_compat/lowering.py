@@ -57,6 +57,11 @@ def platform_of(ctx: LoweringContext) -> str:
     return str(platform)
 
 
+def default_platform() -> str:
+    """As lowering names it."""
+    return jax.default_backend().replace("gpu", "cuda")
+
+
 def in_shard_map(ctx: LoweringContext) -> bool:
     return isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
 

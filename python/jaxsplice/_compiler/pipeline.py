@@ -14,6 +14,7 @@ from .cpp.cuda import CudaSource, to_cuda
 from .cpp.source import Source, to_source
 from .gpu.kernels import choose, to_kernel
 from .gpu.launches import into_launches
+from .ir.expr import Buffer
 from .ir.program import Program
 from .ir.text import to_text
 from .ir.verifier import verify
@@ -93,8 +94,13 @@ class TooSlowError(Exception):
     """The code would take longer than its caller can use."""
 
 
-def compile_for_gpu(program: Program, most_seconds: float = math.inf, debug: bool = False) -> CudaSource:
-    """Raises TooSlowError, before most of the work, if the kernels are expected to take over `most_seconds`."""
+def compile_for_gpu(
+    program: Program, most_seconds: float = math.inf, gave_up: Buffer | None = None, debug: bool = False
+) -> CudaSource:
+    """Raises TooSlowError, before most of the work, if the kernels are expected to take over `most_seconds`.
+
+    A program that may give up writes the int32 `gave_up`, which then says whether it did.
+    """
     with _progress.shown(lambda: f"generating the code of {program.name}"):
         program = _simplified(program, debug)
 
@@ -113,7 +119,7 @@ def compile_for_gpu(program: Program, most_seconds: float = math.inf, debug: boo
         kernels = [to_kernel(launch, choice.team) for launch, (choice, _) in zip(launches, chosen, strict=True)]
         _checked(program, debug, "making kernels", [s for kernel in kernels for s in kernel.as_loops], is_final=True)
 
-        source = replace(to_cuda(program, kernels), schedule=schedule_text)
+        source = replace(to_cuda(program, kernels, gave_up), schedule=schedule_text)
     if debug:
         print(f"The CUDA:\n{source}")
     return source

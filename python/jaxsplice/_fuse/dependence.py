@@ -18,7 +18,7 @@ _AFTER_A_LOOP = frozenset([_EFFECT, *_OPAQUE, "while"])
 _IN_A_BRANCH = _AFTER_A_LOOP | {"scan"}
 
 
-def lacks_vmap_method(eqn: Any) -> bool:
+def _lacks_vmap_method(eqn: Any) -> bool:
     return getattr(eqn.params.get("op"), "vmap_method", eqn.params.get("vmap_method", "")) is None
 
 
@@ -61,7 +61,7 @@ class Dependence:
         for jaxpr in inner:
             self._through(jaxpr, [any(operands)] * len(jaxpr.invars), forbidden)
         effects = _compat.outward_effects(eqn)
-        is_refused = lacks_vmap_method(eqn) or not effects.isdisjoint(_compat.ORDERED_EFFECTS)
+        is_refused = _lacks_vmap_method(eqn) or not effects.isdisjoint(_compat.ORDERED_EFFECTS)
         self.must_run_apart |= (bool(effects) and _EFFECT in forbidden) or (any(operands) and is_refused)
         return [any(operands) or bool(effects)] * count
 

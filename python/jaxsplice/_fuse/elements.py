@@ -1,5 +1,6 @@
 """vmap that runs each element on its own."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import batching, mlir
 
 from .. import _compat
-from .dependence import lacks_vmap_method
 
 # Calls `call_jaxpr` for each of `size` elements. The operands that are `mapped` have a leading axis, as all results do.
 each_p = Primitive("jaxsplice_each")
@@ -94,11 +94,13 @@ def _one_by_one(*operands: Any, call_jaxpr: Any, mapped: Sequence[bool], size: i
 
 
 def _all_at_once(*operands: Any, call_jaxpr: Any, mapped: Sequence[bool], size: int, mesh_axis: Any) -> list[Any]:
-    """For a GPU, unless JAX's batching would change the effects, or would refuse."""
-    if _compat.outward_effects(call_jaxpr) or _has(call_jaxpr, lacks_vmap_method):
-        return _one_by_one(*operands, call_jaxpr=call_jaxpr, mapped=mapped, size=size, mesh_axis=mesh_axis)
-    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
-    return list(jax.vmap(lambda *values: _compat.evaluate(call_jaxpr, values), axes, axis_size=size)(*operands))
+    """For XLA on a GPU, unless JAX's batching would change the effects, or refuses."""
+    if not _compat.outward_effects(call_jaxpr):
+        axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+        batched = jax.vmap(lambda *values: _compat.evaluate(call_jaxpr, values), axes, axis_size=size)
+        with contextlib.suppress(NotImplementedError):  # it has met a callback without a vmap_method
+            return _compat.evaluate(jax.make_jaxpr(batched)(*operands), operands)
+    return _one_by_one(*operands, call_jaxpr=call_jaxpr, mapped=mapped, size=size, mesh_axis=mesh_axis)
 
 
 def _has(closed: Any, test: Any) -> bool:

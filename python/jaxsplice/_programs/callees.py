@@ -13,11 +13,12 @@ from .._callbacks.host_op import HostOp
 from .._callbacks.op import CallbackOp
 from .._callbacks.streaming import ChannelOp
 from .._compiler import ir
+from .._compiler.ir import expr
 from .._compiler.ir.expr import Buffer
 from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.expansion import name_of
 from .._compiler.lowering.jaxprs import lower_function, rule
-from .._compiler.lowering.tile import Ref, Tile
+from .._compiler.lowering.tile import Ref, Tile, uniform
 from .._module.dtypes import carrier
 from . import cutting, handlers, liveness, splicing, steps
 from .calls import launch_step
@@ -66,9 +67,15 @@ def _one_step(action: steps.Action) -> _Make:
     return lambda read, written: [Step(action, [*map(Use, read), *(Use(view, True) for view in written)])]
 
 
+def _unreached(eqn: Any) -> list[Tile]:
+    return [uniform(expr.const(0, aval.dtype), aval.shape) for aval in _results(eqn)]
+
+
 def _require(condition: object, b: Builder, eqn: Any) -> None:
     if not (condition and b.calls):
-        raise b.unsupported(name_of(eqn))
+        error = b.unsupported(name_of(eqn))
+        error.is_call = True
+        raise error
 
 
 @rule("jaxsplice_call", _GROUP)
@@ -76,6 +83,8 @@ def _ours(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
     op, effects = eqn.params["op"], _compat.outward_effects(eqn)
     if isinstance(op, _kernels.DerivativeOp) and b.calls:
         return lower_function(b, eqn, functools.partial(op.compute, "cpu"), tiles)
+    if isinstance(op, CallbackOp | HostOp) and not effects and b.give_up():
+        return _unreached(eqn)
     _require(isinstance(op, _kernels.KernelOp | ProgramOp | ChannelOp | CallbackOp | HostOp), b, eqn)
     if isinstance(op, _kernels.KernelOp):
         return _kernel(b, op, tiles, _results(eqn))
@@ -126,6 +135,8 @@ def _linear(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
 
 @rule("pure_callback io_callback", _GROUP)
 def _jax_callback(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
+    if not eqn.effects and b.give_up():
+        return _unreached(eqn)
     _require(eqn.params.get("sharding") is None and not eqn.params.get("partitioned"), b, eqn)
     action = steps.Callback(
         foreign.name_in(eqn), functools.partial(foreign.reference, eqn), _compat.outward_effects(eqn), place=b.location

@@ -15,7 +15,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
 
 from .. import _compat, _compiler
 from .._errors import FallbackWarning
-from .pieces import Pieces
+from .gpu_pieces import GpuPieces
+from .pieces import Pieces, Run
 from .routines import FOLDED_BYTES
 
 _HOLDERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
@@ -27,6 +28,7 @@ class Why(enum.Enum):
     UNSUPPORTED = "jaxsplice does not compile it"
     FASTER = "XLA is faster at it"
     DEVICES = "it involves other devices"
+    CALL = "generated code for a GPU cannot call it"
     SPREAD = "XLA may spread it over several GPUs, which generated code needs a shard_map for"
 
 
@@ -44,6 +46,7 @@ class _Place(NamedTuple):
 
     devices: int  # that XLA may spread them over
     for_speed: bool
+    is_in_loop: bool = False
 
 
 class Partition:
@@ -55,7 +58,8 @@ class Partition:
     def __init__(
         self, name: str, closed: Any, target: _compiler.Target | None, devices: int = 1, for_speed: bool = False
     ) -> None:
-        self.name, self.pieces, self._on_gpu = name, Pieces(name, target), target is None
+        self.name, self._on_gpu = name, target is None
+        self.pieces = Pieces(name, target) if target else GpuPieces(name)
         self.cuts: list[Cut] = []
         self.jaxpr = _compat.without_dead_code(closed)
         if symbolic := next(_with_symbols(_compat.open_jaxpr(self.jaxpr)[0]), None):
@@ -88,11 +92,13 @@ class Partition:
                 eqns = [jaxpr.eqns[i] for i in run]
                 outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
                 try:
-                    return [*result, self.pieces.add(eqns, outputs, known, place.devices, place.for_speed)]
+                    return [*result, self.pieces.add(Run(jaxpr, eqns, outputs, known, place.devices, place.for_speed))]
                 except _compiler.UncompilableError as error:
                     k = next(k for k, eqn in enumerate(eqns) if eqn is error.equation)
                     result += compiled(run[:k])
-                    result.append(self._left(error.equation, Cut(error.what, error.source, Why.UNSUPPORTED), place))
+                    # A call outside any loop is as fast under XLA, so there is nothing to warn of.
+                    why = Why.CALL if self._on_gpu and error.is_call and not place.is_in_loop else Why.UNSUPPORTED
+                    result.append(self._left(error.equation, Cut(error.what, error.source, why), place))
                     run = run[k + 1 :]
                 except _compiler.TooSlowError:  # but one of its loops may still gain
                     parts = _apart_at_loops(run, eqns)
@@ -134,9 +140,12 @@ class Partition:
             place = place._replace(devices=place.devices // math.gcd(place.devices, mapped))
         if name == "jaxsplice_each":  # there, XLA would take one element at a time
             place = place._replace(for_speed=False)
+        if name in ("while", "scan"):
+            place = place._replace(is_in_loop=True)
         may_gain_inside = _compiler.holds_library(eqn) or (self._on_gpu and _compiler.holds_loop(eqn))
         is_all_xlas = cut is not None and cut.why is Why.FASTER and not may_gain_inside
-        if name in _HOLDERS and not is_all_xlas:
+        is_batched_by_jax = self._on_gpu and name == "jaxsplice_each"  # which a piece cannot be
+        if name in _HOLDERS and not is_all_xlas and not is_batched_by_jax:
             eqn = eqn.replace(params={key: self._inside(value, place) for key, value in eqn.params.items()})
         if name == "jaxsplice_fuse":  # it must not be divided again
             eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -18,8 +17,8 @@ from .._compat import Aval, Effect, LoweringContext
 from .._compiler.ir.expr import Buffer
 from .._module.dtypes import carrier
 from . import assembly, linking, steps
-from .memory import Var
-from .routines import cuda_step, routine_step
+from .memory import Var, View
+from .routines import routine_step
 from .steps import Step
 
 _DONATED_BYTES = 1 << 14  # a smaller array is copied sooner than XLA would set up its own copy
@@ -108,68 +107,87 @@ def _joined(x: Any, share: int | _compiler.Whole) -> Any:
     return jax.lax.collapse(jnp.moveaxis(x, 0, share), share, share + 2)
 
 
-class Pieces:
-    """The pieces of one function. They are for a GPU if there is no `target`."""
+@dataclass(frozen=True)
+class Run:
+    """Adjacent equations of `jaxpr`, and those of their results that are needed after them.
 
-    def __init__(self, name: str, target: _compiler.Target | None) -> None:
+    `known` has the values of small constants. XLA may spread the equations over so many `devices`.
+    """
+
+    jaxpr: Any
+    eqns: Sequence[Any]
+    outputs: Sequence[Any]
+    known: Mapping[Any, np.ndarray]
+    devices: int
+    must_beat_xla: bool
+
+    @property
+    def used(self) -> list[Any]:
+        """The variables that it takes from outside."""
+        made = {v for eqn in self.eqns for v in eqn.outvars}
+        atoms = (v for eqn in self.eqns for v in eqn.invars)
+        return list(dict.fromkeys(v for v in atoms if not isinstance(v, Literal) and v not in made))
+
+
+@dataclass(frozen=True)
+class LoweredRun:
+    """The program takes the `inputs` in its `operands`, and what it writes are the `results`."""
+
+    program: _compiler.Program
+    inputs: list[Any]
+    operands: list[Buffer]
+    results: list[Any]
+
+
+def lower_run(name: str, b: _compiler.Builder, run: Run, may_donate: bool) -> LoweredRun:
+    """An input that is updated in place, and is no output, becomes a result that nothing uses."""
+    inputs = [v for v in run.used if v not in run.known]
+    constants = {v: run.known[v] for v in run.used if v in run.known}
+    donated = {v for v in _updated(run.eqns) if _nbytes(v) >= _DONATED_BYTES} if may_donate else set()
+    lowered = _compiler.lower_equations(b, run.eqns, inputs, constants, run.outputs, donated)
+    changed = {buffer for s in b.body for buffer in s.writes}
+    spoiled = {x: v for x, v in zip(lowered.inputs, inputs, strict=True) if x in changed and x not in lowered.outputs}
+    read = [buffer for buffer in lowered.inputs if buffer not in changed]
+    program = _compiler.Program(name, b.body, read, [*lowered.outputs, *spoiled])
+    return LoweredRun(program, inputs, lowered.inputs, [*run.outputs, *(DropVar(v.aval) for v in spoiled.values())])
+
+
+def homes_of(program: _compiler.Program, operands: Sequence[Buffer]) -> tuple[dict[Buffer, View], assembly.Interface]:
+    """Gives each of the program's arrays a variable."""
+    homes = {x: Var(x.shape, carrier(x.dtype), loops=0) for x in (*program.read, *program.written)}
+    interface = assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
+    return {buffer: var.whole for buffer, var in homes.items()}, interface
+
+
+class Pieces:
+    """The pieces of one function, for a CPU."""
+
+    def __init__(self, name: str, target: _compiler.Target) -> None:
         self._name, self._target = name, target
         self.steps: list[Step] = []
         self.count = 0  # a piece that is sharded may have two steps
         self._code = linking.Code(self.steps)
 
-    def add(
-        self,
-        eqns: Sequence[Any],
-        outputs: Sequence[Any],
-        known: Mapping[Any, np.ndarray],
-        devices: int,
-        must_beat_xla: bool,
-    ) -> Any:
-        """Returns the equation that stands for `eqns`, which XLA may spread over so many `devices`.
-
-        Raises UncompilableError, or on a GPU, TooSlowError if the piece `must_beat_xla` and is not expected to.
-        """
-        made = {v for eqn in eqns for v in eqn.outvars}
-        used = dict.fromkeys(v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal) and v not in made)
-        inputs, constants = [v for v in used if v not in known], {v: known[v] for v in used if v in known}
-        may_shard = devices > 1 and not any(eqn.effects for eqn in eqns)
-        donated = set() if may_shard else {v for v in _updated(eqns) if _nbytes(v) >= _DONATED_BYTES}
-
-        if self._target is None:
-            b = _compiler.Builder(self._name, platform="cuda", matches_libraries=True)
-            most_seconds = _compiler.xla_seconds(eqns, outputs) if must_beat_xla else math.inf
-        else:
-            b = _compiler.Builder(self._name, _compiler.Calls(self._target), devices if may_shard else 1)
-            most_seconds = math.inf
-        lowered = _compiler.lower_equations(b, eqns, inputs, constants, outputs, donated)
-        changed = {buffer for s in b.body for buffer in s.writes}
-        spoiled = {
-            x: v for x, v in zip(lowered.inputs, inputs, strict=True) if x in changed and x not in lowered.outputs
-        }
-        read = [buffer for buffer in lowered.inputs if buffer not in changed]
-        program = _compiler.Program(self._name, b.body, read, [*lowered.outputs, *spoiled])
-        axes = [(x, k) for x, v in zip(lowered.inputs, inputs, strict=True) for k in _sharded_axes(v)]
-        if parts := _compiler.in_parts(program, devices, axes) if may_shard else None:
+    def add(self, run: Run) -> Any:
+        """Returns the equation that stands for the run, or raises UncompilableError."""
+        may_shard = run.devices > 1 and not any(eqn.effects for eqn in run.eqns)
+        b = _compiler.Builder(self._name, _compiler.Calls(self._target), run.devices if may_shard else 1)
+        lowered = lower_run(self._name, b, run, may_donate=not may_shard)
+        axes = [(x, k) for x, v in zip(lowered.operands, lowered.inputs, strict=True) for k in _sharded_axes(v)]
+        if parts := _compiler.in_parts(lowered.program, run.devices, axes) if may_shard else None:
             step, interface = self._new_step(parts.program, parts.program.read)
             tail = self._new_step(parts.tail, parts.tail.read) if parts.tail else None
-            sharded = _Sharded(parts, tail, program.written)
+            sharded = _Sharded(parts, tail, lowered.program.written)
         else:
-            (step, interface), sharded = self._new_step(program, lowered.inputs, most_seconds), None
-        results: list[Any] = [*outputs, *(DropVar(v.aval) for v in spoiled.values())]
-        op = PieceOp(self._name, self._code, step, interface, [v.aval for v in results], sharded)
+            (step, interface), sharded = self._new_step(lowered.program, lowered.operands), None
+        op = PieceOp(self._name, self._code, step, interface, [v.aval for v in lowered.results], sharded)
         self.count += 1
-        return _call.equation(op, inputs, results, like=eqns[0])
+        return _call.equation(op, lowered.inputs, lowered.results, like=run.eqns[0])
 
-    def _new_step(
-        self, program: _compiler.Program, operands: Sequence[Buffer], most_seconds: float = math.inf
-    ) -> tuple[Step, assembly.Interface]:
-        homes = {x: Var(x.shape, carrier(x.dtype), loops=0) for x in (*program.read, *program.written)}
-        views = {buffer: var.whole for buffer, var in homes.items()}
-        if self._target is None:
-            self.steps.append(cuda_step(program, views, most_seconds))
-        else:
-            self.steps.append(routine_step(program, views, self._target))
-        return self.steps[-1], assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
+    def _new_step(self, program: _compiler.Program, operands: Sequence[Buffer]) -> tuple[Step, assembly.Interface]:
+        homes, interface = homes_of(program, operands)
+        self.steps.append(routine_step(program, homes, self._target))
+        return self.steps[-1], interface
 
 
 def _updated(eqns: Sequence[Any]) -> set[Any]:

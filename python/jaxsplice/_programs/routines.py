@@ -15,15 +15,10 @@ FOLDED_BYTES = 4096  # a constant of up to this size is shown to the compiler, w
 
 def routine_step(program: _compiler.Program, homes: Mapping[Buffer, View], target: _compiler.Target) -> Step:
     source = _compiler.compile_program(program, target, give_scratch=True)
-    return Step(steps.Generated(source), _uses(program, homes, source))
+    return Step(steps.Generated(source), uses_of(program, homes, source))
 
 
-def cuda_step(program: _compiler.Program, homes: Mapping[Buffer, View], most_seconds: float) -> Step:
-    source = _compiler.compile_for_gpu(program, most_seconds)
-    return Step(steps.GeneratedCuda(source), _uses(program, homes, source))
-
-
-def _uses(
+def uses_of(
     program: _compiler.Program, homes: Mapping[Buffer, View], source: _compiler.Source | _compiler.CudaSource
 ) -> list[Use]:
     """Return what the program reads, any constants, what it writes, and any scratch."""

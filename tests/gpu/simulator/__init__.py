@@ -34,6 +34,7 @@ def install(folder):
     with_nvrtc = nvrtc.build  # what is simulated must also be CUDA
     nvrtc.build = lambda text, _: with_nvrtc(text, "compute_75") and generated.build_library(text, folder)
     _compat.platform_of = lambda ctx: "cuda"
+    _compat.default_platform = lambda: "cuda"
     registration.PLATFORMS.update(dict.fromkeys(registration.PLATFORMS, lambda: None))
 
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

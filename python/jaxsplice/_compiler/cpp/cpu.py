@@ -60,7 +60,7 @@ class _CpuWriter(Writer):
         else:
             super()._statement(s)
 
-    def _failure(self, *arguments: str) -> Text:
+    def _failure(self, check: ir.Check, arguments: Sequence[str]) -> Text:
         return text(call("t::report", text("*", self._outside.context), *arguments), f"; return {FAILED};")
 
     def _loop(self, s: ir.Loop) -> None:

@@ -56,34 +56,35 @@ class CudaSource:
     entries: tuple[Entry, ...]
     constants: bytes = field(repr=False)
     given_bytes: int  # of the scratch
+    gave_up: int | None  # the place of an int32 among the arrays, which is not zero afterwards if the program gave up
     schedule: str = ""
 
     def __str__(self) -> str:
         return self.text
 
 
-def to_cuda(program: Program, kernels: Sequence[Kernel]) -> CudaSource:
+def to_cuda(program: Program, kernels: Sequence[Kernel], gave_up: Buffer | None) -> CudaSource:
     """The scratch holds any failure, then what the kernels pass to each other, and then the running kernel's own."""
     body = [s for kernel in kernels for s in kernel.as_loops]
     constants, constant_offsets = pack_constants(body)
     arrays = [*program.read, *([None] if constants else []), *program.written]
     own = {x for kernel in kernels for x in (*kernel.private, *kernel.shared, *kernel.scratch)}
     passed = plan_memory(body, program.temporaries(body) - own, enters_regions=False)
-    first = _FAILURE_BYTES if _has_check(body) else 0
+    first = _FAILURE_BYTES if _can_fail(body) else 0
     scratch_bytes = first + passed.nbytes + max((kernel.scratch_bytes for kernel in kernels), default=0)
 
     homes = {buffer: _Home(k) for k, buffer in enumerate(arrays) if buffer}
     homes |= {buffer: _Home(len(program.read), offset) for buffer, offset in constant_offsets.items()}
     homes |= {buffer: _Home(len(arrays), first + offset) for buffer, offset in passed.offsets.items()}
     name = re.sub(r"[^A-Za-z0-9_]", "_", program.name)
-    texts, entries = [_HEAD], []
+    texts, entries, flag = [_HEAD], [], arrays.index(gave_up) if gave_up else None
     for k, kernel in enumerate(kernels):
         start = first + passed.nbytes
         inside = {x: _Home(len(arrays), start + at.offset, at.stride) for x, at in kernel.scratch.items()}
-        code, entry = _write_kernel(f"jaxsplice_{name}_{k}", kernel, homes | inside, scratch=len(arrays))
+        code, entry = _write_kernel(f"jaxsplice_{name}_{k}", k, kernel, homes | inside, len(arrays), flag)
         texts.append(code)
         entries.append(entry)
-    return CudaSource(name, "\n".join(texts), tuple(entries), constants, scratch_bytes)
+    return CudaSource(name, "\n".join(texts), tuple(entries), constants, scratch_bytes, flag)
 
 
 class _Home(NamedTuple):
@@ -94,15 +95,27 @@ class _Home(NamedTuple):
     stride: int = 0
 
 
-def _has_check(body: ir.Body) -> bool:
-    return any(isinstance(s, ir.Check) for s in ir.nested(body))
+class _Exits(NamedTuple):
+    """What a kernel needs to leave early: the scratch, for a failure, and the arguments of `give_up`."""
+
+    scratch: Name
+    giving_up: tuple[Name, str]
 
 
-def _write_kernel(name: str, kernel: Kernel, homes: Mapping[Buffer, _Home], scratch: int) -> tuple[str, Entry]:
+def _can_fail(body: ir.Body) -> bool:
+    return any(isinstance(s, ir.Check) and s.message for s in ir.nested(body))
+
+
+def _write_kernel(
+    name: str, number: int, kernel: Kernel, homes: Mapping[Buffer, _Home], scratch: int, gave_up: int | None
+) -> tuple[str, Entry]:
+    """`scratch` and `gave_up` are places among the source's arrays."""
     used = [buffer for buffer in expr.in_order({x for s in kernel.body for x in s.buffers}) if buffer in homes]
     changed = {homes[buffer].array for s in kernel.body for buffer in s.writes if buffer in homes}
-    if can_fail := _has_check(kernel.body):
+    if can_fail := _can_fail(kernel.body):
         changed.add(scratch)
+    if gave_up is not None:
+        changed.add(gave_up)
     places = sorted(changed.union(homes[buffer].array for buffer in used))
     if len(places) > MAX_ARRAYS:
         raise UnsupportedError(f"{name} uses over {MAX_ARRAYS} arrays in one kernel. Stack some of them into one")
@@ -111,7 +124,11 @@ def _write_kernel(name: str, kernel: Kernel, homes: Mapping[Buffer, _Home], scra
 
     cells = find_cells(kernel.body, kernel.private)
     values = _CudaValues(cells, calls_math=False)
-    writer, top = _CudaWriter(values, kernel.private, parameters.get(scratch)), values.scopes[0]
+    unused = Name("char*")
+    exits = _Exits(parameters.get(scratch, unused), (unused if gave_up is None else parameters[gave_up], str(number + 1)))
+    writer, top = _CudaWriter(values, kernel.private, exits), values.scopes[0]
+    if gave_up is not None and number > 0:
+        values.add(Line(text("if (", call("g::has_given_up_before", *exits.giving_up), ") return;")))
     values.bind(kernel.block, [text("int64_t(blockIdx.x)")])
     values.bind(kernel.thread, [text("int64_t(threadIdx.x)")])
     for buffer in used:
@@ -142,9 +159,9 @@ class _CudaValues(Values):
 
 
 class _CudaWriter(Writer):
-    def __init__(self, values: Values, private: Set[Buffer], scratch: Name | None) -> None:
+    def __init__(self, values: Values, private: Set[Buffer], exits: _Exits) -> None:
         super().__init__(values)
-        self._private, self._scratch = private, scratch
+        self._private, self._exits = private, exits
 
     def _statement(self, s: ir.Statement) -> None:
         if isinstance(s, ir.Barrier):
@@ -158,9 +175,10 @@ class _CudaWriter(Writer):
         with self._inside_loop(s, Line(text('_Pragma("unroll") ', head) if _is_unrolled(s) else head), counter):
             self.block(s.body)
 
-    def _failure(self, *arguments: str) -> Text:
-        assert self._scratch is not None
-        return text(call("g::report", self._scratch, *arguments), "; return;")
+    def _failure(self, check: ir.Check, arguments: Sequence[str]) -> Text:
+        if check.message:
+            return text(call("g::report", self._exits.scratch, *arguments), "; return;")
+        return text(call("g::give_up", *self._exits.giving_up), "; return;")
 
     def _update_function(self, buffer: Buffer) -> str:
         return "g::private_update" if buffer in self._private else "g::atomic_update"

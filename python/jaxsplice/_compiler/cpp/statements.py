@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .. import ir
 from ..ir.expr import BOOL, Buffer
@@ -28,8 +28,8 @@ class Writer(abc.ABC):
     def _loop(self, s: ir.Loop) -> None: ...
 
     @abc.abstractmethod
-    def _failure(self, *arguments: str) -> Text:
-        """Return statements that report a failed check and leave, given its message, its numbers and their count."""
+    def _failure(self, check: ir.Check, arguments: Sequence[str]) -> Text:
+        """Return statements that report a failed check and leave. `arguments` are those of `write_message`."""
 
     def _update_function(self, buffer: Buffer) -> str:
         """Return the name of the function that changes one element of the buffer atomically."""
@@ -96,7 +96,7 @@ class Writer(abc.ABC):
             with self._inside(Line(text("if (__builtin_expect(!", condition, ", 0)) {")), False, True, frozenset()):
                 computed = self._values.compute(s.numbers)
                 numbers = text(*(text("int64_t(", computed.register(x), "), ") for x in s.numbers))
-                failure = self._failure(quoted(s.message), "numbers", str(len(s.numbers)))
+                failure = self._failure(s, [quoted(s.message), "numbers", str(len(s.numbers))])
                 self._values.add(Line(text("const int64_t numbers[] = {", numbers, "0}; ", failure), can_fail=True))
         else:
             self._values.add(Line(text("if (!", condition, ") break;"), stays=True))

@@ -69,7 +69,7 @@ def choose(launch: Launch) -> tuple[Choice, float]:
 
 def to_kernel(launch: Launch, team: int) -> Kernel:
     """`team` threads run each trip."""
-    prologue = for_one_thread(launch.prologue)
+    prologue = for_one_thread(without_tests_over_axes(launch.prologue))
     outside = {x for s in launch.body for x in s.writes} - launch.local
     temporaries = lambda body: {x for s in body for x in s.writes} - outside
     body = hoist_invariants(without_tests_over_axes(launch.body), temporaries(launch.body))

@@ -48,7 +48,8 @@ def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
     runs = [list(run) for _, run in itertools.groupby(body, lambda s: s if s in nests else None)]
     parts = []  # the prologue and the statements of each launch
     for k, run in enumerate(runs):
-        if not repeated.issuperset(run):
+        is_last_check = k == len(runs) - 1 and any(map(_has_check, run))
+        if is_last_check or not repeated.issuperset(run):
             parts.append((_needed([s for earlier in runs[:k] for s in earlier if s in repeated], run), run))
     parts = list(_with_variables_passed(parts))
 
@@ -70,11 +71,7 @@ def _is_grid(s: ir.Statement, body: ir.Body) -> bool:
 
 def _repeatable(body: ir.Body, temporaries: Set[Buffer], budget: float) -> set[ir.Statement]:
     """Return statements that give the same results whenever they run, and change nothing else."""
-    found = set()
-    for s in sorted(body, key=lambda s: work([s])):
-        can_fail = any(isinstance(inner, ir.Check) for inner in ir.nested([s]))
-        if s.writes <= temporaries and not can_fail and work([s]) <= budget:
-            found.add(s)
+    found = {s for s in body if s.writes <= temporaries and work([s]) <= budget}
     while True:
         changed = {buffer for s in body if s not in found for buffer in s.writes}
         defined = {v for s in body if s not in found for v in s.defines}
@@ -87,12 +84,16 @@ def _repeatable(body: ir.Body, temporaries: Set[Buffer], budget: float) -> set[i
             return found
 
 
+def _has_check(s: ir.Statement) -> bool:
+    return any(isinstance(inner, ir.Check) for inner in ir.nested([s]))
+
+
 def _needed(earlier: ir.Body, run: ir.Body) -> ir.Body:
-    """Return those of the earlier statements whose results the run uses."""
+    """Return those of the earlier statements whose results the run uses, or that it must not pass."""
     wanted: set[Buffer | Expr] = {x for s in run for x in (*s.buffers, *s.variables)}
     needed = []
     for s in reversed(earlier):
-        if not wanted.isdisjoint([*s.writes, *s.defines]):
+        if _has_check(s) or not wanted.isdisjoint([*s.writes, *s.defines]):
             needed.append(s)
             wanted.update(s.reads, s.variables)
     return needed[::-1]

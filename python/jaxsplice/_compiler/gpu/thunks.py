@@ -11,12 +11,12 @@ from ..cpp.cuda import MESSAGE_BYTES, MESSAGE_OFFSET, CudaSource
 
 def launch_thunks(source: CudaSource, slices: Sequence[_module.Slice], is_portable: bool) -> _module.Thunk:
     """`slices` are the source's arrays. Portable code runs on any GPU; other code is for those of this machine."""
+    thunks: list[_module.Thunk] = [] if source.gave_up is None else [_module.Fill(slices[source.gave_up], bytes(4))]
     if not source.entries:
-        return _module.Sequence(())
+        return _module.Sequence(tuple(thunks))
     architecture = nvrtc.architecture_for(() if is_portable else _toolchain.host_gpus())
     image = _module.Image(nvrtc.build(source.text, architecture), _module.PTX_TRIPLE)
     _native.load_ptx(image.digest, image.data)
-    thunks: list[_module.Thunk] = []
     for entry in source.entries:
         launch = (entry.blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes)
         kernel = _module.Ptx(image, entry.name, launch, tuple(slices[k] for k in entry.arrays))

@@ -165,7 +165,10 @@ class _Test(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Check(_Test):
-    """Fails the call, unless the condition holds at every point. The message shows the `numbers` of one that fails."""
+    """Fails the call, unless the condition holds at every point. The message shows the `numbers` of one that fails.
+
+    Without a message, the program gives up instead, and its caller runs it again in another way.
+    """
 
     message: str = ""
     numbers: Sequence[Expr] = ()

@@ -29,6 +29,7 @@ class UncompilableError(UnsupportedError):
     obstacle: str  # with its place
     source: tuple[str, int] | None
     equation: Any
+    is_call = False  # of a kernel, a callback or a handler
 
 
 class Calls(NamedTuple):
@@ -62,6 +63,8 @@ class Builder:
         matches_libraries: bool = False,
     ) -> None:
         self.calls, self._devices, self.platform, self.matches_libraries = calls, devices, platform, matches_libraries
+        self.may_give_up = False  # whether the caller can run the program again in some other way
+        self._branches = 0  # around the statement that is being appended
         self._jaxprs: dict[Any, Any] = {}
         self.body: ir.Body = []
         self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
@@ -222,6 +225,15 @@ class Builder:
         used = [axis for axis in axes if any(axis[0] in x.variables for x in (condition, *numbers))]
         self.body.append(ir.Check(condition, used, f"{when}{problem}, at {self.location}", [*step, *numbers]))
 
+    def give_up(self) -> bool:
+        """In a branch, which may well never be taken, ends the program so that the caller runs it in another way.
+
+        Returns whether that is possible here.
+        """
+        if is_possible := self.may_give_up and self._branches > 0:
+            self.body.append(ir.Check(expr.FALSE))
+        return is_possible
+
     @contextlib.contextmanager
     def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
         """Appends to a new body meanwhile, which may update `own` in place. First settle what lives across it."""
@@ -234,8 +246,10 @@ class Builder:
 
     @contextlib.contextmanager
     def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:
+        self._branches += 1
         with self.apart(own) as body:
             yield
+        self._branches -= 1
         self.body.append(ir.If(condition, body))
 
     @contextlib.contextmanager

@@ -100,6 +100,17 @@ __attribute__((noinline)) inline void report(char* memory, const char* text, con
   }
 }
 
+// `flag` starts as zero, and becomes the number of the launch that gave up, counted from one.
+JAXSPLICE_OP void give_up(char* flag, unsigned launch) {
+  atomicOr(reinterpret_cast<unsigned*>(flag), launch);
+}
+
+// All threads of a launch get the same answer, even while one of them gives up.
+JAXSPLICE_OP bool has_given_up_before(char* flag, unsigned launch) {
+  const unsigned number = *reinterpret_cast<volatile unsigned*>(flag);
+  return number != 0 && number != launch;
+}
+
 }  // namespace jaxsplice::gpu
 
 #endif  // JAXSPLICE_DETAIL_GPU_THREADS_H_
