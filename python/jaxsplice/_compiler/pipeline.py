@@ -107,7 +107,7 @@ def compile_for_gpu(
         # Each independent axis becomes a loop. A large nest of those is a launch, and so is what lies between two.
         launches = into_launches(program.body, program.temporaries(program.body))
 
-        # Each trip of a nest gets a thread, or a block of threads.
+        # Each trip of a nest gets a team of threads, which may be a single one.
         chosen = list(map(choose, launches))
         if sum(seconds for _, seconds in chosen) > most_seconds:
             raise TooSlowError

@@ -7,6 +7,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from .. import _call, _compat, _compiler, _module, _toolchain
+from .._callbacks.api import io_callback
 from .._callbacks.debug import debug_callback
 from .._callbacks.leaves import Leaf
 from .._compiler.lowering.builder import Builder
@@ -86,7 +87,10 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Sequen
     ]
     if kernel.log:
         ordered = bool(ctx.tokens_in.effects())
-        show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])
+        if platform == "cuda" and not ordered:  # a GPU would not wait for it, and JAX knows of no effect to wait for
+            show = mlir.lower_fun(lambda words: io_callback(kernel.log.replay, None, words) or [])
+        else:
+            show = mlir.lower_fun(lambda words: debug_callback(kernel.log.replay, words, ordered=ordered) or [])
         show(inner := ctx.replace(avals_in=[log_aval], avals_out=[]), results[-1])
         ctx.set_tokens_out(inner.tokens_out)
     return results[: len(ctx.avals_out)]

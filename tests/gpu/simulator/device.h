@@ -27,11 +27,12 @@ thread_local char (*shared_of_block)[];
 
 namespace simulator {
 
-constexpr unsigned kWarp = 32, kMaxThreads = 1024, kWholeBlock = kMaxThreads / kWarp;
+constexpr unsigned kWarp = 32, kMaxThreads = 1024, kWholeBlock = kMaxThreads;
 
 struct Launch {
   void (*call)(char* const* arrays);
   unsigned blocks, threads, shared_bytes;
+  unsigned team;  // how many threads of a warp wait for each other; 0 if no thread ever waits
   char* const* arrays;
 };
 
@@ -48,8 +49,8 @@ inline void shuffle(unsigned* items, unsigned count) {
   }
 }
 
-// What the threads of one running block have in common. It has a barrier for each warp, and a last
-// one for them all.
+// What the threads of one running block have in common. It has a barrier for each team within a
+// warp, by the number of its first thread, and a last one for them all.
 struct Block {
   explicit Block(const Launch& own) : launch(own), shared((char*)malloc(own.shared_bytes)) {}
   ~Block() { free(shared); }
@@ -57,7 +58,7 @@ struct Block {
     memset(shared, 0xff, launch.shared_bytes);
     block = number;
   }
-  unsigned members(unsigned barrier) const { return barrier == kWholeBlock ? launch.threads : kWarp; }
+  unsigned members(unsigned barrier) const { return barrier == kWholeBlock ? launch.threads : launch.team; }
 
   const Launch& launch;
   char* const shared;
@@ -102,7 +103,7 @@ inline void run(const Launch& launch) {
   Block blocks[] = {Block(launch), Block(launch)};
   static Worker workers[2 * kMaxThreads];
   for (Block& block : blocks) {
-    for (unsigned k = 0; k <= kWholeBlock; ++k) {
+    for (unsigned k = launch.team ? 0 : kWholeBlock; k <= kWholeBlock; ++k) {
       pthread_barrier_init(&block.barriers[k], nullptr, block.members(k));
     }
   }
@@ -152,14 +153,16 @@ inline void run_fibers(Block& block, char* stacks) {
     makecontext(&fibers[k].context, start, 0);
   }
   // One warp goes as far as it can before the next starts, as it may on a GPU.
-  for (unsigned left = count, warps[kWholeBlock], lanes[kWarp]; left > 0;) {
+  const unsigned warp_count = (count + kWarp - 1) / kWarp;
+  for (unsigned left = count, warps[kMaxThreads / kWarp], lanes[kWarp]; left > 0;) {
     bool has_moved = false;
-    shuffle(warps, count / kWarp);
-    for (unsigned w = 0; w < count / kWarp;) {
+    shuffle(warps, warp_count);
+    for (unsigned w = 0; w < warp_count;) {
       bool warp_has_moved = false;
       shuffle(lanes, kWarp);
       for (const unsigned lane : lanes) {
-        Fiber& fiber = fibers[threadIdx.x = warps[w] * kWarp + lane];
+        if ((threadIdx.x = warps[w] * kWarp + lane) >= count) continue;
+        Fiber& fiber = fibers[threadIdx.x];
         if (fiber.has_ended || block.openings[fiber.barrier] == fiber.opening) continue;
         swapcontext(&scheduler, &fiber.context);
         left -= fiber.has_ended;
@@ -174,9 +177,7 @@ inline void run_fibers(Block& block, char* stacks) {
 inline void run(const Launch& launch) {
   Block block(launch);
   running = &block;
-  // Only threads that work together have shared memory, and only they may wait.
-  const bool waits = launch.shared_bytes > 0;
-  if (waits && launch.threads % kWarp != 0) fail("a block has part of a warp");
+  const bool waits = launch.team > 0;
   fibers = waits ? new Fiber[launch.threads] : nullptr;
   char* const stacks = waits ? new char[launch.threads * kStackBytes] : nullptr;
   unsigned *const blocks = new unsigned[launch.blocks](), threads[kMaxThreads] = {};
@@ -214,13 +215,21 @@ T atomically(T* address, Update update) {
 inline void __syncthreads() { simulator::wait(simulator::kWholeBlock); }
 inline void __threadfence() {}
 
+inline void __syncwarp(unsigned mask) {
+  const unsigned team = simulator::running->launch.team, first = threadIdx.x / team * team;
+  if (mask != 0xffffffffu >> (simulator::kWarp - team) << first % simulator::kWarp) {
+    simulator::fail("a mask is not that of its thread's team");
+  }
+  simulator::wait(first);
+}
+
 template <class T>
-T __shfl_xor_sync(unsigned mask, T x, int distance) {
-  if (mask != 0xffffffff || distance >= 32) simulator::fail("a shuffle leaves its warp");
+T __shfl_xor_sync(unsigned mask, T x, unsigned distance) {
+  if (distance >= simulator::running->launch.team) simulator::fail("a shuffle leaves its team");
   simulator::running->offered[threadIdx.x] = x;
-  simulator::wait(threadIdx.x / simulator::kWarp);
+  __syncwarp(mask);
   x = T(simulator::running->offered[threadIdx.x ^ distance]);
-  simulator::wait(threadIdx.x / simulator::kWarp);
+  __syncwarp(mask);
   return x;
 }
 

@@ -13,14 +13,18 @@ FLAGS = ["-std=c++17", "-O1", "-w", "-march=native", "-ffp-contract=off", "-fno-
 
 def with_launchers(text):
     """Adds, for each kernel, a function that runs a grid of it, and its number of parameters."""
-    for threads, name, parameters in re.findall(r"__launch_bounds__\((\d+)\) (\w+)\((.*)\)", text):
+    kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\((.*?)\) {$(.*?)^}", text, re.MULTILINE | re.DOTALL)
+    for threads, name, parameters, body in kernels:
+        waiting = re.search(r"g::(?:barrier<|across<\d+, )(\d+)>", body)
+        team = min(int(waiting[1]), 32) if waiting else 0
         count = len(parameters.split(",")) if parameters else 0
         arguments = ", ".join(f"arrays[{k}]" for k in range(count))
         text += f"""
             extern "C" const unsigned parameters_of_{name} = {count};
             extern "C" void launch_{name}(unsigned blocks, unsigned threads, unsigned shared, char* const* arrays) {{
               if (threads > {threads}) simulator::fail("a block has more threads than its kernel allows");
-              simulator::run({{[](char* const* arrays) {{ {name}({arguments}); }}, blocks, threads, shared, arrays}});
+              const auto call = [](char* const* arrays) {{ {name}({arguments}); }};
+              simulator::run({{call, blocks, threads, shared, {team}, arrays}});
             }}
         """
     return text

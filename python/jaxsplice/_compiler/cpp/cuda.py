@@ -1,7 +1,7 @@
 """Writes kernels as CUDA C++, in one file."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,7 +88,7 @@ def to_cuda(program: Program, kernels: Sequence[Kernel], gave_up: Buffer | None)
 
 
 class _Home(NamedTuple):
-    """A buffer is in the source's array at the place `array`, at `offset + block * stride` bytes."""
+    """A buffer is in the source's array at the place `array`, at `offset + team * stride` bytes."""
 
     array: int
     offset: int = 0
@@ -123,19 +123,22 @@ def _write_kernel(
     parameters = {k: Name("char*" if k in changed else "const char* __restrict__", "array") for k in places}
 
     cells = find_cells(kernel.body, kernel.private)
-    values = _CudaValues(cells, calls_math=False)
+    values = _CudaValues(cells, kernel.team_size)
     unused = Name("char*")
     exits = _Exits(parameters.get(scratch, unused), (unused if gave_up is None else parameters[gave_up], str(number + 1)))
-    writer, top = _CudaWriter(values, kernel.private, exits), values.scopes[0]
+    writer, top = _CudaWriter(values, kernel, exits), values.scopes[0]
     if gave_up is not None and number > 0:
         values.add(Line(text("if (", call("g::has_given_up_before", *exits.giving_up), ") return;")))
-    values.bind(kernel.block, [text("int64_t(blockIdx.x)")])
-    values.bind(kernel.thread, [text("int64_t(threadIdx.x)")])
+    in_block = f"threadIdx.x / {kernel.team_size}" if kernel.team_size < kernel.threads else "0"
+    team = f"(int64_t(blockIdx.x) * {kernel.threads // kernel.team_size} + {in_block})"
+    values.bind(kernel.team, [text(team)])
+    values.bind(kernel.member, [text(f"int64_t(threadIdx.x % {kernel.team_size})")])
     for buffer in used:
         array, offset, stride = homes[buffer]
-        of_block = f" + int64_t(blockIdx.x) * {stride}" if stride else ""
-        writer.addresses[buffer] = text(parameters[array], f" + {offset}{of_block}"), top
-    writer.addresses |= {buffer: (text(f"shared_memory + {offset}"), top) for buffer, offset in kernel.shared.items()}
+        of_team = f" + {team} * {stride}" if stride else ""
+        writer.addresses[buffer] = text(parameters[array], f" + {offset}{of_team}"), top
+    for buffer, (offset, stride) in kernel.shared.items():
+        writer.addresses[buffer] = text(f"shared_memory + {offset} + {in_block} * {stride}"), top
     for buffer in expr.in_order(kernel.private - cells.keys()):
         own = Name(stored_type(buffer.dtype), buffer.name)
         values.add(Line(text(f"{own.type} ", own, f"[{max(buffer.size, 1)}];")))
@@ -152,20 +155,24 @@ def _write_kernel(
 
 
 class _CudaValues(Values):
+    def __init__(self, cells: Mapping[Buffer, Expr | None], team_size: int) -> None:
+        super().__init__(cells, calls_math=False)
+        self._team_size = team_size
+
     def _across(self, x: Expr, vector: Value) -> Text:
         op, width = x.data
         function = f"[](auto a, auto b) {{ return t::{op}(a, b); }}"
-        return call(f"g::across<{width}>", function, vector.registers[0], "shared_memory")
+        return call(f"g::across<{width}, {self._team_size}>", function, vector.registers[0], "shared_memory")
 
 
 class _CudaWriter(Writer):
-    def __init__(self, values: Values, private: Set[Buffer], exits: _Exits) -> None:
+    def __init__(self, values: Values, kernel: Kernel, exits: _Exits) -> None:
         super().__init__(values)
-        self._private, self._exits = private, exits
+        self._private, self._team_size, self._exits = kernel.private, kernel.team_size, exits
 
     def _statement(self, s: ir.Statement) -> None:
         if isinstance(s, ir.Barrier):
-            self._values.add(Line(text("__syncthreads();")))
+            self._values.add(Line(text(f"g::barrier<{self._team_size}>();")))
         else:
             super()._statement(s)
 

@@ -1,10 +1,10 @@
-"""Puts a barrier between two statements of a block wherever one thread may use memory that another one changes.
+"""Puts a barrier between two statements of a team wherever one thread may use memory that another one changes.
 
     map j < 512:  tmp[j] <- exp(in[j])          map j < 512:  tmp[j] <- exp(in[j])
     map j < 512:  out[j] <- tmp[511 - j]        barrier
                                                 map j < 512:  out[j] <- tmp[511 - j]
 
-All threads of the block pass through the same loops and branches, so a barrier may stand inside those. An independent
+All threads of the team pass through the same loops and branches, so a barrier may stand inside those. An independent
 loop is the exception: its trips are shared among the threads, so it counts as one statement.
 """
 

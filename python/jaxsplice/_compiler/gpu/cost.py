@@ -1,49 +1,70 @@
-"""Estimates how long a launch takes, to choose between a thread and a block for each trip, and between us and XLA.
+"""Estimates how long a launch takes, to choose the size of the team for each trip, and between generated code and XLA.
 
 Work is counted in the instructions that one thread issues. A warp issues one every few cycles, unless so many warps
 are running that they queue for the schedulers. The figures are rounded from an H100's.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from .. import ir
 from ..axes.loops import trips
 from ..ir.algebra import MATH
-from ..ir.expr import Access, Expr
+from ..ir.expr import Access, Buffer, Expr
 from ..simplifying.scalars import is_short
 
-WARP, MAX_BLOCK = 32, 1024  # threads
+WARP = 32  # threads
 LAUNCH_SECONDS = 2.5e-6
 CYCLES_PER_SECOND = 1.7e9
 SCHEDULERS = 528  # each issues one instruction of one warp in a cycle
-_SCHEDULERS_PER_BLOCK = 4
+BYTES_PER_SECOND = 2.5e12
 _LATENCY = 4  # cycles from one instruction of a warp to its next
+_CROWDING = 1 / 192  # further cycles, for each thread of a team: its warps share one multiprocessor, and wait together
 _ACCESS = 4  # instructions' worth, for each 128 bytes that a warp's load or store is spread over
 _GATHERED = 16  # such stretches, if the addresses follow no pattern
 _BARRIER, _SHUFFLE = 10, 4  # instructions' worth
 _INSTRUCTIONS = {**MATH, "div": 8, "rem": 12, "sqrt": 8, "const": 0, "var": 0, "load": 0, "unrounded_mul": 0}
-_POINTS_PER_THREAD = 8  # of a block's widest statement, which is as many as stay in registers with ease
+_POINTS_PER_THREAD = 8  # of a team's widest statement, which is as many as stay in registers with ease
+_TEAMS = (8, 16, 32, 64, 128, 256, 512, 1024)  # threads; a shorter axis is unrolled
 
 
-def block_sizes(body: ir.Body) -> list[int]:
+def team_sizes(body: ir.Body) -> list[int]:
     """Return the numbers of threads that are worth trying for one trip."""
     loops = (s for s in ir.nested(body) if isinstance(s, ir.Loop) and s.independent)
     widest = max([1, *(s.points for s in ir.leaves(body)), *map(trips, loops)])
-    least = min(widest / _POINTS_PER_THREAD, MAX_BLOCK)
-    sizes = (WARP << k for k in range((MAX_BLOCK // WARP).bit_length()))
-    return [1, *(size for size in sizes if least <= size and (size == WARP or size < 2 * widest))]
+    least = min(widest / _POINTS_PER_THREAD, _TEAMS[-1])
+    # One that is too small for the widest statement may suit a long loop beside it.
+    return [1, *(size for size in _TEAMS if least <= size < 2 * widest or (size == WARP and _has_loop(body)))]
+
+
+def _has_loop(body: ir.Body) -> bool:
+    return any(isinstance(s, ir.Loop) and not s.independent for s in ir.nested(body))
+
+
+def _count(loops: Sequence[ir.Axis]) -> int:
+    return math.prod(trips(ir.Loop(*axis, [])) for axis in loops)
 
 
 def seconds(loops: Sequence[ir.Axis], body: ir.Body, size: int) -> float:
-    """Of a launch in which `size` threads run each trip."""
-    count = math.prod(trips(ir.Loop(*axis, [])) for axis in loops)
-    if size == 1:
-        instructions = _alone(body, loops[-1][0] if loops else None)
-    else:
-        instructions = _together(body, size)
-    cycles = max(_LATENCY, size / WARP / _SCHEDULERS_PER_BLOCK, count * size / WARP / SCHEDULERS)
-    return LAUNCH_SECONDS + instructions * cycles / CYCLES_PER_SECOND
+    """Return the time that teams of `size` threads take to issue the instructions of all trips."""
+    instructions = _alone(body, loops[-1][0] if loops else None) if size == 1 else _together(body, size)
+    cycles = max(_LATENCY + _CROWDING * size, _count(loops) * size / WARP / SCHEDULERS)
+    return instructions * cycles / CYCLES_PER_SECOND
+
+
+def memory_seconds(loops: Sequence[ir.Axis], body: ir.Body, local: Set[Buffer]) -> float:
+    """Return the time that it takes to read or write once what the launch touches of the arrays in global memory."""
+    touched: dict[Buffer, float] = {}
+
+    def visit(block: ir.Body, times: int) -> None:
+        for s in block:
+            for buffer in (access.buffer for access in s.accesses if access.buffer not in local):
+                touched[buffer] = touched.get(buffer, 0) + times * s.points * buffer.dtype.itemsize
+            if isinstance(s, ir.Region):
+                visit(s.body, times * (trips(s) if isinstance(s, ir.Loop) else 1))
+
+    visit(body, _count(loops))
+    return sum(min(count, buffer.nbytes) for buffer, count in touched.items()) / BYTES_PER_SECOND
 
 
 def stretches(access: Access, moving: Expr | None) -> int:
@@ -63,11 +84,12 @@ def adjacent_last(axes: Sequence[ir.Axis], s: ir.Statement) -> list[ir.Axis]:
     return list(axes)
 
 
-def _of_one_point(s: ir.Statement, moving: Expr | None) -> float:
+def _of_one_point(s: ir.Statement, moving: Expr | None, size: int = WARP) -> float:
+    """Teams of a `size` below a warp's each touch a stretch of their own."""
     arithmetic = sum(_INSTRUCTIONS.get(x.op, 1) for x in s.nodes)
     # A small array stays in registers, and so does what has no index.
     in_memory = (access for access in s.accesses if access.buffer.size > WARP)
-    return 1 + arithmetic + sum(_ACCESS * stretches(access, moving) for access in in_memory)
+    return 1 + arithmetic + sum(_ACCESS * max(stretches(access, moving), WARP // size) for access in in_memory)
 
 
 def _alone(body: ir.Body, moving: Expr | None) -> float:
@@ -82,7 +104,7 @@ def _alone(body: ir.Body, moving: Expr | None) -> float:
 
 
 def _together(body: ir.Body, size: int) -> float:
-    """The instructions of each thread in a block that runs the body."""
+    """The instructions of each thread in a team that runs the body."""
     total = 0.0
     for s in body:
         if isinstance(s, ir.Loop):
@@ -90,12 +112,12 @@ def _together(body: ir.Body, size: int) -> float:
         elif isinstance(s, ir.If):
             total += 1 + _together(s.body, size)
         elif not s.all_axes or is_short(s, in_lanes=False) or (isinstance(s, ir.Map) and s.ordered):
-            total += _alone([s], None)
+            total += _alone([s], None) + (_BARRIER if any(buffer.size > WARP for buffer in s.writes) else 0)
         elif isinstance(s, ir.Reduce):
             total += _BARRIER + min(_in_groups(s, size, width) for width in _group_widths(size))
         else:
             moving = adjacent_last(s.all_axes, s)[-1][0]
-            total += _BARRIER + math.ceil(s.points / size) * _of_one_point(s, moving)
+            total += _BARRIER + math.ceil(s.points / size) * _of_one_point(s, moving, size)
     return total
 
 
@@ -110,23 +132,23 @@ def _with_shared_trips(loop: ir.Loop, size: int) -> float:
 
 
 def shares_trips(loop: ir.Loop, size: int) -> bool:
-    """Whether the threads of a block each take some of the trips. Otherwise they run each trip together."""
+    """Whether the threads of a team each take some of the trips. Otherwise they run each trip together."""
     shared = _with_shared_trips(loop, size)
     return shared < math.inf and shared <= trips(loop) * (1 + _together(loop.body, size))
 
 
 def _group_widths(size: int) -> list[int]:
-    return [*(1 << k for k in range(WARP.bit_length())), size]
+    return [*(1 << k for k in range(WARP.bit_length()) if 1 << k < size), size]
 
 
 def _in_groups(s: ir.Reduce, size: int, width: int) -> float:
     results = math.prod(extent.most for _, extent in s.axes)
     moving = adjacent_last(s.inner if width > 1 or not s.axes else s.axes, s)[-1:]
-    adding = math.ceil(s.points / max(results, 1) / width) * _of_one_point(s, moving[0][0] if moving else None)
+    adding = math.ceil(s.points / max(results, 1) / width) * _of_one_point(s, moving[0][0] if moving else None, size)
     folding = _SHUFFLE * math.log2(width) + (2 * _BARRIER if width > WARP else 0)
     return math.ceil(results / (size // width)) * (adding + folding)
 
 
 def threads_per_result(s: ir.Reduce, size: int) -> int:
-    """How many of a block's threads work on each result of a reduction."""
+    """How many of a team's threads work on each result of a reduction."""
     return min(_group_widths(size), key=lambda width: _in_groups(s, size, width))

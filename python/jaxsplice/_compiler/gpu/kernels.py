@@ -1,4 +1,4 @@
-"""Makes a kernel of a launch: gives each trip a thread or a block, sizes the grid, and places the temporaries."""
+"""Makes a kernel of a launch: gives each trip a team of threads, sizes the grid, and places the temporaries."""
 
 import math
 from collections.abc import Mapping, Set
@@ -16,9 +16,9 @@ from ..simplifying.dead_code import remove_dead_code
 from ..simplifying.invariants import hoist_invariants
 from ..simplifying.scalars import to_scalars
 from . import cost
-from .blocks import FOLDING_BYTES, BlockCode, for_a_block
 from .launches import Launch
 from .sharing import count_points, share_out
+from .teams import FOLDING_BYTES, SHARED_BYTES, TeamCode, for_a_team
 from .threads import for_one_thread
 
 # CUDA sets a thread's stack aside for every thread that the GPU could hold, outside XLA's memory.
@@ -26,13 +26,13 @@ _STACK_BYTES = 2048
 # A grid is cut down until its temporaries take no more than this, but it keeps a block for each multiprocessor.
 _SCRATCH_BYTES, _MULTIPROCESSORS = 1 << 30, 132
 _RESIDENT_THREADS = _MULTIPROCESSORS * 2048
-_BLOCK_OF_TRIPS = 128  # threads, when each has a trip of its own and there are enough to fill the GPU
+_BLOCK_OF_TEAMS = 128  # threads, if the teams are no larger than a warp and there are enough to fill the GPU
 # A thread takes this many short trips, so that enough loads are in flight to keep the memory busy.
 _SHORT_TRIPS_PER_THREAD = 4
 
 
 class Stretch(NamedTuple):
-    """Where a temporary is in the kernel's scratch: at `offset + block * stride` bytes."""
+    """Where a temporary is for the team with some number: at `offset + number * stride` bytes."""
 
     offset: int
     stride: int = 0
@@ -40,79 +40,93 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Each thread runs `body`, with the variables `block` and `thread` set to its place."""
+    """Each thread runs `body`. The variable `team` numbers the teams of the grid, and `member` the threads of a team."""
 
     body: ir.Body
-    block: Expr
+    team: Expr
+    member: Expr
+    team_size: int
     blocks: int
-    thread: Expr
-    threads: int
+    threads: int  # of a block
     private: Set[Buffer]  # in a thread's registers or on its stack
-    shared: Mapping[Buffer, int]  # offsets in shared memory
+    shared: Mapping[Buffer, Stretch]  # by the team's number within its block
     shared_bytes: int
     scratch: Mapping[Buffer, Stretch]
     scratch_bytes: int
 
     @property
     def as_loops(self) -> ir.Body:
-        return ir.in_loops([(self.block, Index(self.blocks)), (self.thread, Index(self.threads))], self.body, True)
+        teams = Index(self.blocks * self.threads // self.team_size)
+        return ir.in_loops([(self.team, teams), (self.member, Index(self.team_size))], self.body, independent=True)
 
 
 def choose(launch: Launch) -> tuple[Choice, float]:
     """Return how many threads run each trip, and the seconds that the launch should then take."""
     extents = tuple(count.most for _, count in launch.loops)
     body = without_tests_over_axes(launch.body)
-    times = {Choice(extents, team=size): cost.seconds(launch.loops, body, size) for size in cost.block_sizes(body)}
+    times = {Choice(extents, team=size): cost.seconds(launch.loops, body, size) for size in cost.team_sizes(body)}
     choice = chooser.get()(sorted(times, key=times.__getitem__))
-    return choice, times[choice]
+    return choice, cost.LAUNCH_SECONDS + max(times[choice], cost.memory_seconds(launch.loops, body, launch.local))
 
 
-def to_kernel(launch: Launch, team: int) -> Kernel:
-    """`team` threads run each trip."""
+def to_kernel(launch: Launch, team_size: int) -> Kernel:
     prologue = for_one_thread(without_tests_over_axes(launch.prologue))
     outside = {x for s in launch.body for x in s.writes} - launch.local
     temporaries = lambda body: {x for s in body for x in s.writes} - outside
-    body = hoist_invariants(without_tests_over_axes(launch.body), temporaries(launch.body))
-    body = remove_dead_code(to_scalars(body, temporaries(body), in_lanes=team == 1), outside)
-
-    total = count_points(launch.loops)
-    # If only the data tells how many trips there are, a grid that fills the GPU takes turns.
-    trips = min(total.most, _RESIDENT_THREADS // team) if total.terms else total.constant
-    if team == 1:
-        threads = _BLOCK_OF_TRIPS if trips >= _BLOCK_OF_TRIPS * _MULTIPROCESSORS else min(max(trips, 1), cost.WARP)
-        thread = expr.counter(threads)
-        code = BlockCode(for_one_thread(body), Arena(), Arena())
-        is_short = not any(isinstance(s, ir.Loop) for s in ir.nested(code.body))
-        per_thread = _SHORT_TRIPS_PER_THREAD if is_short and trips >= 2 * _RESIDENT_THREADS else 1
-        blocks = math.ceil(trips / threads / per_thread)
+    body = without_tests_over_axes(launch.body)
+    body = hoist_invariants(body, temporaries(body))
+    body = remove_dead_code(to_scalars(body, temporaries(body), in_lanes=team_size == 1), outside)
+    member = expr.counter(team_size)
+    if team_size == 1:
+        code = TeamCode(for_one_thread(body), Arena(), Arena())
     else:
-        threads, blocks, thread = team, trips, expr.counter(team)
-        code = for_a_block(body, temporaries(body), thread, team)
+        code = for_a_team(body, temporaries(body), member, team_size)
 
     private = temporaries([*prologue, *code.body]).difference(code.shared.offsets, code.overflow.offsets)
     large = _too_large_for_the_stack([*prologue, *code.body], private)
-    bytes_per_block = code.overflow.nbytes + threads * sum(buffer.nbytes for buffer in large)
-    blocks = max(min(blocks, max(_SCRATCH_BYTES // max(bytes_per_block, 1), _MULTIPROCESSORS), 2**31 - 1), 1)
-    block = expr.counter(blocks)
-    place = Index.of(block) * threads + Index.of(thread)
-    if team == 1:
-        body = share_out(launch.loops, code.body, place, blocks * threads)
-    else:
-        between_trips = [ir.Barrier()] if blocks < total.most else []  # the next one uses the same temporaries
-        body = share_out(launch.loops, [*code.body, *between_trips], Index.of(block), blocks)
+    trips = count_points(launch.loops)
+    blocks, per_block = _grid(trips, code, team_size, sum(buffer.nbytes for buffer in large))
+    team = expr.counter(teams := blocks * per_block)
+    between_trips = [ir.Barrier()] if team_size > 1 and teams < trips.most else []  # they share their temporaries
+    body = [*prologue, *share_out(launch.loops, [*code.body, *between_trips], Index.of(team), teams)]
 
     # With the threads' axis last, adjacent threads touch adjacent elements.
-    homes = {x: x.reshaped((*x.shape, blocks * threads)) for x in large}
-    to_home = lambda x: Access(homes[x.buffer], (*x.point, place)) if x.buffer in homes else x
-    body = Rewriter({}, to_home).body([*prologue, *body]) if homes else [*prologue, *body]
+    homes, thread = {x: x.reshaped((*x.shape, teams * team_size)) for x in large}, Index.of(team) * team_size
+    to_home = lambda x: Access(homes[x.buffer], (*x.point, thread + Index.of(member))) if x.buffer in homes else x
     scratch = {x: Stretch(offset, code.overflow.nbytes) for x, offset in code.overflow.offsets.items()}
-    scratch_bytes = blocks * code.overflow.nbytes
+    scratch_bytes = teams * code.overflow.nbytes
     for home in homes.values():
         scratch[home] = Stretch(scratch_bytes)
         scratch_bytes += math.ceil(home.nbytes / ALIGNMENT) * ALIGNMENT
-    shared = {x: FOLDING_BYTES + offset for x, offset in code.shared.offsets.items()}
-    shared_bytes = FOLDING_BYTES + code.shared.nbytes if team > 1 else 0
-    return Kernel(body, block, blocks, thread, threads, private - {*large}, shared, shared_bytes, scratch, scratch_bytes)
+    folding = FOLDING_BYTES if team_size > cost.WARP else 0
+    return Kernel(
+        Rewriter({}, to_home).body(body) if homes else body,
+        team,
+        member,
+        team_size,
+        blocks,
+        threads=per_block * team_size,
+        private=private.difference(large),
+        shared={x: Stretch(folding + offset, code.shared.nbytes) for x, offset in code.shared.offsets.items()},
+        shared_bytes=folding + per_block * code.shared.nbytes,
+        scratch=scratch,
+        scratch_bytes=scratch_bytes,
+    )
+
+
+def _grid(trips: Index, code: TeamCode, team_size: int, bytes_per_thread: int) -> tuple[int, int]:
+    """Return the number of blocks, and of teams in each. If those are fewer than the trips, they take turns."""
+    teams = max(min(trips.most, _RESIDENT_THREADS // team_size) if trips.terms else trips.constant, 1)
+    is_short = team_size == 1 and not any(isinstance(s, ir.Loop) for s in ir.nested(code.body))
+    if is_short and teams >= 2 * _RESIDENT_THREADS:
+        teams = math.ceil(teams / _SHORT_TRIPS_PER_THREAD)
+    per_block = 1
+    if team_size <= cost.WARP:
+        threads = _BLOCK_OF_TEAMS if teams * team_size >= _BLOCK_OF_TEAMS * _MULTIPROCESSORS else cost.WARP
+        per_block = min(threads // team_size, teams, SHARED_BYTES // max(code.shared.nbytes, 1))
+    bytes_per_block = per_block * (code.overflow.nbytes + team_size * bytes_per_thread)
+    affordable = max(_SCRATCH_BYTES // max(bytes_per_block, 1), _MULTIPROCESSORS)
+    return min(math.ceil(teams / per_block), affordable), per_block
 
 
 def _too_large_for_the_stack(body: ir.Body, private: Set[Buffer]) -> list[Buffer]:

@@ -11,9 +11,8 @@ from typing import Any
 from ... import _compat
 from ..axes.loops import UNKNOWN_TRIPS
 from ..lowering.jaxprs import RULES
-from .cost import CYCLES_PER_SECOND, LAUNCH_SECONDS, SCHEDULERS, WARP
+from .cost import BYTES_PER_SECOND, CYCLES_PER_SECOND, LAUNCH_SECONDS, SCHEDULERS, WARP
 
-_BYTES_PER_SECOND = 2.5e12
 _OPERATIONS_PER_SECOND = SCHEDULERS * WARP * CYCLES_PER_SECOND
 _DECISION_SECONDS = 10e-6  # the host waits for the condition of a branch or a while loop
 _LIBRARY_SECONDS = 20e-6  # a factorisation is several launches of cuSOLVER's
@@ -30,7 +29,8 @@ def holds_loop(eqn: Any) -> bool:
 
 
 def xla_seconds(eqns: Sequence[Any], results: Sequence[Any]) -> float:
-    return LAUNCH_SECONDS + 2 * _bytes(results) / _BYTES_PER_SECOND + sum(map(_seconds, eqns))
+    """Whatever makes the `results` is taken to read as much as it writes."""
+    return LAUNCH_SECONDS + 2 * _bytes(results) / BYTES_PER_SECOND + sum(map(_seconds, eqns))
 
 
 def _bytes(variables: Sequence[Any]) -> int:
@@ -56,12 +56,12 @@ def _seconds(eqn: Any) -> float:
     if name not in RULES or RULES[name].fuses:
         return _bytes(eqn.outvars) / _OPERATIONS_PER_SECOND
     launching = _LIBRARY_SECONDS if RULES[name].group == "Linear algebra" else LAUNCH_SECONDS
-    return launching + _bytes([*eqn.invars, *eqn.outvars]) / _BYTES_PER_SECOND
+    return launching + _bytes([*eqn.invars, *eqn.outvars]) / BYTES_PER_SECOND
 
 
 def _work_of_one(jaxpr: Any) -> float:
     """What one more element adds to a batch, which JAX's batching runs with the same launches."""
-    total = 2 * _bytes(jaxpr.outvars) / _BYTES_PER_SECOND
+    total = 2 * _bytes(jaxpr.outvars) / BYTES_PER_SECOND
     for eqn in jaxpr.eqns:
         times = {"scan": eqn.params.get("length"), "while": UNKNOWN_TRIPS}.get(_compat.name_of(eqn), 1)
         total += _bytes(eqn.outvars) / _OPERATIONS_PER_SECOND + times * sum(map(_work_of_one, _compat.jaxprs_in(eqn)))

@@ -1,4 +1,4 @@
-"""Shares the points of some axes among threads or blocks, which take turns.
+"""Shares the points of some axes among threads or teams of them, which take turns.
 
 The one at `place` among `width` takes the points `place`, `place + width` and so on, so that adjacent threads touch
 adjacent elements. With 1000 points and 256 threads:

@@ -188,7 +188,7 @@ class Break(_Test):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Statement):
-    """On a GPU, waits for every thread of the block. Each then sees what the others have stored."""
+    """On a GPU, waits for every thread of the team that runs this trip. Each then sees what the others have stored."""
 
 
 @dataclass(frozen=True, eq=False)

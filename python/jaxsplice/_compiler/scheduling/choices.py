@@ -21,7 +21,7 @@ class Choice:
     `lanes` gives each trip of a split a lane of the vectors. `tiles` makes the splits axes of each statement instead,
     so that products grow. `peels` adds a copy without masks for the groups of lanes that are full.
 
-    On a GPU, the only choice is the `team` of threads that runs each trip: a single thread, or a block of so many.
+    On a GPU, the only choice is the number of threads in the `team` that runs each trip.
     """
 
     extents: tuple[int, ...]
@@ -33,7 +33,7 @@ class Choice:
 
     def __str__(self) -> str:
         if self.team:
-            who = "a thread" if self.team == 1 else f"a block of {self.team} threads"
+            who = "a thread" if self.team == 1 else f"a team of {self.team} threads"
             return f"{' x '.join(map(str, self.extents))}: {who} for each" if self.extents else f"in order, by {who}"
         steps = [f"tiles of {size} along loop {loop}" for loop, size in self.tiles]
         if self.lanes:

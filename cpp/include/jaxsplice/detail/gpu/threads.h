@@ -16,27 +16,42 @@ template <> struct WordOf<true> { using Type = unsigned long long; };
 template <class T> using Word = typename WordOf<sizeof(T) == 8>::Type;
 // clang-format on
 
-// The value of the thread whose number differs from this one's in the bits of `distance`.
-template <class T>
-JAXSPLICE_OP T exchange(T x, int distance) {
-  const Word<T> other = __shfl_xor_sync(0xffffffff, Word<T>(tile::bits(x)), distance);
-  return tile::bit_cast<T>(tile::Bits<T>(other));
+// A team of `Team` threads is a whole block if it is larger than a warp. Otherwise it is an aligned
+// part of one warp, and these are its lanes.
+template <int Team>
+JAXSPLICE_OP unsigned lanes() {
+  if constexpr (Team >= kWarp) {
+    return 0xffffffff;
+  } else {
+    return ((1u << Team) - 1) << (threadIdx.x % kWarp / Team * Team);
+  }
+}
+
+template <int Team>
+JAXSPLICE_OP void barrier() {
+  if constexpr (Team > kWarp) {
+    __syncthreads();
+  } else {
+    __syncwarp(lanes<Team>());
+  }
 }
 
 // Folds `x` over each group of `Width` adjacent threads, and gives all of them the result. Every
-// thread of the block must call it. A group of several warps is the whole block, and passes a value
+// thread of the team must call it. A group of several warps is the whole team, and passes a value
 // for each warp through the first 256 bytes of `shared`.
-template <int Width, class Function, class T>
+template <int Width, int Team, class Function, class T>
 JAXSPLICE_OP T across(Function function, T x, [[maybe_unused]] char* shared) {
   if constexpr (Width > kWarp) {
     T* const of_warps = reinterpret_cast<T*>(shared);
-    x = across<kWarp>(function, x, shared);
+    x = across<kWarp, Team>(function, x, shared);
     __syncthreads();  // the last fold's values have been read
     if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = x;
     __syncthreads();
-    return across<Width / kWarp>(function, of_warps[threadIdx.x % (Width / kWarp)], shared);
+    return across<Width / kWarp, Team>(function, of_warps[threadIdx.x % (Width / kWarp)], shared);
   } else if constexpr (Width > 1) {
-    return across<Width / 2>(function, T(function(x, exchange(x, Width / 2))), shared);
+    const Word<T> other = __shfl_xor_sync(lanes<Team>(), Word<T>(tile::bits(x)), Width / 2);
+    const T folded = function(x, tile::bit_cast<T>(tile::Bits<T>(other)));
+    return across<Width / 2, Team>(function, folded, shared);
   } else {
     return x;
   }

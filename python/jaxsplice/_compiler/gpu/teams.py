@@ -1,4 +1,4 @@
-"""Writes a body for a block of threads that run it together.
+"""Writes a body for a *team* of threads that run it together. A team is a whole block, or a part of one warp.
 
 All threads follow the same loops and branches, and compute the same scalars. They share out the points of each statement
 that has axes, and fold reductions by warp shuffles. Here is a row of a softmax, for 256 threads:
@@ -12,7 +12,7 @@ A temporary is kept in the first of these that suits it:
 - A copy in every thread, if it is small and all threads compute all of it, as `sum` is.
 - A part in every thread, if each element is only ever touched by one thread, as `tmp` is.
 - Shared memory, if there is room.
-- A stretch of global memory that belongs to the block.
+- A stretch of global memory that belongs to the team.
 """
 
 import bisect
@@ -40,7 +40,7 @@ _MAX_OWNED = 16  # elements of one temporary that a thread keeps in registers
 
 
 @dataclass(frozen=True)
-class BlockCode:
+class TeamCode:
     """Any temporary of `body` that neither arena has is private to each thread."""
 
     body: ir.Body
@@ -48,21 +48,21 @@ class BlockCode:
     overflow: Arena  # in global memory
 
 
-def for_a_block(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> BlockCode:
-    """`thread` numbers the block's `size` threads. Only this body uses the `local` buffers."""
+def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> TeamCode:
+    """`thread` numbers the team's `size` threads. Only this body uses the `local` buffers."""
     body = _arranged(body, size)
     steps = list(_steps(body, local))
     copied = _computed_by_all([s for s, _ in steps], local)
     owned = _touched_by_one([s for s, _ in steps], local - copied, size)
     private = copied | owned | {x for s, own in steps if isinstance(s, ir.Loop) for x in own}
-    shared, overflow = _place(body, local - private)
+    shared, overflow = _place(body, local - private, room=SHARED_BYTES * min(size, cost.WARP) // cost.WARP - FOLDING_BYTES)
     places = {x: range(offset, offset + x.nbytes) for x, offset in shared.offsets.items()}
     places |= {x: range(SHARED_BYTES + at, SHARED_BYTES + at + x.nbytes) for x, at in overflow.offsets.items()}
     body = _Distributor(Index.of(thread), size, copied).block(with_barriers(body, private, places))
 
     parts = {x: x.reshaped([math.ceil(x.size / size)]) for x in expr.in_order(owned)}
     to_part = lambda x: Access(parts[x.buffer], (x.offset.divmod(size)[0],)) if x.buffer in parts else x
-    return BlockCode(Rewriter({}, to_part).body(body), shared, overflow)
+    return TeamCode(Rewriter({}, to_part).body(body), shared, overflow)
 
 
 def _arranged(body: ir.Body, size: int) -> ir.Body:
@@ -119,10 +119,10 @@ def _touched_by_one(steps: Sequence[ir.Statement], local: Set[Buffer], size: int
     return found
 
 
-def _place(body: ir.Body, buffers: Set[Buffer]) -> tuple[Arena, Arena]:
+def _place(body: ir.Body, buffers: Set[Buffer], room: int) -> tuple[Arena, Arena]:
     """Return the layout of shared memory, which gets the smallest buffers, and that of the others."""
     by_size = sorted(expr.in_order(buffers), key=lambda buffer: buffer.nbytes)
-    is_too_large = lambda count: plan_memory(body, set(by_size[:count])).nbytes > SHARED_BYTES - FOLDING_BYTES
+    is_too_large = lambda count: plan_memory(body, set(by_size[:count])).nbytes > room
     count = bisect.bisect_left(range(1, len(by_size) + 1), True, key=is_too_large)
     return plan_memory(body, set(by_size[:count])), plan_memory(body, set(by_size[count:]))
 
