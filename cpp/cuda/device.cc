@@ -112,7 +112,8 @@ CUfunc_st* Device::function(const std::string& digest, const char* ptx, const st
   Code& code = code_[digest];
   if (code.module == nullptr && !driver().cuModuleLoadData(error, &code.module, ptx)) {
     code.module = nullptr;
-    error.fail("To see what is wrong with the PTX of '", name.c_str(), "', give it to ptxas");
+    error.fail("If the PTX of '", name.c_str(), "' is newer than the driver, update the driver. ",
+               "Otherwise, to see what is wrong with it, give it to ptxas");
     return nullptr;
   }
   auto& [function, allowed] = code.functions[name];

@@ -12,7 +12,7 @@ import jax
 from . import __version__, _native, _toolchain, _trials, _versions, aot
 from ._call.registration import check_ffi_version
 from ._errors import Error
-from ._toolchain import cache, nvcc
+from ._toolchain import cache, nvcc, nvrtc
 from ._toolchain.compiler import find_compiler, no_compiler
 
 
@@ -36,6 +36,7 @@ def examine() -> bool:
         ("cache", True, cache.summary),
         *((name, False, functools.partial(_cross, name)) for name in ("aarch64", "hexagon-v68")),
         ("nvcc", False, _nvcc),
+        ("NVRTC", False, _nvrtc),
         ("cmake", False, _cmake),
         ("cppimport", False, _cppimport),
     ]
@@ -78,6 +79,10 @@ def _nvcc() -> str:
     if (tool := nvcc.find_nvcc()) is None:
         raise nvcc.no_nvcc()
     return f"{tool.command[0]}; GPUs: {', '.join(f'sm_{gpu}' for gpu in _toolchain.host_gpus()) or 'none'}"
+
+
+def _nvrtc() -> str:
+    return "version {}.{}; it builds for {}".format(*nvrtc.version(), nvrtc.architecture_for(_toolchain.host_gpus()))
 
 
 def _cmake() -> str:

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["channels.md", "cuda.md", "programs.md", "derivatives.md"])
+@pytest.mark.parametrize("page", ["channels.md", "cuda.md", "gpu-code.md", "programs.md", "derivatives.md"])
 def test_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)

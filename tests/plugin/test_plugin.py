@@ -1,5 +1,6 @@
 """Every front end, through the plugin's registration, instantiation, partitioning and conversion to graphs."""
 
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -46,6 +48,22 @@ def streamed(lib, x):
     return js.recv(CHANNEL, x)
 
 
+def smoothed(x):
+    return jax.lax.scan(lambda level, column: (level / 2 + column,) * 2, x[:, 0], x.T)[1].T
+
+
+def in_pallas(function):
+    return lambda x: js.pallas.pallas_call(lambda ref, out: out.set(function(ref)), x)(x)
+
+
+on_a_gpu = functools.partial(js.fuse, platforms=("cpu", "cuda"))
+GENERATED = {
+    "fused": on_a_gpu(smoothed),
+    "its gradient": jax.grad(lambda x: jnp.sin(on_a_gpu(smoothed)(x)).sum()),
+    "its vmap": lambda x: jax.vmap(on_a_gpu(smoothed))(x.reshape(2, 4, 12)),
+    "Pallas": in_pallas(lambda ref: jax.nn.softmax(ref[...] * np.arange(12, dtype=np.float32))),
+    "Pallas with a check": in_pallas(lambda ref: ref[...] + ref[ref[0, 0].astype(np.int32)]),
+}
 # Those that XLA may capture in a graph.
 ON_THE_STREAM = {
     "kernel": lambda lib, x: lib.axpy(x, x[0], 2.0),
@@ -110,7 +128,7 @@ def test_an_export(lib, gpus, tmp_path):
     assert compiled_calls(js.export.load(tmp_path / "f", trust=True), gpus[:1], True, tmp_path)[1] == [True]
 
 
-def test_fuse_is_plain_jax(gpus):
+def test_fuse_is_plain_jax_by_default(gpus):
     smooth = js.fuse(lambda x: jax.lax.scan(lambda level, row: (level / 2 + row, None), x[0], x)[0], strict=True)
     assert (
         "jaxsplice.module"
@@ -131,20 +149,35 @@ def test_what_runs_only_on_the_cpu_names_the_remedy(gpus):
             jax.jit(function).lower(spec(gpus[:1]))
 
 
-def test_a_pallas_call(gpus):
-    def double(x, out):
-        out[...] = 2 * x[...]
+def test_which_pallas_calls_go_to_jax(gpus):
+    from jax.experimental.pallas import mosaic_gpu
 
-    x = jax.ShapeDtypeStruct((128,), np.float32, sharding=jax.sharding.SingleDeviceSharding(gpus[0]))
-    call = js.pallas.pallas_call(
-        double,
-        jax.ShapeDtypeStruct((128,), np.float32),
-        grid=(1,),
-        compiler_params=js.pallas.CompilerParams(["parallel"]),
-    )
-    device = jax.sharding.AbstractDevice(gpus[0].device_kind, None, "gpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        assert re.search("mosaic_gpu|triton", jax.jit(call).lower(x).compile().as_text())
+    def compiled(pallas_call, **options):
+        call = pallas_call(lambda x, out: out.set(2 * x[...]), jax.ShapeDtypeStruct((128,), np.float32), **options)
+        x = jax.ShapeDtypeStruct((128,), np.float32, sharding=jax.sharding.SingleDeviceSharding(gpus[0]))
+        device = jax.sharding.AbstractDevice(gpus[0].device_kind, None, "gpu")
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+            return jax.jit(call).lower(x).compile().as_text()
+
+    assert "jaxsplice.module" in compiled(js.pallas.pallas_call)
+    assert "mosaic_gpu" in compiled(js.pallas.pallas_call, compiler_params=mosaic_gpu.CompilerParams())
+    with js.pallas.enable():
+        assert "mosaic_gpu" in compiled(pl.pallas_call)
+
+
+def test_generated_code_on_two_gpus_needs_a_shard_map(gpus):
+    mapped = jax.shard_map(on_a_gpu(smoothed, strict=True), mesh=spec(gpus).sharding.mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    text = jax.jit(mapped).lower(spec(gpus)).compile().as_text()
+    assert re.search(r"= f32\[4,12[^\n]*custom-call", text) and "all-gather" not in text
+    assert "jaxsplice.module" not in jax.jit(on_a_gpu(smoothed)).lower(spec(gpus)).compile().as_text()
+    with pytest.raises(js.UnsupportedError, match="needs a shard_map"):
+        jax.jit(on_a_gpu(smoothed, strict=True)).lower(spec(gpus))
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_code_compiles_and_is_captured_if_it_cannot_fail(name, gpus, tmp_path):
+    _, captured = compiled_calls(GENERATED[name], gpus[:1], True, tmp_path)
+    assert set(captured) == {name != "Pallas with a check"}
 
 
 def test_twenty_calls_do_not_hold_twenty_images(lib, gpus):

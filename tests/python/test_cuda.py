@@ -40,9 +40,11 @@ def program(body):
     return function
 
 
-def test_the_gpu_tests_pass_on_the_simulator():
-    text = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--simulate-gpu", ROOT / "tests/gpu")
-    assert re.search(r"\b\d\d passed, 3 skipped", text)
+@pytest.mark.parametrize("files", ["callbacks docs kernels programs", "pallas", "fuse"])
+def test_the_gpu_tests_pass_on_the_simulator(files):
+    paths = [ROOT / f"tests/gpu/test_gpu_{name}.py" for name in files.split()]
+    text = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--simulate-gpu", "--seeds=4", *paths)
+    assert re.search(r"\b\d\d passed, \d skipped", text)
 
 
 @needs_nvcc

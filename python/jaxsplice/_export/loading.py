@@ -19,8 +19,11 @@ from .saving import PLACEHOLDER, known_variants
 
 def _choose(variants: list[_module.Image], what: str) -> _module.Image:
     host = _toolchain.host_target()
-    if variants[0].triple in (_module.PTX_TRIPLE, _module.NATIVE_TRIPLE):
+    if variants[0].triple == _module.NATIVE_TRIPLE:
         return variants[0]
+    if variants[0].triple == _module.PTX_TRIPLE:  # any others are machine code, each for one kind of GPU
+        gpus = tuple(f"sm_{gpu}" for gpu in _toolchain.host_gpus()) if variants[1:] else ()
+        return next((image for image in variants[1:] if image.features == gpus), variants[0])
     if variants[0].triple != host.triple:
         raise LoadError(
             f"{what} has code for another architecture, {variants[0].triple}, but this machine is {host.triple}. "
@@ -52,7 +55,7 @@ def load_code(contents: Contents, what: str, trust: bool) -> None:
     for variants, chosen in [(variants, _choose(variants, what)) for variants in contents.images]:
         try:
             if chosen.triple == _module.PTX_TRIPLE:
-                _native.load_ptx(chosen.digest, chosen.data)
+                _native.load_ptx(variants[0].digest, chosen.data)
             elif chosen.triple == _module.NATIVE_TRIPLE:
                 _existing.import_named(chosen)
             else:

@@ -50,7 +50,7 @@ def _variants(use: _module.Launch | _module.Routine | _module.Ptx) -> list[_modu
     """The image, and one for the oldest CPU of its architecture and for any GPU."""
     image, recipe = use.image, use.image.recipe or _kernels.recipes.get(use.image.digest)
     if not image.features or image.digest in known_variants:
-        return known_variants.get(image.digest, [image])
+        return known_variants.get(image.digest, [image, *image.stand_ins])
     try:
         if recipe is None:
             raise CompileError("it came from load_library")

@@ -57,6 +57,7 @@ class Image:
     triple: str
     features: tuple[str, ...] = ()
     recipe: Any = field(default=None, repr=False)  # of generated code; it is not written
+    stand_ins: tuple[Image, ...] = field(default=(), repr=False)  # machine code that an export keeps beside PTX
     stands_for: bytes | None = None  # the digest of data that a module left out
 
     @cached_property

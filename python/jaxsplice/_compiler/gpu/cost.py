@@ -85,11 +85,12 @@ def adjacent_last(axes: Sequence[ir.Axis], s: ir.Statement) -> list[ir.Axis]:
 
 
 def _of_one_point(s: ir.Statement, moving: Expr | None, size: int = WARP) -> float:
-    """Teams of a `size` below a warp's each touch a stretch of their own."""
     arithmetic = sum(_INSTRUCTIONS.get(x.op, 1) for x in s.nodes)
     # A small array stays in registers, and so does what has no index.
     in_memory = (access for access in s.accesses if access.buffer.size > WARP)
-    return 1 + arithmetic + sum(_ACCESS * max(stretches(access, moving), WARP // size) for access in in_memory)
+    # The teams of a warp each touch their own row of an array, in a different place.
+    rows = lambda access: 1 if access.offset.variables <= s.defines else WARP // size
+    return 1 + arithmetic + sum(_ACCESS * max(stretches(access, moving), rows(access)) for access in in_memory)
 
 
 def _alone(body: ir.Body, moving: Expr | None) -> float:

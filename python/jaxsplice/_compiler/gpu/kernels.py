@@ -24,7 +24,7 @@ from .threads import for_one_thread
 # CUDA sets a thread's stack aside for every thread that the GPU could hold, outside XLA's memory.
 _STACK_BYTES = 2048
 # A grid is cut down until its temporaries take no more than this, but it keeps a block for each multiprocessor.
-_SCRATCH_BYTES, _MULTIPROCESSORS = 1 << 30, 132
+_SCRATCH_BYTES, _MULTIPROCESSORS = 4 << 30, 132
 _RESIDENT_THREADS = _MULTIPROCESSORS * 2048
 _BLOCK_OF_TEAMS = 128  # threads, if the teams are no larger than a warp and there are enough to fill the GPU
 # A thread takes this many short trips, so that enough loads are in flight to keep the memory busy.

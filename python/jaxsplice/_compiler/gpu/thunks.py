@@ -10,13 +10,11 @@ from ..cpp.cuda import MESSAGE_BYTES, MESSAGE_OFFSET, CudaSource
 
 
 def launch_thunks(source: CudaSource, slices: Sequence[_module.Slice], is_portable: bool) -> _module.Thunk:
-    """`slices` are the source's arrays. Portable code runs on any GPU; other code is for those of this machine."""
+    """`slices` are the source's arrays. The code is for this machine's GPUs, and if it `is_portable`, for any."""
     thunks: list[_module.Thunk] = [] if source.gave_up is None else [_module.Fill(slices[source.gave_up], bytes(4))]
     if not source.entries:
         return _module.Sequence(tuple(thunks))
-    architecture = nvrtc.architecture_for(() if is_portable else _toolchain.host_gpus())
-    image = _module.Image(nvrtc.build(source.text, architecture), _module.PTX_TRIPLE)
-    _native.load_ptx(image.digest, image.data)
+    image = _loaded_image(source, is_portable)
     for entry in source.entries:
         launch = (entry.blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes)
         kernel = _module.Ptx(image, entry.name, launch, tuple(slices[k] for k in entry.arrays))
@@ -27,6 +25,17 @@ def launch_thunks(source: CudaSource, slices: Sequence[_module.Slice], is_portab
         else:
             thunks.append(kernel)
     return thunks[0] if len(thunks) == 1 else _module.Sequence(tuple(thunks))
+
+
+def _loaded_image(source: CudaSource, is_portable: bool) -> _module.Image:
+    here = nvrtc.architecture_for(_toolchain.host_gpus())
+    image = own = _module.Image(nvrtc.build(source.text, here), _module.PTX_TRIPLE)
+    if is_portable and here.startswith("sm_"):
+        stand_in = _module.Image(own.data, own.triple, features=(here,))
+        ptx = nvrtc.build(source.text, nvrtc.architecture_for(()))
+        image = _module.Image(ptx, own.triple, stand_ins=(stand_in,))
+    _native.load_ptx(image.digest, own.data)
+    return image
 
 
 def _bytes_of(scratch: _module.Slice, offset: int, count: int, written: bool) -> _module.Slice:
