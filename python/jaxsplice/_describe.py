@@ -55,7 +55,10 @@ def _serial_kernels(jaxpr: Any) -> Iterator[str]:
 def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if isinstance(op := eqn.params.get("op"), ProgramOp):
-            yield from (f"cut in {op.name}: {reason}" for reason in reasons(op.program.spliced("cpu" if platform == "cpu" else "cuda")))
+            yield from (
+                f"cut in {op.name}: {reason}"
+                for reason in reasons(op.program.spliced("cpu" if platform == "cpu" else "cuda"))
+            )
         if eqn.primitive.name == "jaxsplice_fuse" and platform in eqn.params["platforms"]:
             partition = _fuse.partition_of(eqn.params, platform, devices=1)
             yield from (f"cut in {partition.name}: {cut}: {cut.why.value}" for cut in partition.cuts)

@@ -35,7 +35,7 @@ class CompilerParams:
 
 
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
-    """Takes the arguments of `pl.pallas_call`. On a CPU or an NVIDIA GPU the kernel is compiled, unless `interpret` is set.
+    """Takes the arguments of `pl.pallas_call`. The kernel is compiled for a CPU or a GPU, unless `interpret` is set.
 
     On a TPU it goes to JAX's own back end, and so it does on a GPU if `compiler_params` are Mosaic GPU's or Triton's.
     The kernel may capture arrays.

@@ -11,6 +11,7 @@ import numpy as np
 import program_workloads as programs
 import pytest
 import test_fuse_random
+from fuse_support import assert_computes
 from jax import lax
 from pallas_support import at_random
 from support import close, f32, fails, random
@@ -35,10 +36,17 @@ def assert_near(actual, expected, tolerance=1e-4):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
+def assert_computes_as_on_a_cpu(actual, function, *args):
+    """XLA takes minutes to compile the bounds of rounding for a GPU."""
+    with jax.default_device("cpu"):
+        assert_computes(jax.device_get(actual), function, *args)
+
+
 def test_random_program(seed, monkeypatch):
     warnings.simplefilter("ignore", js.FallbackWarning)
     monkeypatch.setattr(js, "fuse", functools.partial(js.fuse, platforms=("cuda",)))
     monkeypatch.setattr("jaxsplice._compiler.xla_seconds", lambda *_: np.inf)  # so that nothing is left for speed
+    monkeypatch.setattr(test_fuse_random, "assert_computes", assert_computes_as_on_a_cpu)
     with at_random(seed):
         test_fuse_random.check(seed)
 

@@ -123,7 +123,9 @@ def test_atomics(dtype, team):
         kernel, [counts, np.zeros(100, dtype)], grid=(100,), in_specs=[row, whole], out_specs=[whole, one], **options
     )
     counts, old = call(x, counts)
-    assert counts.tolist() == [99 * (dtype != np.float16) if k == 2 else n for k, n in enumerate(np.bincount(x))] + [100]
+    assert counts.tolist() == [99 * (dtype != np.float16) if k == 2 else n for k, n in enumerate(np.bincount(x))] + [
+        100
+    ]
     assert sorted(old.tolist()) == list(range(100))
 
 

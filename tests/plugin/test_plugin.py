@@ -166,7 +166,9 @@ def test_which_pallas_calls_go_to_jax(gpus):
 
 
 def test_generated_code_on_two_gpus_needs_a_shard_map(gpus):
-    mapped = jax.shard_map(on_a_gpu(smoothed, strict=True), mesh=spec(gpus).sharding.mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    mapped = jax.shard_map(
+        on_a_gpu(smoothed, strict=True), mesh=spec(gpus).sharding.mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
     text = jax.jit(mapped).lower(spec(gpus)).compile().as_text()
     assert re.search(r"= f32\[4,12[^\n]*custom-call", text) and "all-gather" not in text
     assert "jaxsplice.module" not in jax.jit(on_a_gpu(smoothed)).lower(spec(gpus)).compile().as_text()

@@ -90,7 +90,9 @@ def strides_in_global_memory(kernel, body):
     """How many elements lie between those that adjacent threads touch, in each access of the body."""
     moving = kernel.member if kernel.team_size > 1 else kernel.team
     accesses = (access for s in ir.nested(body) for access in s.accesses)
-    return {cost.stretches(x, moving) for x in accesses if x.buffer not in kernel.private and x.buffer not in kernel.shared}
+    return {
+        cost.stretches(x, moving) for x in accesses if x.buffer not in kernel.private and x.buffer not in kernel.shared
+    }
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name.startswith("Pallas")])
@@ -131,7 +133,9 @@ def sanitize(piece, sanitizer, folder, edit=lambda text: text):
         rows.append(f"{{ char* a[] = {{{listed}}}; launch_{name}({blocks}, {threads}, {shared_bytes}, a); }}")
     text = generated.with_launchers(source.text).replace(source.text, edit(source.text))
     text += "int main() {\n" + "\n".join(rows) + "\n_Exit(0); }"
-    generated.compile_for_host(text, folder / "kernels", f"-fsanitize={sanitizer}", "-DSIMULATE_WITH_THREADS", "-pthread")
+    generated.compile_for_host(
+        text, folder / "kernels", f"-fsanitize={sanitizer}", "-DSIMULATE_WITH_THREADS", "-pthread"
+    )
     # Older sanitizers crash at start if the kernel randomises addresses too widely.
     command = ["setarch", "--addr-no-randomize"]
     command = command if subprocess.run([*command, "true"], capture_output=True).returncode == 0 else []
@@ -177,7 +181,9 @@ def test_the_sanitizers_see_a_missing_barrier_and_a_missing_guard(tmp_path):
 
 def test_describe_shows_the_grid_and_the_blocks():
     text = js.describe(on_a_gpu(stencil), f32(500, 2000), platform="cuda")
-    assert re.search(r"grid \(500, 1, 1\), block \((\d+), 1, 1\), \d+ bytes of shared memory(?s:.*)500: a team of \1 ", text)
+    assert re.search(
+        r"grid \(500, 1, 1\), block \((\d+), 1, 1\), \d+ bytes of shared memory(?s:.*)500: a team of \1 ", text
+    )
     assert "for a GPU: PTX for sm_75" in text
 
 

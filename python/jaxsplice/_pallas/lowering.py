@@ -127,4 +127,6 @@ def _emit_for_gpu(
         ctx = ctx.replace(avals_in=[*ctx.avals_in, _compat.Aval((len(source.constants),), byte)])
     slices = [*layout.read, *map(_module.Slice, constants), *layout.written, *(_module.Slice(x, True) for x in scratch)]
     root = _compiler.launch_thunks(source, slices, is_portable=_compat.is_exporting(ctx))
-    return _call.emit(ctx, source.name, _module.Module((*layout.inputs, *constants), layout.outputs, root, scratch), values)
+    return _call.emit(
+        ctx, source.name, _module.Module((*layout.inputs, *constants), layout.outputs, root, scratch), values
+    )

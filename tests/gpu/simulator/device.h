@@ -58,7 +58,9 @@ struct Block {
     memset(shared, 0xff, launch.shared_bytes);
     block = number;
   }
-  unsigned members(unsigned barrier) const { return barrier == kWholeBlock ? launch.threads : launch.team; }
+  unsigned members(unsigned barrier) const {
+    return barrier == kWholeBlock ? launch.threads : launch.team;
+  }
 
   const Launch& launch;
   char* const shared;
@@ -109,7 +111,8 @@ inline void run(const Launch& launch) {
   }
   for (unsigned k = 0; k < 2 * launch.threads; ++k) {
     workers[k] = {&blocks[k % 2], k % 2, k / 2, {}};
-    if (pthread_create(&workers[k].handle, nullptr, work, &workers[k])) fail("a thread cannot start");
+    if (pthread_create(&workers[k].handle, nullptr, work, &workers[k]))
+      fail("a thread cannot start");
   }
   for (unsigned k = 0; k < 2 * launch.threads; ++k) pthread_join(workers[k].handle, nullptr);
 }
@@ -233,15 +236,15 @@ T __shfl_xor_sync(unsigned mask, T x, unsigned distance) {
   return x;
 }
 
-#define ATOMIC(name, result)                                             \
-  template <class T>                                                     \
-  T name(T* address, T x) {                                              \
+#define ATOMIC(name, result)                                              \
+  template <class T>                                                      \
+  T name(T* address, T x) {                                               \
     return simulator::atomically(address, [&](T old) { return result; }); \
   }
 ATOMIC(atomicAdd, old + x)
 ATOMIC(atomicMin, x < old ? x : old)
 ATOMIC(atomicMax, x > old ? x : old)
-ATOMIC(atomicAnd, old & x)
+ATOMIC(atomicAnd, old& x)
 ATOMIC(atomicOr, old | x)
 ATOMIC(atomicXor, old ^ x)
 #undef ATOMIC

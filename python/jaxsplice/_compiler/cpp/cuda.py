@@ -125,7 +125,9 @@ def _write_kernel(
     cells = find_cells(kernel.body, kernel.private)
     values = _CudaValues(cells, kernel.team_size)
     unused = Name("char*")
-    exits = _Exits(parameters.get(scratch, unused), (unused if gave_up is None else parameters[gave_up], str(number + 1)))
+    exits = _Exits(
+        parameters.get(scratch, unused), (unused if gave_up is None else parameters[gave_up], str(number + 1))
+    )
     writer, top = _CudaWriter(values, kernel, exits), values.scopes[0]
     if gave_up is not None and number > 0:
         values.add(Line(text("if (", call("g::has_given_up_before", *exits.giving_up), ") return;")))

@@ -40,7 +40,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Each thread runs `body`. The variable `team` numbers the teams of the grid, and `member` the threads of a team."""
+    """Each thread runs `body`. In it, `team` numbers the teams of the grid, and `member` the threads of a team."""
 
     body: ir.Body
     team: Expr

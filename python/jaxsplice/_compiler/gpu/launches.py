@@ -41,7 +41,11 @@ def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
     shared = {buffer for s in body for buffer in s.writes} - temporaries
     body = as_loops(body, temporaries, is_outermost=True)
     temporaries = {buffer for s in body for buffer in s.writes} - shared
-    nests = {s: flatten_nest(s, own) for s, own in ir.with_locals(body, temporaries) if _is_grid(s, body)}
+    nests: dict[ir.Statement, tuple[list[ir.Axis], ir.Body]] = {
+        s: flatten_nest(s, own)
+        for s, own in ir.with_locals(body, temporaries)
+        if isinstance(s, ir.Loop) and (len(body) == 1 or _is_worth_a_launch(s)) and s.independent
+    }
     lightest = min((work(inside) for _, inside in nests.values()), default=0)
     repeated = _repeatable(body, temporaries, min(_FREE_PROLOGUE + _PROLOGUE_SHARE * lightest, _MAX_PROLOGUE))
 
@@ -63,10 +67,9 @@ def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
     return launches
 
 
-def _is_grid(s: ir.Statement, body: ir.Body) -> bool:
-    if not isinstance(s, ir.Loop) or not s.independent or s.count is None:
-        return False
-    return len(body) == 1 or work([s]) > _WORTH_A_LAUNCH or trips(s) < s.count.most
+def _is_worth_a_launch(loop: ir.Loop) -> bool:
+    has_unknown_count = loop.count is not None and trips(loop) < loop.count.most
+    return has_unknown_count or work([loop]) > _WORTH_A_LAUNCH
 
 
 def _repeatable(body: ir.Body, temporaries: Set[Buffer], budget: float) -> set[ir.Statement]:
@@ -90,7 +93,7 @@ def _has_check(s: ir.Statement) -> bool:
 
 def _needed(earlier: ir.Body, run: ir.Body) -> ir.Body:
     """Return those of the earlier statements whose results the run uses, or that it must not pass."""
-    wanted: set[Buffer | Expr] = {x for s in run for x in (*s.buffers, *s.variables)}
+    wanted = set[Buffer | Expr]().union(*(s.buffers for s in run), *(s.variables for s in run))
     needed = []
     for s in reversed(earlier):
         if _has_check(s) or not wanted.isdisjoint([*s.writes, *s.defines]):

@@ -50,7 +50,7 @@ def _seconds(eqn: Any) -> float:
             return UNKNOWN_TRIPS * (_DECISION_SECONDS + sum(parts))
         if name == "scan":
             return float(max(eqn.params["length"], 1) * (LAUNCH_SECONDS + sum(parts)))
-        return sum(parts) + eqn.params["size"] * _work_of_one(inside[0])
+        return sum(parts) + int(eqn.params["size"]) * _work_of_one(inside[0])
     if _compat.is_call(eqn):
         return sum(_seconds(inner) for jaxpr in inside for inner in jaxpr.eqns)
     if name not in RULES or RULES[name].fuses:

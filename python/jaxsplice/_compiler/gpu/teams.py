@@ -1,7 +1,7 @@
 """Writes a body for a *team* of threads that run it together. A team is a whole block, or a part of one warp.
 
-All threads follow the same loops and branches, and compute the same scalars. They share out the points of each statement
-that has axes, and fold reductions by warp shuffles. Here is a row of a softmax, for 256 threads:
+All threads follow the same loops and branches, and compute the same scalars. They share out the points of each
+statement that has axes, and fold reductions by warp shuffles. Here is a row of a softmax, for 256 threads:
 
     map j < 1024:  tmp[j] <- exp(in[j])           loop k < 4:  tmp[k] <- exp(in[k*256 + thread])
     reduce add over j < 1024:  sum[] <- tmp[j]    loop k < 4:  partial[] <- add(partial[], tmp[k])
@@ -55,7 +55,9 @@ def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> Te
     copied = _computed_by_all([s for s, _ in steps], local)
     owned = _touched_by_one([s for s, _ in steps], local - copied, size)
     private = copied | owned | {x for s, own in steps if isinstance(s, ir.Loop) for x in own}
-    shared, overflow = _place(body, local - private, room=SHARED_BYTES * min(size, cost.WARP) // cost.WARP - FOLDING_BYTES)
+    shared, overflow = _place(
+        body, local - private, room=SHARED_BYTES * min(size, cost.WARP) // cost.WARP - FOLDING_BYTES
+    )
     places = {x: range(offset, offset + x.nbytes) for x, offset in shared.offsets.items()}
     places |= {x: range(SHARED_BYTES + at, SHARED_BYTES + at + x.nbytes) for x, at in overflow.offsets.items()}
     body = _Distributor(Index.of(thread), size, copied).block(with_barriers(body, private, places))
@@ -162,7 +164,9 @@ class _Distributor:
             assert isinstance(own, ir.Reduce)
             fold = Fold(own)
             cells, start = fold.new_cells()
-            steps = [x for terms in take_turns(own.inner, member, width, peels=True) for x in _sum(fold, own, terms, cells)]
+            steps = [
+                x for terms in take_turns(own.inner, member, width, peels=True) for x in _sum(fold, own, terms, cells)
+            ]
             total = expr.node("across", own.store.value.dtype, (fold.total(cells),), (s.op, width))
             is_writer = expr.TRUE if s.store.buffer in self._copied else compare("eq", member, 0)
             store = ir.assign(own.store.buffer, fold.total(cells), own.store.point)

@@ -1,4 +1,5 @@
-// The math of generated CUDA. It is the CPU's, in detail/tile, except for the functions of <math.h>.
+// The math of generated CUDA. It is the CPU's, in detail/tile, except for the functions of
+// <math.h>.
 //
 // A GPU keeps subnormal numbers, which the CPU's versions of those count as zero, and CUDA's own
 // versions use its special function units. An overload that is no template wins over the CPU's.
@@ -10,10 +11,10 @@
 
 namespace jaxsplice::tile {
 
-#define JAXSPLICE_UNARY(name)                                \
+#define JAXSPLICE_UNARY(name)                               \
   JAXSPLICE_OP float name(float x) { return ::name##f(x); } \
   JAXSPLICE_OP double name(double x) { return ::name(x); }
-#define JAXSPLICE_BINARY(name)                                            \
+#define JAXSPLICE_BINARY(name)                                          \
   JAXSPLICE_OP float name(float x, float y) { return ::name##f(x, y); } \
   JAXSPLICE_OP double name(double x, double y) { return ::name(x, y); }
 

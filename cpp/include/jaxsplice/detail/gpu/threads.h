@@ -76,12 +76,12 @@ JAXSPLICE_OP T atomic_update(T* address, Update update) {
 }
 
 // These are one instruction each, which never has to try again, however many threads contend.
-#define JAXSPLICE_ATOMIC(name, function, Operand)                                           \
-  template <class T>                                                                        \
-  JAXSPLICE_OP T atomic_##name(T* address, T x) {                                           \
-    __threadfence();                                                                        \
+#define JAXSPLICE_ATOMIC(name, function, Operand)                                            \
+  template <class T>                                                                         \
+  JAXSPLICE_OP T atomic_##name(T* address, T x) {                                            \
+    __threadfence();                                                                         \
     const T old = T(function(reinterpret_cast<Operand*>(address), static_cast<Operand>(x))); \
-    return __threadfence(), old;                                                            \
+    return __threadfence(), old;                                                             \
   }
 JAXSPLICE_ATOMIC(float_add, atomicAdd, T)
 JAXSPLICE_ATOMIC(min, atomicMin, T)
