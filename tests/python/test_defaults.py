@@ -29,6 +29,8 @@ def c_function(folder, source, argtypes, restype):
 
 
 SHARING = {
+    "_count": "float _count; float f(float x) { return _count += x; }",
+    "__Count": "float __Count; float f(float x) { return __Count += x; }",
     "total": "float total; float f(float x) { return total += x; }",
     "work": "float f(float x) { static volatile float work[9]; return work[int(x)] = x; }",
     "cache": """#include <map>

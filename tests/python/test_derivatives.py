@@ -216,6 +216,30 @@ def test_rules_around_refs_from_outside():
     assert jax.jit(passed)(weight, 2.0) == 6
 
 
+@pytest.mark.parametrize("differentiate", [jax.grad, lambda f: lambda a: jax.jvp(f, (a,), (a,))[1]])
+@pytest.mark.parametrize("use", ["read", "written", "passed"])
+def test_a_derivative_through_a_ref_is_refused(use, differentiate):
+    with_rule = lambda f: js.with_derivatives(f, jvp=lambda _, tangents: tangents[-1])
+
+    def function(a):
+        ref = jax.new_ref(a if use != "written" else 0.0)
+        if use == "written":
+            return with_rule(lambda x: ref.set(x) or x)(a) + ref[...]
+        return with_rule(lambda x: ref[...] + x)(a) if use == "read" else with_rule(lambda r, x: r[...] + x)(ref, a)
+
+    assert jax.jit(function)(2.0) == 4
+    with pytest.raises(js.DerivativeError, match="uses a ref that JAX is differentiating"):
+        jax.jit(differentiate(function))(2.0)
+
+
+def test_a_counter_of_integers_is_no_obstacle():
+    def function(a):
+        calls = jax.new_ref(0)
+        return js.with_derivatives(lambda x: calls.set(calls[...] + 1) or x, jvp=lambda _, t: 3 * t[0])(a) * calls[...]
+
+    assert jax.jit(jax.grad(function))(2.0) == 3
+
+
 def test_an_eager_function_may_branch_on_its_values():
     function = js.with_derivatives(lambda x: x if x > 0 else -x, jvp=lambda _, tangents: 7 * tangents[0])
     assert jax.value_and_grad(function)(-2.0) == (2, 7)

@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from .. import _compat
+from .._errors import DerivativeError
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,24 @@ def without_refs(f: Callable[..., Any], operands: Sequence[Any]) -> Stateless:
 
 
 def _value(ref: Any) -> Any:
-    return lax.stop_gradient(ref[...])
+    return _undifferentiated(ref[...])
+
+
+@jax.custom_jvp
+def _undifferentiated(value: Any) -> Any:
+    return value
+
+
+def _refuse_tangent(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """A ref has a tangent only if it was made inside the function that JAX is differentiating, or passed to it."""
+    (value,), (tangent,) = primals, tangents
+    if not isinstance(tangent, jax.custom_derivatives.SymbolicZero) and tangent.dtype != jax.float0:
+        raise DerivativeError(
+            "a function with derivative rules uses a ref that JAX is differentiating, but its rules cover only its "
+            "operands. Pass it the ref's value as an operand, through jax.lax.stop_gradient if that is meant, or make "
+            "the ref outside the function that is differentiated"
+        )
+    return _undifferentiated(value), tangent
+
+
+_undifferentiated.defjvp(_refuse_tangent, symbolic_zeros=True)

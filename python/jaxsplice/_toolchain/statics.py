@@ -8,8 +8,10 @@ from . import elf
 # What compilers, C++'s library, Eigen and jaxsplice put among the variables. Those are constant or thread-safe.
 _NOT_THE_USERS = re.compile(
     r"_Z(GV|T[VTISC])|_ZZ?N?K?(St|9__gnu_cxx|9jaxsplice|5Eigen|5boost)|.*jaxsplice_|DW\.ref\.|completed\.|\.gomp_"
-    r"|_(?!Z|_BLNK__$|_\w+_MOD_[a-z])|(options|jumptable|A)\.[\d.]+$|(dtor_idx|object)\.\d+$"
+    r"|(options|jumptable|A)\.[\d.]+$|(dtor_idx|object)\.\d+$"
 )
+# The names that C and C++ keep for compilers, though a user's source may have one too. Fortran's are mangled like them.
+_RESERVED = re.compile(r"_(?!Z|_BLNK__$|_\w+_MOD_[a-z])[_A-Z]")
 _CONST = r"const\s+(?:[^;=(){}*&<]|<[^;={}]*>)*?\b"
 _STATIC_CONSTANT = re.compile(rf"(?:\b(?:static|inline)\s+{_CONST}|\*\s*const\s+)(\w+)\s*[=({{\[]")
 _ANY_CONSTANT = re.compile(rf"\b{_CONST}(\w+)\s*[=({{\[]")
@@ -26,6 +28,8 @@ def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None
         return None
     names = {symbol: _plain_name(symbol) for symbol in symbols if not _NOT_THE_USERS.match(symbol)}
     text = "\n".join(sources) if names else ""
+    words = set(re.findall(r"\w+", text))
+    names = {symbol: name for symbol, name in names.items() if not _RESERVED.match(symbol) or name in words}
     changing = set(_STATIC.findall(text))
     static_constants, constants = (set(x.findall(text)) - changing for x in (_STATIC_CONSTANT, _ANY_CONSTANT))
     # A constant at namespace scope need not say `static`, but then its symbol has an L for internal linkage.
@@ -35,7 +39,7 @@ def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None
         if name not in (constants if f"L{len(name)}{name}" in symbol else static_constants)
     }
     if b".nv_fatbin\0" in library:  # CUDA's runtime is linked in, with variables of its own
-        found &= set(re.findall(r"\w+", text))
+        found &= words
     return sorted(found)
 
 
