@@ -22,25 +22,26 @@ def check_libraries(image: bytes, linked: Iterable[str], what: str) -> None:
     """`linked` names the files that went into the image, of which the shared libraries matter here."""
     names = (name for name in linked if re.search(r"\.so(\.\d+)*$", name) and not _SYSTEM.match(Path(name).name))
     files = {Path(name): data for name in names if (data := Path(name).read_bytes()).startswith(b"\x7fELF")}
-    own = elf.Library(image) if files else None
+    digests = {path: hashlib.sha256(data).digest() for path, data in files.items()}
     for path, data in files.items():
-        assert own is not None
-        if _loaded.get(path) not in (None, hashlib.sha256(data).digest()):
+        if _loaded.get(path) not in (None, digests[path]):
             raise LoadError(
                 f"{path} has changed, but this process has loaded it already, and would keep running the old code. "
                 "Restart Python, or give the new build another file name, or link a static library"
             )
-        _check_symbols(own, path, elf.Library(data), what)
-    _loaded.update({path: hashlib.sha256(data).digest() for path, data in files.items()})
+        _check_symbols(elf.Library(image), path, elf.Library(data), what)
+    _loaded.update(digests)
+
+
+def _without_version(path: str | Path) -> str:
+    return Path(path).name.partition(".so")[0]
 
 
 def _check_symbols(own: elf.Library, path: Path, library: elf.Library, what: str) -> None:
     exported = library.exported()
     # A weak symbol is an inline function or a template's instance, of which any copy will do.
     for name in sorted(own.imported() & {name for name, is_weak in exported.items() if not is_weak}):
-        if (holder := _holder_in_process(name)) and Path(holder).name.partition(".so")[0] != path.name.partition(".so")[
-            0
-        ]:
+        if (holder := _holder_in_process(name)) and _without_version(holder) != _without_version(path):
             raise LoadError(
                 f"{what} calls {name} in {path}, but this process has a {name} in {holder}, which would run instead. "
                 "Rename it, or link a static library"

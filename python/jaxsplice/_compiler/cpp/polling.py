@@ -24,8 +24,11 @@ _PRODUCTS = 16  # in one instruction of the micro-kernels
 def work_to_count(loop: ir.Loop) -> int | None:
     """Return what each trip adds to the counter, or None if the loop is brief."""
     work, has_long_loop = _uncounted(loop.body)
-    is_brief = loop.count is not None and not has_long_loop and loop.count.most * max(work, 1) < _BRIEF
-    return None if is_brief else min(max(work, 1), BETWEEN)
+    return None if not has_long_loop and _of_all_trips(loop, work) < _BRIEF else min(max(work, 1), BETWEEN)
+
+
+def _of_all_trips(loop: ir.Loop, work: int) -> int:
+    return max(work, 1) * (loop.count.most if loop.count else _BRIEF)
 
 
 def _uncounted(body: ir.Body) -> tuple[int, bool]:
@@ -35,7 +38,7 @@ def _uncounted(body: ir.Body) -> tuple[int, bool]:
         if isinstance(s, ir.Region):
             work, is_long = _uncounted(s.body)
             if isinstance(s, ir.Loop):
-                work = max(work, 1) * (s.count.most if s.count else _BRIEF)
+                work = _of_all_trips(s, work)
                 if is_long := is_long or work >= _BRIEF:
                     work = BETWEEN if s.threaded else 1  # each thread has a counter of its own, which is then lost
             total, has_long_loop = total + work, has_long_loop or is_long
