@@ -22,7 +22,12 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None) ->
 
     `fn` is traced for `args`, which may be arrays or `jax.ShapeDtypeStruct`s, but does not run. The
     text is for people, and its layout may change.
+
+    Args:
+      platform: "cpu" or "cuda", which need not be present. By default, it is JAX's.
     """
+    if not isinstance(platform, str | None):
+        raise TypeError(f'platform must be one name, such as "cuda", but it is {platform!r}')
     platform = platform and platform.lower().replace("gpu", "cuda")
     jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     traced = jitted.trace(*args)
@@ -66,5 +71,7 @@ def _cuts(jaxpr: Any, platform: str) -> Iterator[str]:
                 if isinstance(action, steps.Generated | steps.GeneratedCuda):
                     yield f"schedule of {action.source.name}:\n{textwrap.indent(action.source.schedule, '  ')}"
             continue
+        if eqn.primitive.name == "jaxsplice_fuse":
+            yield f"{eqn.params['name']} is left to XLA on {platform}, which is not among the platforms given to fuse"
         for inner in _compat.jaxprs_in(eqn):
             yield from _cuts(inner, platform)

@@ -144,7 +144,7 @@ def test_what_xla_is_faster_at_stays_xlas():
 
 
 def test_eigenvectors_keep_the_signs_that_jit_gives_them():
-    x = random(3, 3)
+    x = random(5, 5)
     with pytest.warns(js.FallbackWarning, match="whose signs cuSOLVER chooses"):
         close(fuse(jnp.linalg.eigh)(x)[1], jnp.linalg.eigh(x)[1])
     close(fuse(jnp.linalg.eigvalsh, strict=True)(x), np.linalg.eigvalsh((x + x.T).astype("f8") / 2))

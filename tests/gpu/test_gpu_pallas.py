@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from pallas_support import as_kernel, at_random, preferring
 from support import close, f32, fails, random
 from test_pallas_calls import (  # noqa: F401
+    test_a_grid_that_is_too_long_for_an_overhanging_block,
     test_accumulating_into_one_element,
     test_captured_tracers_and_constants,
     test_debug_print,

@@ -172,7 +172,7 @@ def test_generated_code_on_two_gpus_needs_a_shard_map(gpus):
     text = jax.jit(mapped).lower(spec(gpus)).compile().as_text()
     assert re.search(r"= f32\[4,12[^\n]*custom-call", text) and "all-gather" not in text
     assert "jaxsplice.module" not in jax.jit(on_a_gpu(smoothed)).lower(spec(gpus)).compile().as_text()
-    with pytest.raises(js.UnsupportedError, match="needs a shard_map"):
+    with pytest.raises(js.UnsupportedError, match="Call it in a shard_map"):
         jax.jit(on_a_gpu(smoothed, strict=True)).lower(spec(gpus))
 
 

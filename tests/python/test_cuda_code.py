@@ -1,6 +1,5 @@
 """Generated CUDA, examined without running it on a GPU: its resources, its accesses, and races between its threads."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -8,6 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,9 +49,7 @@ def generate(function, *specs):
         found.append(Generated(program, kernels, to_cuda(program, kernels, gave_up)))
         return found[-1].source
 
-    # JAX cannot lower a callback for a GPU that is not there, and diffrax has some for its errors.
-    without_callbacks = mock.patch("jaxsplice._programs.gpu_pieces._AttemptOp.lower", side_effect=InterruptedError)
-    with mock.patch.object(pipeline, "to_cuda", record), without_callbacks, contextlib.suppress(InterruptedError):
+    with mock.patch.object(pipeline, "to_cuda", record):
         jax.jit(lambda *xs: function(*xs)).trace(*specs).lower(lowering_platforms=("cuda",))
     (piece,) = found
     return piece
@@ -187,6 +185,24 @@ def test_describe_shows_the_grid_and_the_blocks():
     assert "for a GPU: PTX for sm_75" in text
 
 
+def test_describe_says_when_the_platform_was_not_asked_for():
+    assert "not among the platforms given to fuse" in js.describe(js.fuse(stencil), f32(5, 20), platform="cuda")
+    with pytest.raises(TypeError, match="must be one name"):
+        js.describe(js.fuse(stencil), f32(5, 20), platform=("cuda",))
+
+
+def test_equinoxs_checks_are_exported_for_a_gpu(tmp_path):
+    function = jax.vmap(on_a_gpu(lambda x: lax.fori_loop(0, 9, lambda _, x: equinox.error_if(x - 1, x < 0, "low"), x)))
+    js.export.save(tmp_path / "f", function, f32(3), platforms=["cpu", "cuda"], pickle_callbacks=True)
+    assert js.export.load(tmp_path / "f", trust=True)(np.float32([9, 10, 11])).tolist() == [0, 1, 2]
+
+
+def test_too_many_arrays_for_a_launch_are_left_to_xla():
+    function = lambda xs: lax.fori_loop(0, 99, lambda _, xs: [x * x for x in xs], xs)
+    with pytest.warns(js.FallbackWarning, match="over 512 operands and results"):
+        assert "ptx" not in js.describe(on_a_gpu(function), [f32()] * 257, platform="cuda")
+
+
 def test_builds_are_cached(monkeypatch):
     lower = lambda: jax.jit(lambda x: as_kernel(lambda x: [x * 7], x)).trace(f32(9)).lower(lowering_platforms=("cuda",))
     first = lower().as_text()
@@ -219,14 +235,14 @@ def test_without_nvrtc_the_error_names_the_extra():
     assert "Install jaxsplice[cuda13]" in run_python(code)
 
 
-@pytest.mark.parametrize("platforms", [("gpu",), ("cpu", "tpu"), None, 3])
+@pytest.mark.parametrize("platforms", [("gpu",), ("cpu", "tpu"), None, 3, ()])
 def test_other_platforms_are_refused(platforms):
     with pytest.raises(ValueError, match='platforms must list "cpu", "cuda" or both'):
         js.fuse(jnp.sin, platforms=platforms)
 
 
 def test_only_the_platforms_that_are_listed_get_generated_code():
-    for platforms in ("cpu",), "cuda", ["cuda", "cpu"], ():
+    for platforms in ("cpu",), "cuda", ["cuda", "cpu"]:
         traced = js.fuse(stencil, platforms=platforms).trace(f32(5, 20))
         for platform in "cpu", "cuda":
             is_generated = "jaxsplice.module" in traced.lower(lowering_platforms=(platform,)).as_text()

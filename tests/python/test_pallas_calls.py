@@ -258,6 +258,17 @@ def test_mistakes():
         js.pallas.CompilerParams(["fast"])
 
 
+@pytest.mark.parametrize("steps", [6, 100])
+def test_a_grid_that_is_too_long_for_an_overhanging_block(steps):
+    spec = Spec((8, 10), lambda i: (i, 0))
+    call = lambda steps: compiled(double, f32(37, 10), grid=(steps,), in_specs=[spec], out_specs=spec)(
+        jnp.ones((37, 10))
+    )
+    for each in call, jax.jit(call):
+        with fails("chose a block outside its shape"):
+            each(steps).block_until_ready()
+
+
 def test_captured_tracers_and_constants():
     @jax.jit
     def function(x, weights):

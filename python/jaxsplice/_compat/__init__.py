@@ -45,6 +45,7 @@ from .jaxprs import (
     is_call,
     jaxprs_in,
     kernel_name,
+    map_jaxprs,
     named_like,
     open_jaxpr,
     ref_uses,

@@ -44,6 +44,17 @@ def jaxprs_in(eqn: Any) -> list[Any]:
     return list(jaxprs_in_params(eqn.params))
 
 
+def map_jaxprs(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the equation with each jaxpr among its parameters changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple) and value and all(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
+            return tuple(map(change, value))
+        return change(value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+    return eqn.replace(params={key: changed(value) for key, value in eqn.params.items()})
+
+
 def closed_like(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> Any:
     """With its inputs in this order, of which the first are given the `constants`. It must have no effect on a ref."""
     fixed, free, info = inputs[: len(constants)], inputs[len(constants) :], jaxpr.debug_info.with_unknown_names()

@@ -1,7 +1,7 @@
 """The compiler, from a jaxpr to the C++ or CUDA of a kernel. pipeline.py lists its stages, and each has a folder."""
 
 from .axes.parts import Parts, Whole, in_parts
-from .cpp.cuda import CudaSource
+from .cpp.cuda import CudaSource, TooManyArraysError
 from .cpp.source import Source
 from .gpu.rivals import has_loop, holds_loop, xla_seconds
 from .gpu.thunks import launch_thunks
@@ -21,6 +21,7 @@ __all__ = [
     "Program",
     "Source",
     "Target",
+    "TooManyArraysError",
     "TooSlowError",
     "UncompilableError",
     "Whole",

@@ -81,7 +81,7 @@ def fuse(
 
 def _checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
     names = [platforms] if isinstance(platforms, str) else platforms
-    if not isinstance(names, Collection) or not all(name in PLATFORMS for name in names):
+    if not isinstance(names, Collection) or not names or not all(name in PLATFORMS for name in names):
         raise ValueError(f'platforms must list "cpu", "cuda" or both, but it is {platforms!r}')
     return tuple(name for name in PLATFORMS if name in names)
 

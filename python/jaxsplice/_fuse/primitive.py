@@ -57,9 +57,10 @@ def _require_one_module(partition: Partition) -> None:
     cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or partition.pieces.count > 1]
     if cuts:
         cut = next((cut for cut in cuts if cut.why is Why.UNSUPPORTED), cuts[0])
+        remedy = "Call it in a shard_map" if cut.why is Why.SPREAD else "Write that part with other operations"
         raise UnsupportedError(
-            f"cannot fuse {partition.name} into one module, because of {cut}: {cut.why.value}. Write that part with "
-            "other operations, or drop strict=True to leave it to XLA"
+            f"cannot fuse {partition.name} into one module, because of {cut}: {cut.why.value}. {remedy}, or drop "
+            "strict=True to leave it to XLA"
         )
 
 

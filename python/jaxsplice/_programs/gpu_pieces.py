@@ -16,6 +16,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 from .. import _call, _compat, _compiler
+from .._callbacks.foreign import with_our_pure_callbacks
 from .._compat import Aval, LoweringContext
 from .._compiler import ir
 from .._compiler.ir.expr import INT32, Buffer
@@ -39,7 +40,7 @@ class GpuPieces:
         return len(self.steps)
 
     def add(self, run: Run) -> Any:
-        """Returns the equation that stands for the run, or raises UncompilableError or TooSlowError."""
+        """Returns the equation that stands for the run, or raises an error of the compiler's that says why not."""
         b = _compiler.Builder(self._name, platform="cuda", matches_libraries=True)
         b.may_give_up = True
         lowered = lower_run(self._name, b, run, may_donate=True)
@@ -58,7 +59,9 @@ class GpuPieces:
             return _call.equation(piece, lowered.inputs, lowered.results, like=run.eqns[0])
         inputs = list(dict.fromkeys([*lowered.inputs, *run.used]))
         original = _compat.closed_like(run.jaxpr.replace(eqns=run.eqns, outvars=run.outputs, effects=set()), [], inputs)
-        return _call.equation(_AttemptOp(self._name, piece, original), inputs, run.outputs, like=run.eqns[0])
+        return _call.equation(
+            _AttemptOp(self._name, piece, with_our_pure_callbacks(original)), inputs, run.outputs, like=run.eqns[0]
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

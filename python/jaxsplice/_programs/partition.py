@@ -11,9 +11,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
+from jax.extend.core import ClosedJaxpr, Literal, primitives
 
 from .. import _compat, _compiler
+from .._callbacks.foreign import with_our_pure_callbacks
 from .._errors import FallbackWarning
 from .gpu_pieces import GpuPieces
 from .pieces import Pieces, Run
@@ -29,7 +30,7 @@ class Why(enum.Enum):
     FASTER = "XLA is faster at it"
     DEVICES = "it involves other devices"
     CALL = "generated code for a GPU cannot call it"
-    SPREAD = "XLA may spread it over several GPUs, which generated code needs a shard_map for"
+    SPREAD = "XLA may spread it over several GPUs"
 
 
 class Cut(NamedTuple):
@@ -66,6 +67,8 @@ class Partition:
             self.cuts.append(Cut("all of it, for a symbolic shape", _compat.source_of(symbolic), Why.UNSUPPORTED))
         else:
             self.jaxpr = self._divided(self.jaxpr, _Place(devices, for_speed))
+        if self._on_gpu:
+            self.jaxpr = with_our_pure_callbacks(self.jaxpr)
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Once, of those that are for want of support."""
@@ -100,11 +103,11 @@ class Partition:
                     why = Why.CALL if self._on_gpu and error.is_call and not place.is_in_loop else Why.UNSUPPORTED
                     result.append(self._left(error.equation, Cut(error.what, error.source, why), place))
                     run = run[k + 1 :]
-                except _compiler.TooSlowError:  # but one of its loops may still gain
+                except (_compiler.TooSlowError, _compiler.TooManyArraysError) as error:  # a loop alone may still do
                     parts = _apart_at_loops(run, eqns)
                     if len(parts) > 1:
                         return [*result, *(eqn for part in parts for eqn in compiled(part))]
-                    return [*result, *(self._left(eqn, _cut_at(eqn, Why.FASTER), place) for eqn in eqns)]
+                    return [*result, *(self._left(eqn, _cut_for(error, eqn), place) for eqn in eqns)]
             return result
 
         eqns, left = [], self._left_at_sight(jaxpr, place)
@@ -146,23 +149,26 @@ class Partition:
         is_all_xlas = cut is not None and cut.why is Why.FASTER and not may_gain_inside
         is_batched_by_jax = self._on_gpu and name == "jaxsplice_each"  # which a piece cannot be
         if name in _HOLDERS and not is_all_xlas and not is_batched_by_jax:
-            eqn = eqn.replace(params={key: self._inside(value, place) for key, value in eqn.params.items()})
+            eqn = _compat.map_jaxprs(eqn, lambda inner: self._divided(inner, place))
         if name == "jaxsplice_fuse":  # it must not be divided again
             eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})
-        if cut and len(self.cuts) == count:
+        # The cuts inside it are more exact, but those for speed alone do not explain one for want of support.
+        reasons = {inner.why for inner in self.cuts[count:]}
+        if cut and (not reasons or (cut.why is Why.UNSUPPORTED and reasons == {Why.FASTER})):
             self.cuts.append(cut)
         # What is inside one of JAX's own functions has no line of the user's.
         self.cuts[count:] = [cut._replace(source=cut.source or _compat.source_of(eqn)) for cut in self.cuts[count:]]
         return eqn
 
-    def _inside(self, value: Any, place: _Place) -> Any:
-        if isinstance(value, tuple) and value and all(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
-            return tuple(self._divided(x, place) for x in value)
-        return self._divided(value, place) if isinstance(value, Jaxpr | ClosedJaxpr) else value
-
 
 def _cut_at(eqn: Any, why: Why) -> Cut:
     return Cut(f"the primitive {eqn.primitive.name}", _compat.source_of(eqn), why)
+
+
+def _cut_for(error: Exception, eqn: Any) -> Cut:
+    if isinstance(error, _compiler.TooManyArraysError):
+        return Cut(error.what, _compat.source_of(eqn), Why.UNSUPPORTED)
+    return _cut_at(eqn, Why.FASTER)
 
 
 def _apart_at_loops(run: Sequence[int], eqns: Sequence[Any]) -> list[list[int]]:

@@ -35,6 +35,10 @@ extern __shared__ __align__(16) char shared_memory[];
 """
 
 
+class TooManyArraysError(UnsupportedError):
+    what = f"a launch with over {MAX_ARRAYS} operands and results"
+
+
 class Entry(NamedTuple):
     """How to launch one kernel of a source."""
 
@@ -118,7 +122,7 @@ def _write_kernel(
         changed.add(gave_up)
     places = sorted(changed.union(homes[buffer].array for buffer in used))
     if len(places) > MAX_ARRAYS:
-        raise UnsupportedError(f"{name} uses over {MAX_ARRAYS} arrays in one kernel. Stack some of them into one")
+        raise TooManyArraysError(f"{name} would be {TooManyArraysError.what}. Stack some of them into one")
     # With __restrict__ on an array that is written, CUDA could move its loads across a barrier.
     parameters = {k: Name("char*" if k in changed else "const char* __restrict__", "array") for k in places}
 

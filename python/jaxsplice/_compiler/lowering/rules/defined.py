@@ -48,7 +48,7 @@ def _algebra(
         is_unusual = eqn.params.get("subset_by_index") or eqn.params.get("perturb_singular")
         if is_unusual or (b.calls and not b.calls.target.is_standalone and not is_small(b, eqn)):
             return lower_jaxpr(b, expand(b, eqn, RULES), tiles)
-        if b.matches_libraries and is_small is _has_no_vectors and not is_small(b, eqn):
+        if b.matches_libraries and name in ("eigh", "svd") and _needs_vectors(b, eqn):
             raise b.unsupported(f"the vectors of {name}, whose signs cuSOLVER chooses,")
         one = functools.partial(function, **{key: eqn.params[key] for key in parameters})
         return lower_function(
@@ -60,10 +60,13 @@ def _is_unrolled(b: Builder, eqn: Any) -> bool:
     return factors.is_small(eqn.invars[0].aval.shape)
 
 
-def _has_no_vectors(b: Builder, eqn: Any) -> bool:
-    """Only LAPACK gives vectors its own signs."""
-    vectors = b.used_results[:1] if eqn.primitive.name == "eigh" else b.used_results[1:]
-    return max(eqn.invars[0].aval.shape[-2:]) <= spectra.UNROLLED and not any(vectors)
+def _needs_vectors(b: Builder, eqn: Any) -> bool:
+    """Whether the eigenvectors or the singular vectors are used, to which each library gives its own signs."""
+    return any(b.used_results[:1] if eqn.primitive.name == "eigh" else b.used_results[1:])
+
+
+def _is_small_spectrum(b: Builder, eqn: Any) -> bool:
+    return max(eqn.invars[0].aval.shape[-2:]) <= spectra.UNROLLED and not _needs_vectors(b, eqn)
 
 
 _SOLVING = "left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"
@@ -74,8 +77,8 @@ _algebra("geqrf", factors.geqrf, is_small=_is_unrolled)
 _algebra("householder_product", factors.householder_product, is_small=_is_unrolled)
 _algebra("ormqr", factors.ormqr, "left", "transpose", is_small=_is_unrolled)
 _algebra("tridiagonal_solve", factors.tridiagonal_solve, is_small=lambda *_: True)
-_algebra("eigh", spectra.eigh, "lower", is_small=_has_no_vectors)
-_algebra("svd", spectra.svd, "full_matrices", "compute_uv", is_small=_has_no_vectors)
+_algebra("eigh", spectra.eigh, "lower", is_small=_is_small_spectrum)
+_algebra("svd", spectra.svd, "full_matrices", "compute_uv", is_small=_is_small_spectrum)
 
 
 @_defined("lu_pivots_to_permutation", _ALGEBRA)
