@@ -161,6 +161,8 @@ def test_which_pallas_calls_go_to_jax(gpus):
 
     assert "jaxsplice.module" in compiled(js.pallas.pallas_call)
     assert "mosaic_gpu" in compiled(js.pallas.pallas_call, compiler_params=mosaic_gpu.CompilerParams())
+    fused = lambda *args, **options: on_a_gpu(pl.pallas_call(*args, **options))
+    assert "mosaic_gpu" in compiled(fused, compiler_params=mosaic_gpu.CompilerParams())
     with js.pallas.enable():
         assert "mosaic_gpu" in compiled(pl.pallas_call)
 

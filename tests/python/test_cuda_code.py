@@ -222,6 +222,13 @@ def test_an_export_keeps_machine_code_beside_its_ptx(monkeypatch, tmp_path):
     assert len({call.args[0] for call in load.call_args_list}) == 1
 
 
+def test_what_is_built_for_which_gpus():
+    built = {(): "compute_75", (90,): "sm_90", (80, 90): "compute_75", (990,): "compute_75"}
+    assert {gpus: nvrtc.architecture_for(gpus) for gpus in built} == built
+    with pytest.raises(js.CompileError, match="a GPU here has 6.1. Hide that GPU"):
+        nvrtc.architecture_for((61, 90))
+
+
 def test_without_nvrtc_the_error_names_the_extra():
     code = """
         sys.modules["cuda"] = None

@@ -16,6 +16,11 @@ from .grid import lower_grid, written_refs
 def _pallas_call(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     if eqn.params["interpret"] or any(_compat.is_ref_aval(v.aval) for v in eqn.invars):
         raise b.unsupported(f"a pallas_call {'with interpret=True' if eqn.params['interpret'] else 'on refs'}")
+    if b.platform == "cuda":
+        from .._compat import pallas  # importing Pallas is slow
+
+        if pallas.names_gpu_back_end(eqn.params):
+            raise b.uncallable("a pallas_call for one of JAX's own back ends")
     # A block of an array that never changes can be read where it is.
     homes = [x.whole if x.whole and x.whole.fixed else None for x in operands]
     arrays = Arrays(b, [v.aval for v in eqn.invars], eqn.params, written_refs(eqn.params), homes)
@@ -30,4 +35,6 @@ def _pallas_call(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
 def _over_cores(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     if eqn.params["interpret"] or len(eqn.params["meshes"]) != 1 or any(isinstance(x, Ref) for x in operands):
         raise b.unsupported("a pl.kernel that is interpreted, takes refs, or has several meshes,")
+    if b.platform == "cuda":
+        raise b.uncallable("a pl.kernel")
     return lower_function(b, eqn, functools.partial(as_pallas_call, **eqn.params), operands)

@@ -73,9 +73,7 @@ def _unreached(eqn: Any) -> list[Tile]:
 
 def _require(condition: object, b: Builder, eqn: Any) -> None:
     if not (condition and b.calls):
-        error = b.unsupported(name_of(eqn))
-        error.is_call = True
-        raise error
+        raise b.uncallable(name_of(eqn))
 
 
 @rule("jaxsplice_call", _GROUP)

@@ -13,6 +13,7 @@ from .nvcc import PORTABLE
 
 # Products are fused only where the generated code says so, as on a CPU. NVRTC's own cache would start the driver.
 _FLAGS = ("-std=c++17", "-default-device", "--fmad=false", "--no-cache", "-w")
+_OLDEST = 70  # compute capability; before it, the parts of a warp cannot wait for each other separately
 _HEADER_FOLDERS = ("gpu", "tile")
 
 
@@ -41,13 +42,13 @@ def architecture_for(gpus: tuple[int, ...]) -> str:
     Machine code is preferred, because a driver refuses PTX from an NVRTC that is newer than itself.
     """
     _, known = _library().nvrtcGetSupportedArchs()
+    if gpus and min(gpus) < (oldest := max(_OLDEST, min(known))):
+        raise CompileError(
+            f"with NVRTC {version()[0]}, generated code needs compute capability {oldest / 10}, but a GPU here has "
+            f"{min(gpus) / 10}. Hide that GPU with CUDA_VISIBLE_DEVICES, or leave the function to XLA"
+        )
     if len(gpus) == 1 and gpus[0] in known:
         return f"sm_{gpus[0]}"
-    if gpus and min(gpus) < min(known):
-        raise CompileError(
-            f"NVRTC {version()[0]} cannot build for compute capability {min(gpus) / 10}. Hide that GPU with "
-            "CUDA_VISIBLE_DEVICES, or install jaxsplice[cuda12]"
-        )
     return f"compute_{min([PORTABLE, *gpus])}"
 
 

@@ -102,6 +102,12 @@ class Builder:
         error.source = next(filter(None, map(_compat.source_of, reversed(self.equations))), None)
         return error
 
+    def uncallable(self, what: str) -> UncompilableError:
+        """Return the error for code that is someone else's to run, and that this program cannot call."""
+        error = self.unsupported(what)
+        error.is_call = True
+        return error
+
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
         self._own.add(buffer := Buffer("tmp", dtype, tuple(map(int, shape)), fixed))
         self._of_values.add(buffer)
