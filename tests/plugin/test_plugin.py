@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -182,6 +183,13 @@ def test_generated_code_on_two_gpus_needs_a_shard_map(gpus):
 def test_generated_code_compiles_and_is_captured_if_it_cannot_fail(name, gpus, tmp_path):
     _, captured = compiled_calls(GENERATED[name], gpus[:1], True, tmp_path)
     assert set(captured) == {name != "Pallas with a check"}
+
+
+def test_a_function_with_equinoxs_checks_compiles_with_its_second_attempt(gpus):
+    step = lambda _, x: equinox.error_if(x / 2, x[0] < 0, "negative")
+    function = jax.vmap(on_a_gpu(lambda x: jax.lax.fori_loop(0, 50, step, x)))
+    text = jax.jit(function).lower(spec(gpus[:1])).compile().as_text()
+    assert text.count('"jaxsplice.module.graph"') == 1 and "conditional(" in text
 
 
 def test_twenty_calls_do_not_hold_twenty_images(lib, gpus):
