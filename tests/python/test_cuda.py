@@ -191,8 +191,8 @@ def test_one_export_holds_every_front_end_for_both_platforms(tmp_path):
     assert all(part in text for part in ("platforms: cpu, cuda", "kernel axpy", "not waited for"))
 
 
-def test_pallas_calls_go_to_jax_without_our_parameters(tmp_path):
-    """JAX's own back end needs a GPU, so a rule that notes its parameters stands in for it."""
+def test_pallas_calls_for_a_tpu_go_to_jax_without_our_parameters(tmp_path):
+    """JAX's own back end needs a TPU, so a rule that notes its parameters stands in for it."""
     code = """
         from jax._src.pallas import pallas_call
         seen = []
@@ -200,7 +200,7 @@ def test_pallas_calls_go_to_jax_without_our_parameters(tmp_path):
         jax.interpreters.mlir.register_lowering(pallas_call.pallas_call_p, rule)
         options = {"grid": (1,), "compiler_params": js.pallas.CompilerParams(["parallel"])}
         call = js.pallas.pallas_call(lambda x, o: o.set(x[...] + 1), jax.ShapeDtypeStruct((), "f4"), **options)
-        js.export.save(sys.argv[1], call, np.float32(0), platforms=["cpu", "cuda"])
+        js.export.save(sys.argv[1], call, np.float32(0), platforms=["cpu", "cuda", "tpu"])
         print(seen, js.export.load(sys.argv[1], trust=True)(np.float32(1)))
     """
     assert run_python(code, tmp_path / "f") == "[None] 2.0\n"
