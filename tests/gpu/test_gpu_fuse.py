@@ -37,7 +37,7 @@ def assert_near(actual, expected, tolerance=1e-4):
 
 
 def assert_computes_as_on_a_cpu(actual, function, *args):
-    """XLA takes minutes to compile the bounds of rounding for a GPU."""
+    """The bounds of rounding are those of XLA's operations on a CPU."""
     with jax.default_device("cpu"):
         assert_computes(jax.device_get(actual), function, *args)
 
