@@ -223,7 +223,7 @@ def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None
             continue
         if not family.extent.variables.isdisjoint(lets) or not all(s.writes <= local for s in run.before):
             continue
-        if family.extent.bounds[0] < 1 and any(isinstance(s, ir.Check) for s in ir.nested(run.before)):
+        if family.extent.bounds[0] < 1 and ir.has_check(run.before):
             continue  # a loop without trips would skip the check, which may be the very one that explains why
         inner = run.loop(body)
         deeper = coalesce([*nest, inner], set(local) | (inner.writes - nest[-1].buffers))

@@ -124,7 +124,7 @@ def _together(body: ir.Body, size: int) -> float:
 
 def _with_shared_trips(loop: ir.Loop, size: int) -> float:
     # A thread that failed alone would leave the others waiting at the next barrier.
-    if not loop.independent or any(isinstance(s, ir.Check) for s in ir.nested(loop.body)):
+    if not loop.independent or ir.has_check(loop.body):
         return math.inf
     count = trips(loop)
     while len(loop.body) == 1 and isinstance(inner := loop.body[0], ir.Loop) and inner.independent:

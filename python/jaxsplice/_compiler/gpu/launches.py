@@ -52,7 +52,7 @@ def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
     runs = [list(run) for _, run in itertools.groupby(body, lambda s: s if s in nests else None)]
     parts = []  # the prologue and the statements of each launch
     for k, run in enumerate(runs):
-        is_last_check = k == len(runs) - 1 and any(map(_has_check, run))
+        is_last_check = k == len(runs) - 1 and ir.has_check(run)
         if is_last_check or not repeated.issuperset(run):
             parts.append((_needed([s for earlier in runs[:k] for s in earlier if s in repeated], run), run))
     parts = list(_with_variables_passed(parts))
@@ -87,16 +87,12 @@ def _repeatable(body: ir.Body, temporaries: Set[Buffer], budget: float) -> set[i
             return found
 
 
-def _has_check(s: ir.Statement) -> bool:
-    return any(isinstance(inner, ir.Check) for inner in ir.nested([s]))
-
-
 def _needed(earlier: ir.Body, run: ir.Body) -> ir.Body:
     """Return those of the earlier statements whose results the run uses, or that it must not pass."""
     wanted = set[Buffer | Expr]().union(*(s.buffers for s in run), *(s.variables for s in run))
     needed = []
     for s in reversed(earlier):
-        if _has_check(s) or not wanted.isdisjoint([*s.writes, *s.defines]):
+        if ir.has_check([s]) or not wanted.isdisjoint([*s.writes, *s.defines]):
             needed.append(s)
             wanted.update(s.reads, s.variables)
     return needed[::-1]

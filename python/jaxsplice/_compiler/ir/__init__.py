@@ -21,6 +21,7 @@ from .statements import (
     assign,
     first_use,
     has_call,
+    has_check,
     in_loops,
     leaves,
     nested,

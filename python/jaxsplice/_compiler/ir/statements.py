@@ -295,6 +295,10 @@ def has_call(body: Iterable[Statement]) -> bool:
     return any(isinstance(s, Call) for s in nested(body))
 
 
+def has_check(body: Iterable[Statement]) -> bool:
+    return any(isinstance(s, Check) for s in nested(body))
+
+
 def assign(cell: Buffer, value: Expr, point: Point = ()) -> Map:
     return Map([], [Store(cell, point, value)])
 
