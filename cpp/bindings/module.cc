@@ -15,6 +15,7 @@
 #include "ffi/handlers.h"
 #include "host/cpu.h"
 #include "host/images.h"
+#include "host/obstacles.h"
 #include "host/signals.h"
 #include "runtime/signature.h"
 
@@ -94,6 +95,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace jaxsplice;
   bindings::import_numpy();
   host::set_interrupt_policy(bindings::should_stop);
+  host::set_interpreter(PyGILState_Check);
   bindings::bind_ffi(module);
   bindings::bind_callbacks(module);
   bindings::bind_channel(module);

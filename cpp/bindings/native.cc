@@ -10,6 +10,8 @@
 #include "bindings/interpreter.h"
 #include "bindings/ufunc.h"
 #include "host/c_call.h"
+#include "host/hooks.h"
+#include "host/landing.h"
 #include "host/objects.h"
 #include "jaxsplice/context.h"
 #include "jaxsplice/detail/copies.h"
@@ -86,6 +88,14 @@ int on_audit_event(const char* event, PyObject* arguments, void*) {
   return 0;
 }
 
+// Gives the foreign code a landing of its own, so that leaving it drops none of our frames. It need
+// not expect an exception, so no hook throws one.
+template <class Body>
+void run_landed(jaxsplice_context* context, Body body) {
+  const auto call_body = [](void* raw) { (*static_cast<Body*>(raw))(); };
+  host::Landing::run(context, host::Way::kJump, call_body, &body);
+}
+
 // Runs `loop` on one batch element at a time, with results that start as zeros, and with copies of
 // the operands that have a bit in `copied`.
 template <class Loop>
@@ -105,8 +115,8 @@ void run_guarded(jaxsplice_context* context, const std::vector<jaxsplice_param>&
     }
     loop.run(own, 1);
   };
-  detail::OperandCopies(args, copied_bytes, num_params)
-      .run(context, count, /*is_repeatable=*/true, element);
+  detail::OperandCopies copies(args, copied_bytes, num_params);
+  run_landed(context, [&] { copies.run(context, count, /*is_repeatable=*/true, element); });
 }
 
 class NativeKernel : jaxsplice_kernel {
@@ -118,6 +128,7 @@ class NativeKernel : jaxsplice_kernel {
 
   // A loop that is not `trusted` might write to its operands, or leave part of a result unwritten.
   void add_ufunc_loop(py::handle ufunc, int index, const Triples& listed, bool trusted) {
+    host::hook_libraries(UfuncLoop::address(ufunc, index));
     const auto params = to_params(listed);
     uint64_t copied = 0;
     for (size_t k = 0; k < params.size(); ++k) {
@@ -126,7 +137,11 @@ class NativeKernel : jaxsplice_kernel {
     add(params, [=, loop = UfuncLoop(ufunc, index, params)](auto* context, auto* args, auto count) {
       const PyThreadState* thread = lasting_thread_state();
       if (thread == nullptr) return context->fail(context, "Python is shutting down");
-      trusted ? loop.run(args, count) : run_guarded(context, params, copied, args, count, loop);
+      if (trusted) {
+        run_landed(context, [&] { loop.run(args, count); });
+      } else {
+        run_guarded(context, params, copied, args, count, loop);
+      }
       if (has_exception(*thread)) fail_with_exception(context);
     });
   }
@@ -134,6 +149,7 @@ class NativeKernel : jaxsplice_kernel {
   void add_function(uintptr_t address, const Triples& listed, const Triples& passed, bool returns) {
     [[maybe_unused]] static const int watched = PySys_AddAuditHook(on_audit_event, nullptr);
     void* const function = reinterpret_cast<void*>(address);
+    host::hook_libraries(function);
     const auto params = to_params(listed);
     std::vector<host::CCall::Argument> arguments;
     uint64_t copied = 0;
@@ -144,10 +160,11 @@ class NativeKernel : jaxsplice_kernel {
       has_pointer = true;
       if (params.at(param).kind == JAXSPLICE_PARAM_IN) copied |= uint64_t{1} << param;
     }
-    add(params, [=, call = host::CCall(function, params, arguments, returns),
+    add(params, [=, call = host::CCall(host::hooked_function(function), params, arguments, returns),
                  pinned = pin(function)](auto* context, auto* args, int64_t count) {
       const RunningFunction running(context);
-      has_pointer ? run_guarded(context, params, copied, args, count, call) : call.run(args, count);
+      if (has_pointer) return run_guarded(context, params, copied, args, count, call);
+      run_landed(context, [&] { call.run(args, count); });
     });
   }
 

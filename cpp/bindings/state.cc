@@ -83,7 +83,7 @@ StateObject make_state(const std::string& digest, const std::string& name, const
     const py::gil_scoped_release released;
     const runtime::SerialGuard guard(executor, serial);
     runtime::KernelContext context(run);
-    maker.loop(&context, args.data(), 1);
+    context.run_foreign([&] { maker.loop(&context, args.data(), 1); });
     if (made.object == nullptr) context.fail(&context, "it returned a null pointer");
   }
   StateObject state;

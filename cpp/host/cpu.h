@@ -13,6 +13,28 @@ std::vector<std::string> cpu_features();
 // The number of cores that this process may run on.
 int usable_cores();
 
+// How the calling thread rounds floats, and whether it flushes them, when one of these is made.
+class FloatMode {
+ public:
+#if defined(__x86_64__)
+  FloatMode() : vector_(__builtin_ia32_stmxcsr()) { asm volatile("fnstcw %0" : "=m"(x87_)); }
+  void restore() const {
+    __builtin_ia32_ldmxcsr(vector_);
+    asm volatile("fldcw %0" : : "m"(x87_));
+  }
+
+ private:
+  unsigned vector_;
+  unsigned short x87_;
+#else
+  FloatMode() { asm volatile("mrs %0, fpcr" : "=r"(control_)); }
+  void restore() const { asm volatile("msr fpcr, %0" : : "r"(control_)); }
+
+ private:
+  unsigned long control_;
+#endif
+};
+
 // XLA's threads flush subnormal numbers to zero. While one of these lives, its thread does not.
 class GradualUnderflow {
  public:

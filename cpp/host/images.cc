@@ -12,6 +12,10 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "host/fortran_memory.h"
+#include "host/hooks.h"
+#include "host/obstacles.h"
+
 namespace jaxsplice::host {
 namespace {
 
@@ -74,14 +78,14 @@ void* open_bytes(std::string_view bytes) {
   return open_file(std::string("/proc/") + pid + "/fd/" + std::to_string(file.fd));
 }
 
-void* open_image(std::string_view bytes, const std::string& path, const std::string& copy) {
-  const auto open_copy = [&] { return copy.empty() ? open_bytes(bytes) : open_file(copy); };
-  if (path.empty()) return open_copy();
+// Returns null unless the library has to be the file at `path`, and cannot be a copy.
+void* open_in_place(std::string_view bytes, const std::string& path) {
+  if (path.empty()) return nullptr;
   // A Python extension that is already imported must share its globals with its kernels.
   if (void* handle = dlopen(respell(path).c_str(), RTLD_NOW | RTLD_NOLOAD)) return handle;
   const bool needs_its_folder = bytes.find("$ORIGIN") != std::string_view::npos ||
                                 bytes.find("${ORIGIN}") != std::string_view::npos;
-  return needs_its_folder ? open_file(path) : open_copy();
+  return needs_its_folder ? open_file(path) : nullptr;
 }
 
 }  // namespace
@@ -89,7 +93,9 @@ void* open_image(std::string_view bytes, const std::string& path, const std::str
 const jaxsplice_library& load_image(const std::string& digest, std::string_view bytes,
                                     const std::string& path, const std::string& copy) {
   if (const jaxsplice_library* known = find_image(digest)) return *known;
-  void* handle = open_image(bytes, path, copy);
+  void* handle = open_in_place(bytes, path);
+  const bool is_private = handle == nullptr;
+  if (is_private) handle = copy.empty() ? open_bytes(bytes) : open_file(copy);
   const auto entry = reinterpret_cast<jaxsplice_entry_point>(dlsym(handle, JAXSPLICE_ENTRY_POINT));
   if (entry == nullptr) {
     throw std::runtime_error(
@@ -100,6 +106,11 @@ const jaxsplice_library& load_image(const std::string& digest, std::string_view 
     throw std::runtime_error("it was built for kernel ABI " + std::to_string(library->abi_version) +
                              ", but this jaxsplice supports up to " +
                              std::to_string(JAXSPLICE_ABI_VERSION) + ". Upgrade jaxsplice");
+  }
+  hook_libraries(reinterpret_cast<void*>(entry));
+  if (const auto loaded = SharedLibrary::holding(reinterpret_cast<void*>(entry))) {
+    watch_fortran_memory(*loaded);
+    if (is_private) note_private_image(*loaded);
   }
   const std::lock_guard lock(registry().mutex);
   return *registry().images.emplace(digest, library).first->second;

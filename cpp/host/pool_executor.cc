@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include "host/landing.h"
 #include "host/signals.h"
 #include "host/spare_memory.h"
 
@@ -115,6 +116,10 @@ bool PoolExecutor::interrupted() {
   int64_t earlier = -1;
   if (earlier_interrupts_.compare_exchange_strong(earlier, count)) earlier = count;
   return policy(count - static_cast<uint32_t>(earlier));
+}
+
+void PoolExecutor::run_foreign(jaxsplice_context* context, void (*body)(void*), void* data) {
+  Landing::run(context, Way::kThrow, body, data);
 }
 
 uint64_t PoolExecutor::nanoseconds() {

@@ -14,6 +14,7 @@ class PoolExecutor : public runtime::Executor {
   void* start(Task task, void* data) final;
   void finish(void* handle) final;
   bool interrupted() final;
+  void run_foreign(jaxsplice_context* context, void (*body)(void*), void* data) final;
   uint64_t nanoseconds() final;
   void lock_serial() final;
   void unlock_serial() final;

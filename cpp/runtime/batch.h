@@ -4,6 +4,7 @@
 
 #include "jaxsplice/abi.h"
 #include "runtime/execution.h"
+#include "runtime/kernel_context.h"
 
 namespace jaxsplice::runtime {
 
@@ -33,9 +34,11 @@ class Batch {
   jaxsplice_batch axes() const { return {rank_, dims_, strides_}; }
 
   // Runs the kernel over elements [begin, end) in row-major order, until `context` fails.
-  void run(jaxsplice_context* context, int64_t begin, int64_t end) const {
-    if (rank_ == 0 && begin == 0) return call_.overload->loop(context, args_, end);
-    run_part(context, begin, end);
+  void run(KernelContext* context, int64_t begin, int64_t end) const {
+    context->run_foreign([&] {
+      if (rank_ == 0 && begin == 0) return call_.overload->loop(context, args_, end);
+      run_part(context, begin, end);
+    });
   }
 
  private:

@@ -2,6 +2,7 @@
 #ifndef JAXSPLICE_RUNTIME_EXECUTION_H_
 #define JAXSPLICE_RUNTIME_EXECUTION_H_
 
+#include "jaxsplice/abi.h"
 #include "jaxsplice/format.h"
 #include "runtime/dtype.h"
 #include "runtime/error.h"
@@ -56,6 +57,9 @@ class Executor {
     if (bytes != 0 && to != from) __builtin_memmove(to, from, bytes);
     return true;
   }
+  // Calls body(data), which runs a kernel's code. On a host, that code fails its context where it
+  // would have ended the process. The frames of `body` may then be dropped without being unwound.
+  virtual void run_foreign(jaxsplice_context*, void (*body)(void*), void* data) { body(data); }
   virtual uint64_t nanoseconds() = 0;
   // The one lock that all serial kernels of the process take.
   virtual void lock_serial() = 0;

@@ -19,22 +19,30 @@ void KernelContext::on_fail(jaxsplice_context* self, const char* message) {
 void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
                                     void (*body)(void*, int64_t, int64_t), void* data) {
   if (count <= 0) return;
-  const KernelRun& run = static_cast<KernelContext*>(self)->run_;
-  if (count == 1 || run.threads_busy) return body(data, 0, count);
+  auto* const context = static_cast<KernelContext*>(self);
+  const KernelRun& run = context->run_;
+  if (count == 1 || run.threads_busy) return context->run_range(body, data, 0, count);
   struct Job {
-    jaxsplice_context* context;
+    KernelContext* context;
     Chunks chunks;
     void (*body)(void*, int64_t, int64_t);
     void* data;
   };
   Executor& executor = run.execution.executor;
-  Job job = {self, Chunks(count, executor.num_threads() * kChunksPerThread, 1), body, data};
+  Job job = {context, Chunks(count, executor.num_threads() * kChunksPerThread, 1), body, data};
   const auto task = [](void* raw, int64_t i) {
     const Job& shared = *static_cast<Job*>(raw);
     if (__atomic_load_n(&shared.context->failed, __ATOMIC_RELAXED)) return;
-    shared.body(shared.data, shared.chunks.begin(i), shared.chunks.end(i));
+    shared.context->run_range(shared.body, shared.data, shared.chunks.begin(i),
+                              shared.chunks.end(i));
   };
   executor.run_tasks(job.chunks.number, task, &job, /*hesitate=*/false);
+}
+
+void KernelContext::run_range(void (*body)(void*, int64_t, int64_t), void* data, int64_t begin,
+                              int64_t end) {
+  if (run_.is_routine) return body(data, begin, end);
+  run_foreign([&] { body(data, begin, end); });
 }
 
 // Reuses the first idle block, after replacing it if it is too small.

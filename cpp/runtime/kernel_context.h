@@ -14,6 +14,7 @@ struct KernelRun {
   const char* name;
   Execution& execution;
   const KernelCall* call = nullptr;
+  bool is_routine = false;    // generated code, which may call the runtime's own thunks
   bool threads_busy = false;  // the batch already has work for every thread
   uint32_t failed = 0;        // atomic
 };
@@ -45,6 +46,13 @@ class KernelContext : public jaxsplice_context {
     if (blocks_ != nullptr) release_blocks();
   }
 
+  // Calls body(), which runs the kernel's code, and must itself hold nothing with a destructor.
+  template <class Body>
+  void run_foreign(Body body) {
+    const auto call_body = [](void* raw) { (*static_cast<Body*>(raw))(); };
+    run_.execution.executor.run_foreign(this, call_body, &body);
+  }
+
   // For a loop of our own that serves several overloads.
   const KernelCall& call() const { return *run_.call; }
 
@@ -57,6 +65,7 @@ class KernelContext : public jaxsplice_context {
   static void* on_scratch(jaxsplice_context* self, size_t bytes);
   static void on_reset_scratch(jaxsplice_context* self);
 
+  void run_range(void (*body)(void*, int64_t, int64_t), void* data, int64_t begin, int64_t end);
   Block* take_block(size_t bytes);
   void release_blocks();
 

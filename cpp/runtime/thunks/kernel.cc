@@ -38,7 +38,7 @@ class KernelThunk final : public Thunk {
     }
     KernelRun run = {call_.name, execution, &call_};
     KernelContext context(run);
-    call_.overload->loop(&context, args, plan_.size);
+    context.run_foreign([&] { call_.overload->loop(&context, args, plan_.size); });
     return run.failed == 0;
   }
 

@@ -94,6 +94,7 @@ class RoutineThunk final : public Thunk {
  private:
   bool run_once(void* const* addresses, Execution& execution) const {
     KernelRun run = {kernel_->name, execution};
+    run.is_routine = true;
     KernelContext context(run);
     RoutineRun routine(addresses, children_, run);
     const int64_t size = sizeof(detail::Routine);

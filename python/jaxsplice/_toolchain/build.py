@@ -100,7 +100,7 @@ def _compile(
     """Without a `linker`, the compiler links."""
     sources = [*(source for source in recipe.sources if not is_fortran(source)), *recipe.write_inline(work)]
     if gfortran:
-        sources.append(fortran.write_runtime(work))
+        sources.append(fortran.write_allocator(work))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles, scans = list[Future[Any]](), list[Future[Any]]()
     commands: list[list[Argument]] = []

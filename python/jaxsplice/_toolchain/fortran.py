@@ -20,9 +20,9 @@ _REMEDY = "Install gfortran (on Debian or Ubuntu: apt-get install gfortran), or 
 _ON_THE_STACK = (f"-fmax-stack-var-size={1 << 20}", "-fstack-usage")
 _STACK_BYTES = 4 << 20
 
-# As in fortran_runtime.h.
-_STATEMENTS = "open close inquire backspace rewind endfile flush read read_done write write_done"
-_WRAPPED = [f"-Wl,--wrap=_gfortran_st_{name}" for name in _STATEMENTS.split()]
+# As in fortran_allocations.h.
+_WRAPPED = [f"-Wl,--wrap={name}" for name in ("malloc", "calloc", "realloc", "free")]
+_INTRINSIC_MODULES = re.compile(r"iso_(c_binding|fortran_env)|ieee_(arithmetic|exceptions|features)|omp_lib(_kinds)?")
 
 _OPTIONS = re.IGNORECASE | re.MULTILINE
 _DEFINED = re.compile(r"^[ \t]*(?:module|submodule[ \t]*\(.*\))[ \t]+(\w+)[ \t]*(?:[!;]|$)", _OPTIONS)
@@ -57,9 +57,9 @@ def no_gfortran() -> CompileError:
     return CompileError(f"a source is Fortran, but the PATH has no gfortran. {_REMEDY}")
 
 
-def write_runtime(work: Path) -> Path:
-    path = work / "fortran_runtime.cpp"
-    path.write_text("#include <jaxsplice/detail/fortran_runtime.h>\n")
+def write_allocator(work: Path) -> Path:
+    path = work / "fortran_allocations.cpp"
+    path.write_text("#define JAXSPLICE_DETAIL_WRAPS_MALLOC\n#include <jaxsplice/detail/fortran_allocations.h>\n")
     return path
 
 
@@ -87,9 +87,33 @@ def compile_all(gfortran: Compiler, recipe: Recipe, work: Path) -> Built:
         notes += _compile(tool, recipe, source, [*_ON_THE_STACK, *commands[source]])
     if _stack_bytes(work) > _STACK_BYTES:  # gfortran's own limit keeps all but small arrays off the stack
         notes = b"".join(_compile(tool, recipe, source, arguments) for source, arguments in commands.items())
+    if _keeps_its_allocations(recipe, whole):
+        joined = str(work / "fortran.o")
+        tool.run(["-r", "-nostdlib", *_WRAPPED, *objects, "-o", joined], "cannot link the Fortran sources together")
+        objects = [joined]
     library = Path(os.fsdecode(tool.run(["-print-file-name=libgfortran.so"], "cannot run gfortran").stdout).strip())
     found_at = ["-Xlinker", f"-rpath={library.resolve().parent}"]
-    return Built([*objects, *_WRAPPED, str(library), *found_at], inputs, notes, prototypes)
+    return Built([*objects, str(library), *found_at], inputs, notes, prototypes)
+
+
+def _keeps_its_allocations(recipe: Recipe, whole: Mapping[Path, str]) -> bool:
+    """Whether all that the Fortran allocates belongs to variables of its own, and is freed by no other code.
+
+    Only then can the runtime tell which blocks a STOP has abandoned. A POINTER's target may have been handed to C. An
+    ALLOCATABLE can be another library's, through a module or an interface, or C's, through a descriptor.
+    """
+    code = "\n".join(
+        fortran_text.without_comments(whole[source], fortran_text.is_fixed_form(source)) for source in whole
+    )
+    outside = _names(_USED, code) - _names(_DEFINED, code)
+    squeezed = re.sub(r"[\s&]", "", code.lower())
+    return not (
+        "pointer" in squeezed
+        or not all(map(_INTRINSIC_MODULES.fullmatch, outside))
+        or any("allocatable" in block for block in re.findall(r"(?<!end)interface.*?endinterface", squeezed))
+        or recipe.mentions("CFI_")
+        or any(flag.startswith("-flto") for flag in recipe.flags)  # no object has calls to wrap until the last link
+    )
 
 
 def _examine(tool: Compiler, arguments: Sequence[str], source: Path, files: dict[Path, str]) -> str:

@@ -39,6 +39,10 @@ def with_harmless_comments(text: str, fixed_form: bool) -> str:
     return (_FIXED if fixed_form else _FREE).sub(cleaned, text)
 
 
+def without_comments(text: str, fixed_form: bool) -> str:
+    return (_FIXED if fixed_form else _FREE).sub(lambda match: "" if match["comment"] else match[0], text)
+
+
 def check_truncations(said: str, source: Path, files: dict[Path, str]) -> None:
     """Raise CompileError if gfortran says that it cut anything but a sequence number off a line."""
     for name, number, column in _TRUNCATED.findall(said):
