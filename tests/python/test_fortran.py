@@ -1,5 +1,6 @@
 """Fortran sources, and code that is not thread-safe."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -109,6 +110,73 @@ def test_input_and_output_that_fail(tmp_path):
         with fails(message):
             model(x).block_until_ready()
         assert model(1) == model(8) == 1.5
+
+
+def allocated_megabytes():
+    """What malloc has handed out, which unlike the resident size falls as soon as a block is freed."""
+
+    class Statistics(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Statistics
+    _, _, _, _, mapped, _, _, in_heaps, _, _ = mallinfo2().counts
+    return (mapped + in_heaps) / 1e6
+
+
+def test_stop_frees_local_arrays_and_keeps_the_others(tmp_path):
+    tables = """module tables
+        type :: row
+          real, allocatable :: values(:)
+        end type
+        type(row), allocatable :: rows(:)
+        end module
+        """
+    body = """real, allocatable, save :: saved(:)
+        real, allocatable, volatile :: work(:)
+        real, volatile :: automatic(int(1e6 + x))
+        type(row), volatile :: local
+        if (.not. allocated(rows)) allocate(rows(3))
+        if (x == -1) saved = [(2.0, i = 1, 1000000)]
+        if (x == -2) allocate(rows(2)%values(1000000), source=3.0)
+        allocate(work(1000000), local%values(1000000))
+        automatic(1) = x
+        if (x < 0) stop
+        work = 0
+        model = sum(saved) + sum(rows(2)%values)"""
+    wrapper = f"""{HEADER} #include <vector>
+        extern "C" float model_(const float&);
+        float f(float x) {{ return model_(std::vector<float>(1000000, x)[7]); }}
+        JAXSPLICE_KERNEL(model, "()->()", f);"""
+    model = load(tmp_path, {"wrap.cpp": wrapper, "f.f90": tables + function(body, "use tables")})
+    sizes = []
+    for x in [-1.0, -2.0, *[-3.0] * 20]:
+        with fails("STOP"):
+            model(x).block_until_ready()
+        sizes.append(allocated_megabytes())
+    assert sizes[-1] - sizes[2] < 20 and model(1.0) == 5e6
+
+
+def test_stop_frees_nothing_that_cpp_may_have_kept(tmp_path):
+    source = """subroutine make(handle) bind(c)
+          use iso_c_binding
+          type(c_ptr) :: handle
+          real, pointer :: values(:)
+          allocate(values(10000000), source=4.0)
+          handle = c_loc(values)
+          stop
+        end subroutine"""
+    wrapper = f"""{HEADER} extern "C" void make(void**);
+        float f(float x) {{
+          static void** const handle = new void*;
+          if (x < 0) make(handle);
+          return static_cast<float*>(*handle)[0];
+        }}
+        JAXSPLICE_KERNEL(model, "()->()", f);"""
+    model = load(tmp_path, {"wrap.cpp": wrapper, "f.f90": source})
+    with fails("STOP"):
+        model(-1.0).block_until_ready()
+    assert model(1.0) == 4
 
 
 def fixed(*lines):
