@@ -4,10 +4,11 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdarg>
 #include <cstdio>
 #include <exception>
+#include <mutex>
+#include <set>
 
 #include "host/fortran_memory.h"
 #include "host/obstacles.h"
@@ -15,12 +16,55 @@
 namespace jaxsplice::host {
 namespace {
 
-thread_local Landing* innermost = nullptr;
+struct ThreadState {
+  std::atomic<Landing*> innermost{nullptr};  // other threads only compare it with null
+  bool is_listed = false;
+};
+thread_local ThreadState this_thread;
+
+// The threads that have ever made a call. Leaked, because they may outlive static destructors.
+struct Callers {
+  std::mutex mutex;
+  std::set<const ThreadState*> threads;
+};
+
+Callers& callers() {
+  static auto* instance = new Callers;
+  return *instance;
+}
+
+struct Listing {
+  Listing() {
+    const std::lock_guard lock(callers().mutex);
+    callers().threads.insert(&this_thread);
+  }
+  ~Listing() {
+    const std::lock_guard lock(callers().mutex);
+    callers().threads.erase(&this_thread);
+  }
+};
+
+__attribute__((cold, noinline)) void list_this_thread() {
+  this_thread.is_listed = true;
+  thread_local const Listing listing;
+}
+
+bool is_any_thread_in_a_call() {
+  const std::lock_guard lock(callers().mutex);
+  const auto& threads = callers().threads;
+  return std::any_of(threads.begin(), threads.end(),
+                     [](const ThreadState* thread) { return thread->innermost != nullptr; });
+}
+
+// For a thread that is in no call itself.
+bool works_for_a_call(const void* caller) {
+  return is_private_image(caller) || (is_in_parallel_region() && is_any_thread_in_a_call());
+}
 
 // A child that foreign code has forked means its exit.
 bool is_forked_child = false;
 [[maybe_unused]] const int forget_landings = pthread_atfork(nullptr, nullptr, [] {
-  innermost = nullptr;
+  this_thread.innermost = nullptr;
   is_forked_child = true;
 });
 
@@ -37,13 +81,14 @@ void throw_as_kernels_do(const char* message) {
 }  // namespace
 
 Landing::Landing(jaxsplice_context* context, Way way)
-    : context_(context), outer_(innermost), way_(way) {
-  innermost = this;
+    : context_(context), innermost_(this_thread.innermost), outer_(innermost_), way_(way) {
+  if (!this_thread.is_listed) list_this_thread();
+  innermost_.store(this, std::memory_order_relaxed);
 }
 
-Landing::~Landing() { innermost = outer_; }
+Landing::~Landing() { innermost_.store(outer_, std::memory_order_relaxed); }
 
-Landing* Landing::current() { return innermost; }
+Landing* Landing::current() { return this_thread.innermost.load(std::memory_order_relaxed); }
 
 void Landing::run(jaxsplice_context* context, Way way, void (*body)(void*), void* data) {
   Landing landing(context, way);
@@ -57,6 +102,7 @@ void Landing::run(jaxsplice_context* context, Way way, void (*body)(void*), void
 
 // A jump may spoil the variables of the function that it returns to, so this one has none.
 __attribute__((noinline)) void Landing::enter(void (*body)(void*), void* data) {
+  frame_ = __builtin_frame_address(0);
   if (sigsetjmp(jump_, /*savemask=*/0) == 0) body(data);
 }
 
@@ -100,16 +146,16 @@ void Landing::clean_up() {
   float_mode_.restore();
   while (num_held_ > 0) {
     const Held held = held_[--num_held_];
-    const bool died_with_its_frame = held.key >= deepest_frame_ && held.key < this;
+    const bool died_with_its_frame = held.key >= deepest_frame_ && held.key < frame_;
     if (!died_with_its_frame) held.release(held.object);
   }
   if (number_ != 0) free_abandoned_blocks(number_);
 }
 
 bool leave_call(Way way, const void* caller, const char* format, ...) {
-  Landing* const landing = innermost;
-  if (landing == nullptr && (is_forked_child || !is_private_image(caller))) return false;
-  const Obstacle obstacle = landing ? find_obstacle(landing) : Obstacle::kOwnThread;
+  Landing* const landing = Landing::current();
+  if (landing == nullptr && (is_forked_child || !works_for_a_call(caller))) return false;
+  const Obstacle obstacle = landing ? find_obstacle(landing->frame_) : Obstacle::kOwnThread;
   if (obstacle == Obstacle::kSignalHandler) return false;
 
   char message[sizeof landing->message_];

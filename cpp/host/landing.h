@@ -7,6 +7,8 @@
 
 #include <setjmp.h>
 
+#include <atomic>
+
 #include "host/cpu.h"
 #include "jaxsplice/abi.h"
 
@@ -68,11 +70,13 @@ class Landing {
 
   // Only these first members are set for every call.
   jaxsplice_context* const context_;
+  std::atomic<Landing*>& innermost_;  // the thread's, which is slow to look up
   Landing* const outer_;
   const Way way_;
   const FloatMode float_mode_;
   int num_held_ = 0;
   uint64_t number_ = 0;
+  const void* frame_ = nullptr;          // all of the foreign code's frames lie below this
   const void* deepest_frame_ = nullptr;  // of the code that was left; null if none was
 
   sigjmp_buf jump_;

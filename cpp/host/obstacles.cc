@@ -27,12 +27,6 @@ Noted& noted() {
   return *instance;
 }
 
-bool is_in_parallel_region() {
-  const std::lock_guard lock(noted().mutex);
-  const auto& levels = noted().parallel_levels;
-  return std::any_of(levels.begin(), levels.end(), [](int (*level)()) { return level() > 0; });
-}
-
 struct Walk {
   uintptr_t landing;
   const void* interpreter_base;
@@ -59,11 +53,17 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* raw) {
 
 }  // namespace
 
-Obstacle find_obstacle(const void* landing) {
+bool is_in_parallel_region() {
+  const std::lock_guard lock(noted().mutex);
+  const auto& levels = noted().parallel_levels;
+  return std::any_of(levels.begin(), levels.end(), [](int (*level)()) { return level() > 0; });
+}
+
+Obstacle find_obstacle(const void* landing_frame) {
   int (*const holds_lock)() = interpreter_holds_lock;
   Dl_info interpreter = {};
   if (holds_lock != nullptr) dladdr(reinterpret_cast<void*>(holds_lock), &interpreter);
-  Walk walk = {reinterpret_cast<uintptr_t>(landing), interpreter.dli_fbase, Obstacle::kNone};
+  Walk walk = {reinterpret_cast<uintptr_t>(landing_frame), interpreter.dli_fbase, Obstacle::kNone};
   _Unwind_Backtrace(visit_frame, &walk);
   if (walk.found != Obstacle::kNone) return walk.found;
   if (holds_lock != nullptr && holds_lock()) return Obstacle::kInterpreter;

@@ -16,8 +16,8 @@ enum class Obstacle {
   kSignalHandler  // it is the signal that ends the process, and not the call
 };
 
-// Examines the calling thread, and its frames up to the one that holds `landing`.
-Obstacle find_obstacle(const void* landing);
+// Examines the calling thread, and its frames up to that of its landing.
+Obstacle find_obstacle(const void* landing_frame);
 
 // Completes "it happened".
 const char* describe(Obstacle obstacle);
@@ -26,8 +26,9 @@ const char* describe(Obstacle obstacle);
 void set_interpreter(int (*holds_lock)());
 bool is_interpreter(const SharedLibrary& library);
 
-// If the library is a runtime for OpenMP, find_obstacle asks it from now on.
+// If the library is a runtime for OpenMP, is_in_parallel_region asks it from now on.
 void note_parallel_runtime(const SharedLibrary& library);
+bool is_in_parallel_region();
 
 // A private image is one whose code can have been reached only through its kernels.
 void note_private_image(const SharedLibrary& library);

@@ -7,6 +7,7 @@ add_executable(
   half_test.cc
   host_test.cc
   kernel_test.cc
+  landing_test.cc
   module_test.cc
   routine_test.cc
   support.cc

@@ -4,6 +4,7 @@ import ctypes.util
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support import HEADER, PRELUDE, run, run_python
@@ -196,12 +197,35 @@ def test_c_in_a_native_op(built):
 
 def test_fortran_in_a_library(built):
     code = """
-        import scipy.linalg  # which has copies of gfortran's runtime
-        js.native_op(scipy.special.kv)
         fails_every_way(js.cpp.load("fortran.cpp", libraries=["./libfortran.so"]).pick, messages)
         fails_every_way(native("./libfortran.so", "pick_", by_reference=True), messages)
     """
     passes(built, code, messages=FORTRAN_MESSAGES)
+
+
+def test_two_copies_of_the_fortran_runtime(built, tmp_path):
+    runtime = Path(run("gfortran", "-print-file-name=libgfortran.so").strip())
+    for source, copy in (runtime, "libgfortrax.so.5"), (built / "libfortran.so", "libother.so"):
+        (tmp_path / copy).write_bytes(source.read_bytes().replace(b"libgfortran.so.5", b"libgfortrax.so.5"))
+    code = """
+        runtime = ctypes.CDLL("./libgfortrax.so.5")
+        both = [native(path, "pick_", by_reference=True) for path in (first, "./libother.so")]
+        for pick in both:
+            fails_every_way(pick, messages)
+    """
+    passes(tmp_path, code, first=str(built / "libfortran.so"), messages=FORTRAN_MESSAGES)
+
+
+def test_fortran_below_code_that_expects_no_exception(built):
+    source = f"""{HEADER} #include <string>
+        extern "C" int pick_(const int&);
+        int f(int k) noexcept {{ return pick_(k) * std::to_string(k).size(); }}
+        JAXSPLICE_KERNEL(pick, "()->()", f);"""
+    code = """
+        for flags in [], ["-fno-exceptions"]:
+            fails_every_way(js.cpp.load_inline(source, libraries=["./libfortran.so"], flags=flags).pick, messages)
+    """
+    passes(built, code, source=source, messages=FORTRAN_MESSAGES[:3])
 
 
 def test_fortran_in_a_source(built):
@@ -297,6 +321,19 @@ def test_outside_a_call_the_process_ends_as_ever(built, call, status, said):
     """
     found, text = ending(built, code)
     assert found == status and said in text and "jaxsplice" not in text
+
+
+def test_a_worker_of_a_library_ends_the_process_with_a_failure(tmp_path):
+    source = """integer function f(k)
+          use omp_lib
+          !$omp parallel num_threads(2)
+          if (omp_get_thread_num() == 1) stop
+          !$omp end parallel
+        end function"""
+    (tmp_path / "f.f90").write_text(source)
+    run("gfortran", "-shared", "-fPIC", "-fopenmp", "f.f90", "-o", "libf.so", cwd=tmp_path)
+    status, text = ending(tmp_path, 'native("./libf.so", "f_", by_reference=True)(0).block_until_ready()')
+    assert status == 2 and "Fortran reached STOP. That ends the process" in text
 
 
 def test_a_forked_child_exits(tmp_path):

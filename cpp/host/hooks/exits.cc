@@ -22,7 +22,9 @@ constexpr const char* kOnlyInLibc = "gnu_get_libc_version";
 struct Caller {
   explicit Caller(const void* return_address) {
     Dl_info info = {};
-    dladdr(static_cast<const char*>(return_address) - 1, &info);
+    // dladdr takes the dynamic linker's lock, which code outside a call should not have to wait
+    // for.
+    if (Landing::current() != nullptr) dladdr(static_cast<const char*>(return_address) - 1, &info);
     const char* const slash = info.dli_fname ? std::strrchr(info.dli_fname, '/') : nullptr;
     const char* const file = slash && std::strstr(slash, "/lib") ? slash + 1 : nullptr;
     const char* const function =
