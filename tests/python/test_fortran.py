@@ -157,6 +157,22 @@ def test_stop_frees_local_arrays_and_keeps_the_others(tmp_path):
     assert sizes[-1] - sizes[2] < 20 and model(1.0) == 5e6
 
 
+def test_stop_keeps_the_components_of_an_array_that_an_intrinsic_made(tmp_path):
+    before = "type :: row\nreal, allocatable :: values(:)\nend type"
+    body = """type(row), allocatable, save :: rows(:)
+        type(row) :: empty(2)
+        if (x < 0) then
+          rows = pack(empty, [x < 0, x > 0])
+          allocate(rows(1)%values(10000000), source=3.0)
+          stop
+        end if
+        model = rows(1)%values(7)"""
+    model = load(tmp_path, {"f.f90": function(body, before)})
+    with fails("STOP"):
+        model(-1.0).block_until_ready()
+    assert model(1.0) == 3
+
+
 def test_stop_frees_nothing_that_cpp_may_have_kept(tmp_path):
     source = """subroutine make(handle) bind(c)
           use iso_c_binding

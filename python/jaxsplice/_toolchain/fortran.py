@@ -23,6 +23,7 @@ _STACK_BYTES = 4 << 20
 # As in fortran_allocations.h.
 _WRAPPED = [f"-Wl,--wrap={name}" for name in ("malloc", "calloc", "realloc", "free")]
 _INTRINSIC_MODULES = re.compile(r"iso_(c_binding|fortran_env)|ieee_(arithmetic|exceptions|features)|omp_lib(_kinds)?")
+_ALLOCATING_INTRINSICS = re.compile(r"(pack|reshape|spread|shift|transpose)\(")
 
 _OPTIONS = re.IGNORECASE | re.MULTILINE
 _DEFINED = re.compile(r"^[ \t]*(?:module|submodule[ \t]*\(.*\))[ \t]+(\w+)[ \t]*(?:[!;]|$)", _OPTIONS)
@@ -97,23 +98,26 @@ def compile_all(gfortran: Compiler, recipe: Recipe, work: Path) -> Built:
 
 
 def _keeps_its_allocations(recipe: Recipe, whole: Mapping[Path, str]) -> bool:
-    """Whether all that the Fortran allocates belongs to variables of its own, and is freed by no other code.
+    """Whether each block that the Fortran allocates has its owner where the runtime looks, and no other code frees it.
 
-    Only then can the runtime tell which blocks a STOP has abandoned. A POINTER's target may have been handed to C. An
-    ALLOCATABLE can be another library's, through a module or an interface, or C's, through a descriptor.
+    Only then can the runtime tell which blocks a STOP has abandoned. Any doubt answers no, which costs only a leak.
     """
-    code = "\n".join(
-        fortran_text.without_comments(whole[source], fortran_text.is_fixed_form(source)) for source in whole
-    )
-    outside = _names(_USED, code) - _names(_DEFINED, code)
+    code = "\n".join(fortran_text.without_comments(whole[path], fortran_text.is_fixed_form(path)) for path in whole)
     squeezed = re.sub(r"[\s&]", "", code.lower())
-    return not (
-        "pointer" in squeezed
-        or not all(map(_INTRINSIC_MODULES.fullmatch, outside))
-        or any("allocatable" in block for block in re.findall(r"(?<!end)interface.*?endinterface", squeezed))
-        or recipe.mentions("CFI_")
-        or any(flag.startswith("-flto") for flag in recipe.flags)  # no object has calls to wrap until the last link
-    )
+    if "pointer" in squeezed:  # its target may have been handed to C
+        return False
+    # An allocatable can be another library's, through a module or an interface, or C's, through a descriptor.
+    outside_modules = _names(_USED, code) - _names(_DEFINED, code)
+    interfaces = re.findall(r"(?<!end)interface.*?endinterface", squeezed)
+    if not all(map(_INTRINSIC_MODULES.fullmatch, outside_modules)) or recipe.mentions("CFI_"):
+        return False
+    if any("allocatable" in interface for interface in interfaces):
+        return False
+    # A component can lie in a block from gfortran's runtime, or in a C++ object.
+    has_components = "allocatable" in squeezed.rpartition("endtype")[0]
+    if has_components and (_ALLOCATING_INTRINSICS.search(squeezed) or recipe.mentions("State<")):
+        return False
+    return not any(flag.startswith("-flto") for flag in recipe.flags)  # whose objects have no calls to wrap yet
 
 
 def _examine(tool: Compiler, arguments: Sequence[str], source: Path, files: dict[Path, str]) -> str:
