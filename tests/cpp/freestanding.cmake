@@ -1,6 +1,6 @@
 # Fails if the runtime needs anything but the few functions that every C compiler assumes.
 cmake_minimum_required(VERSION 3.25)
-execute_process(COMMAND "${NM}" --undefined-only --just-symbols "${LIBRARY}"
+execute_process(COMMAND "${NM}" --undefined-only --format=just-symbols "${LIBRARY}"
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" symbols "${symbols}")
 if(NOT "memmove" IN_LIST symbols)
