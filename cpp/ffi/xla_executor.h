@@ -25,6 +25,20 @@ class XlaExecutor final : public host::PoolExecutor {
 
   const XLA_FFI_CallFrame& frame() const { return frame_; }
 
+  // All devices have the same number for one run of a program.
+  int64_t run_id() const {
+    XLA_FFI_RunId_Get_Args args = {XLA_FFI_RunId_Get_Args_STRUCT_SIZE, nullptr, frame_.ctx, 0};
+    succeeded(*frame_.api, frame_.api->XLA_FFI_RunId_Get(&args));
+    return args.run_id;
+  }
+
+  int32_t device_ordinal() const {
+    XLA_FFI_DeviceOrdinal_Get_Args args = {XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
+                                           frame_.ctx, 0};
+    succeeded(*frame_.api, frame_.api->XLA_FFI_DeviceOrdinal_Get(&args));
+    return args.device_ordinal;
+  }
+
   // The pool has a thread for each virtual device, which may be more than there are cores.
   int num_threads() override {
     int64_t threads = 1;

@@ -94,4 +94,4 @@ class GufuncOp(ShapedOp):
         )
         module = _module.Module(tuple(inputs), tuple(outputs), thunk)
         call = ctx.replace(avals_in=split.avals_in, avals_out=split.avals_out)
-        return split.restore(ctx, emit(call, self.name, module, split.operands, sharding_attributes=split.attributes))
+        return split.restore(ctx, emit(call, self.name, module, split.operands, partitioning=split.partitioning))

@@ -11,8 +11,9 @@ from jax.interpreters import mlir
 
 from .. import _compat, _module
 from .._compat import Aval, Effect, LoweringContext, ir
-from . import poison
+from . import meeting, poison
 from .registration import GRAPH_SUFFIX, SHARDED_TARGET, TARGET, register
+from .sharding import COORDINATES_PLACE, Partitioning
 
 _emitted: contextvars.ContextVar[list[_module.Module] | None] = contextvars.ContextVar("emitted", default=None)
 
@@ -35,16 +36,19 @@ def emit(
     operands: Sequence[Any],
     *,
     effects: Collection[Effect] = (),
-    sharding_attributes: dict[str, Any] | None = None,
+    partitioning: Partitioning | None = None,
+    on_every_device: bool = False,
 ) -> list[Any]:
     """Returns the values of `module.outputs`.
 
-    The call is split over batch axes as `sharding_attributes` say, or else repeated on every device.
+    The call is split over batch axes as `partitioning` says, or else repeated on every device.
+    `on_every_device` promises that all devices make the call equally often, even though it is in a shard_map.
     """
     register(platform := _compat.platform_of(ctx))
-    suffix = GRAPH_SUFFIX * (
-        platform == "cuda" and module.is_capturable and all(aval.size != 0 for aval in ctx.avals_out)
-    )
+    coordinates = partitioning.coordinates if partitioning else None
+    # The host may have to read the coordinates, which it cannot do in a CUDA graph.
+    is_capturable = module.is_capturable and not coordinates and all(aval.size != 0 for aval in ctx.avals_out)
+    suffix = GRAPH_SUFFIX if platform == "cuda" and is_capturable else ""
     module = poison.apply(module)
     if (emitted := _emitted.get()) is not None:
         emitted.append(module)
@@ -56,25 +60,33 @@ def emit(
     avals_out = [avals[buffer] for buffer in module.results]
     tokens = [ctx.tokens_in.get(effect) for effect in ordered_by]
     token_avals = [_compat.abstract_token] * len(tokens)
+    inputs, avals_in = [*tokens, *operands], [*token_avals, *ctx.avals_in]
+    places = list(range(len(tokens), len(inputs)))  # of the module's operands among the call's
+    attributes = {
+        "module": _module.write(module),
+        "num_aliased_outputs": np.int64(len(module.aliased)),
+        "num_scratch": np.int64(len(module.scratch)),
+        **meeting.attributes(ctx, module, on_every_device),
+    }
     with _location(ctx, name):
+        if coordinates:
+            place = len(tokens) + COORDINATES_PLACE
+            inputs.insert(place, coordinates.emit())
+            avals_in.insert(place, coordinates.aval)
+            places = [i for i in range(len(tokens), len(inputs)) if i != place]
+            attributes |= coordinates.attributes
         call = _compat.ffi_call(
-            ctx.replace(avals_in=[*token_avals, *ctx.avals_in], avals_out=[*token_avals, *avals_out]),
-            (SHARDED_TARGET if sharding_attributes else TARGET) + suffix,
-            [*tokens, *operands],
-            {
-                "module": _module.write(module),
-                "num_aliased_outputs": np.int64(len(module.aliased)),
-                "num_scratch": np.int64(len(module.scratch)),
-                # If one device fails before a collective, XLA ends the process and never shows why.
-                **({"prints_failure": "yes"} if _compat.on_several_devices(ctx) else {}),
-            },
+            ctx.replace(avals_in=avals_in, avals_out=[*token_avals, *avals_out]),
+            (SHARDED_TARGET if partitioning else TARGET) + suffix,
+            inputs,
+            attributes,
             has_side_effect=module.has_effect,
             operand_output_aliases={
-                buffer.alias + len(tokens): i + len(tokens)
+                places[buffer.alias]: i + len(tokens)
                 for i, buffer in enumerate(module.results)
                 if buffer.alias is not None
             },
-            extra_attributes=sharding_attributes,
+            extra_attributes=partitioning.attributes if partitioning else None,
         )
     if ordered_by:
         ctx.set_tokens_out(

@@ -3,7 +3,8 @@
 XLA honours a request for one device only from JAX's own callbacks, which it knows by name. So the choice
 is written out: every device gets the whole operands, one runs the module, and a sum shares its results.
 If that device simply failed, the others would wait for it in the sum until XLA ended the process. Its
-message therefore goes round with the results, and all of them fail together.
+message therefore goes round with the results, and all of them fail together. A module without results needs
+no sum. Its message stays where it is, and on a CPU the devices meet to learn of it, as meeting.py describes.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from .. import _compat
 from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
 from .._module import Buffer, Module, Raise, Slice, Try
+from . import meeting
 from .lowering import emit
 from .op import Op
 from .primitive import bind
@@ -37,6 +39,7 @@ class ModuleOp(Op):
     module: Module
     results: Sequence[Aval]
     side_effects: Collection[Effect] = ()
+    on_every_device: bool = False
 
     @property
     def effects(self) -> set[Effect]:
@@ -46,7 +49,7 @@ class ModuleOp(Op):
         return [Aval(aval.shape, aval.dtype) for aval in self.results]
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        return emit(ctx, self.name, self.module, operands, effects=self.side_effects)
+        return emit(ctx, self.name, self.module, operands, effects=self.side_effects, on_every_device=self.on_every_device)
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> NoReturn:
         raise AssertionError("this op is made during lowering, after any vmap")
@@ -71,7 +74,8 @@ def emit_once(
         )
     mesh, axes = _compat.automatic_mesh(ctx)
     op = ModuleOp(name, module, ctx.avals_out, effects)
-    if module.outputs:
+    on_every_device = not _compat.in_shard_map(ctx)
+    if module.outputs or (on_every_device and meeting.is_possible(ctx)):
         message = Buffer(_MESSAGE.dtype, _MESSAGE.shape)
         root = Try(module.root, Slice(message, written=True))
         guarded = dataclasses.replace(module, outputs=(*module.outputs, message), root=root)
@@ -80,7 +84,9 @@ def emit_once(
     def on_each_device(chosen: Any, *arrays: Any) -> list[Any]:
         zeros = lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in op.results]
         results = lax.cond(lax.axis_index(axes) == chosen, lambda: list(bind(op, *arrays)), zeros)
-        return list(bind(_raising(op), *(_share(x, axes) for x in results))) if results else []
+        if module.outputs:
+            results = [_share(x, axes) for x in results]
+        return list(bind(_raising(op, on_every_device), *results)) if results else []
 
     whole = PartitionSpec()
     function = jax.shard_map(
@@ -100,9 +106,9 @@ def _share(x: Any, axes: tuple[Any, ...]) -> Any:
     return lax.bitcast_convert_type(lax.psum(bits, axes), x.dtype)
 
 
-def _raising(guarded: ModuleOp) -> ModuleOp:
+def _raising(guarded: ModuleOp, on_every_device: bool) -> ModuleOp:
     """Takes the results of `guarded`, and fails with their message or passes the rest on."""
     operands = tuple(Buffer(buffer.dtype, buffer.dims) for buffer in guarded.module.outputs)
     outputs = tuple(dataclasses.replace(buffer, alias=i) for i, buffer in enumerate(operands[:-1]))
     module = Module(operands, outputs, Raise(Slice(operands[-1]), has_effect=bool(guarded.side_effects)))
-    return ModuleOp(guarded.name, module, guarded.results[:-1], guarded.side_effects)
+    return ModuleOp(guarded.name, module, guarded.results[:-1], guarded.side_effects, on_every_device)

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .. import _compat
 from .._compat import Aval, LoweringContext, hlo, ir, sdy
 from .signature import Signature
+
+# Where the coordinates stand among a call's operands. GSPMD leaves them whole, and XLA's partitioner falls back on
+# the first operand's sharding when it comes to a whole operand after a sharded one. Only second place is harmless.
+COORDINATES_PLACE = 1
 
 
 def batch_sharding(name: str, signature: Signature, avals: Sequence[Aval], rank: int) -> NamedSharding | None:
@@ -40,14 +45,51 @@ def batch_sharding(name: str, signature: Signature, avals: Sequence[Aval], rank:
 
 
 @dataclass(frozen=True)
+class Coordinates:
+    """An extra operand, from which the handler learns which part of the batch its device has, and so what is padding.
+
+    It has the batch's axes, each shortened to at most the number of devices, and XLA cuts it as it cuts the batch.
+    Each element holds its own coordinates, counted from 1 because XLA pads with zeros. Take a batch of 7 on 4 devices.
+    The operand is [[1], [2], [3], [4]], and the device that gets [[4]] knows that its 2 elements start at index 6, so
+    only one of them is real.
+    """
+
+    batch: tuple[int, ...]
+    devices: int
+
+    @property
+    def aval(self) -> Aval:
+        return Aval((*(min(self.devices, size) for size in self.batch), len(self.batch)), np.dtype(np.int32))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"batch": np.array(self.batch, np.int64), "batch_devices": np.int64(self.devices)}
+
+    def emit(self) -> Any:
+        rank = len(self.batch)
+        column = _type(Aval((*self.aval.shape[:rank], 1), self.aval.dtype))
+        one = hlo.broadcast_in_dim(column, mlir.ir_constant(np.int32(1)), mlir.dense_int_array([]))
+        columns = [hlo.add(hlo.iota(column, mlir.i64_attr(axis)), one) for axis in range(rank)]
+        return hlo.concatenate(columns, mlir.i64_attr(rank))
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    """What a call needs for XLA to cut it along its batch axes."""
+
+    attributes: dict[str, Any]
+    coordinates: Coordinates | None  # if XLA might pad the batch
+
+
+@dataclass(frozen=True)
 class Split:
-    """A call's arrays, and its attributes if it is to be partitioned."""
+    """A call's arrays, and how it is to be partitioned, if at all."""
 
     operands: list[Any]
     avals_in: list[Aval]
     avals_out: list[Aval]
     repeated_axes: list[frozenset[int]]
-    attributes: dict[str, Any] | None
+    partitioning: Partitioning | None
 
     def restore(self, ctx: LoweringContext, results: Sequence[Any]) -> list[Any]:
         """Gives the call's results the operation's shapes."""
@@ -80,11 +122,22 @@ def split_batch(ctx: LoweringContext, signature: Signature, operands: list[Any],
         axes = [*range(len(batch) - leading, len(batch)), *range(len(batch) + len(extra), avals_in[-1].ndim)]
         widened.append(hlo.broadcast_in_dim(_type(avals_in[-1]), operand, mlir.dense_int_array(axes)))
     avals_out = [_with_axes(aval, len(batch), extra) for aval in ctx.avals_out]
+    coordinates = Coordinates(batch, devices) if _may_be_padded(ctx.avals_out[0], batch, devices) else None
+    ruled = list(avals_in)
+    if coordinates:
+        ruled.insert(COORDINATES_PLACE, coordinates.aval)
     attributes = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(batch))}),
-        "sdy.sharding_rule": _rule(batch, avals_in, avals_out),
+        "sdy.sharding_rule": _rule(batch, ruled, avals_out),
     }
-    return Split(widened, avals_in, avals_out, repeated_axes, attributes)
+    return Split(widened, avals_in, avals_out, repeated_axes, Partitioning(attributes, coordinates))
+
+
+def _may_be_padded(result: Aval, batch: tuple[int, ...], devices: int) -> bool:
+    """XLA chooses how to cut a batch only later. An explicit mesh leaves it no choice, and always divides evenly."""
+    mesh = result.sharding.mesh
+    is_explicit = not mesh.empty and AxisType.Auto not in mesh.axis_types
+    return not is_explicit and any(size % devices for size in batch)
 
 
 def _with_axes(aval: Aval, place: int, sizes: tuple[int, ...]) -> Aval:
@@ -101,13 +154,17 @@ def _type(aval: Aval) -> Any:
 
 
 def _rule(batch: tuple[int, ...], avals_in: Sequence[Aval], avals_out: Sequence[Aval]) -> Any:
-    """Tells Shardy that the arrays share their batch axes, and that no other axis can be cut."""
+    """Tells Shardy that the arrays share their batch axes, and that no other axis can be cut.
+
+    An array with one copy for each device shares the axis too, although it is shorter. If it stayed whole, XLA's
+    partitioner might gather the other operands to match.
+    """
     factors = list(batch)
 
     def mapping(aval: Aval) -> Any:
         indices = []
         for axis, size in enumerate(aval.shape):
-            if axis >= len(batch) or size != batch[axis]:
+            if axis >= len(batch):
                 axis = len(factors)
                 factors.append(size)
             indices.append(axis)
