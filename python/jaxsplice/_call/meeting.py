@@ -11,9 +11,7 @@ import jax
 import numpy as np
 
 from .. import _compat, _module
-from .._compat import LoweringContext, ir
-
-_SHARD_MAP = "sdy.manual_computation"
+from .._compat import LoweringContext, ir, sdy
 
 
 def is_possible(ctx: LoweringContext) -> bool:
@@ -27,7 +25,8 @@ def attributes(ctx: LoweringContext, module: _module.Module, on_every_device: bo
         return {}
     # Where the devices do not meet, XLA may end the process without ever showing why.
     found: dict[str, Any] = {"prints_failure": "yes"}
-    if is_possible(ctx) and (on_every_device or not _compat.in_shard_map(ctx) or _may_meet_in_shard_map(module)):
+    is_made_by_all = on_every_device or not _compat.in_shard_map(ctx)
+    if is_possible(ctx) and (is_made_by_all or _may_meet_in_shard_map(ctx, module)):
         found["meeting_devices"] = np.int64(_count_devices(ctx))
     return found
 
@@ -38,17 +37,16 @@ def _count_devices(ctx: LoweringContext) -> int:
     return _compat.automatic_devices(ctx)
 
 
-def _may_meet_in_shard_map(module: _module.Module) -> bool:
-    """The devices of a shard_map go their own ways, so they meet only at a call that each makes exactly once.
+def _may_meet_in_shard_map(ctx: LoweringContext, module: _module.Module) -> bool:
+    """The devices of a shard_map go their own ways, so they meet only at a call that each makes exactly once in it.
 
-    That is a call with nothing but shard_maps between it and the main function. Any other function might be called
-    from a loop or a branch. A callback with an effect is left out, since it may wait for what another device does next.
+    Such a call stands directly in the body of the outermost shard_map. An inner function might be called from a loop
+    or a branch. A callback with an effect is left out, since it may wait for what another device does next.
     """
     if any(isinstance(thunk, _module.Call) and thunk.callback.has_effect for thunk in _module.walk(module.root)):
         return False
     holder = ir.InsertionPoint.current.block.owner.operation
-    if holder.name != _SHARD_MAP:
+    if holder.name != "sdy.manual_computation":
         return False
-    while holder.name == _SHARD_MAP:
-        holder = holder.parent
-    return bool(holder.name == "func.func" and holder.attributes["sym_name"].value == "main")
+    # The context also has the manual axes of any shard_map around this one.
+    return len(sdy.ManualAxesAttr(holder.attributes["manual_axes"])) == len(ctx.module_context.axis_context.manual_axes)

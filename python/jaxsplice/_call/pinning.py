@@ -49,7 +49,9 @@ class ModuleOp(Op):
         return [Aval(aval.shape, aval.dtype) for aval in self.results]
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        return emit(ctx, self.name, self.module, operands, effects=self.side_effects, on_every_device=self.on_every_device)
+        return emit(
+            ctx, self.name, self.module, operands, effects=self.side_effects, on_every_device=self.on_every_device
+        )
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> NoReturn:
         raise AssertionError("this op is made during lowering, after any vmap")

@@ -59,17 +59,20 @@ class Coordinates:
 
     @property
     def aval(self) -> Aval:
-        return Aval((*(min(self.devices, size) for size in self.batch), len(self.batch)), np.dtype(np.int32))
+        # XLA cuts even an axis of size 1. A single coordinate would be a broadcast constant, which every device gets.
+        lengths = (max(2, min(self.devices, size)) for size in self.batch)
+        return Aval((*lengths, len(self.batch)), np.dtype(np.int32))
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {"batch": np.array(self.batch, np.int64), "batch_devices": np.int64(self.devices)}
 
     def emit(self) -> Any:
-        rank = len(self.batch)
-        column = _type(Aval((*self.aval.shape[:rank], 1), self.aval.dtype))
-        one = hlo.broadcast_in_dim(column, mlir.ir_constant(np.int32(1)), mlir.dense_int_array([]))
-        columns = [hlo.add(hlo.iota(column, mlir.i64_attr(axis)), one) for axis in range(rank)]
+        *lengths, rank = self.aval.shape
+        column = _type(Aval((*lengths, 1), self.aval.dtype))
+        # These are constants, because an iota plus 1 could be padded before the addition.
+        counts = [mlir.ir_constant(np.arange(1, length + 1, dtype=np.int32)) for length in lengths]
+        columns = [hlo.broadcast_in_dim(column, x, mlir.dense_int_array([axis])) for axis, x in enumerate(counts)]
         return hlo.concatenate(columns, mlir.i64_attr(rank))
 
 
