@@ -13,7 +13,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/program.h"
+#include "host/loaded_module.h"
 
 namespace jaxsplice::ffi {
 
