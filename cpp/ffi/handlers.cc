@@ -202,6 +202,8 @@ bool run_module(const XLA_FFI_CallFrame& frame, const CallSite& site, runtime::E
   }
   runtime::Execution execution = {arrays, executor, error};
   const runtime::Program& program = site.module->program();
+  std::vector<host::ObjectPointer> borrowed;
+  if (!site.module->borrow(borrowed, error)) return false;
   if constexpr (At == Stage::kInitialize) {
     return program.check(execution, num_operands, num_results) &&
            cuda::load(*site.module, execution);

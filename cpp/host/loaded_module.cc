@@ -5,6 +5,8 @@
 namespace jaxsplice::host {
 namespace {
 
+constexpr const char* kLoanSuffix = " on loan";  // as in _kernels/state.py
+
 std::string string_of(runtime::Text text) { return {text.data, text.data + text.size}; }
 
 }  // namespace
@@ -46,12 +48,23 @@ const jaxsplice_library* LoadedModule::find_image(const runtime::Module& module,
 }
 
 void* LoadedModule::find_state(const char* key, runtime::Error& error) {
-  void* state = hold(std::string("state ") + key);
+  const std::string name = std::string("state ") + key;
+  if (const size_t suffix = name.find(kLoanSuffix); suffix != std::string::npos) {
+    const ObjectPointer object = find_object(name.substr(0, suffix));
+    if (object == nullptr) fail_for_loan(error);
+    loans_.push_back(object);
+    return object.get();
+  }
+  void* state = hold(name);
   if (state == nullptr) {
     error.fail("the module uses the state ", key,
                ", which does not exist in this process. Trace the function again");
   }
   return state;
+}
+
+bool LoadedModule::fail_for_loan(runtime::Error& error) {
+  return error.fail("a state that the function was traced with is closed. Close it later");
 }
 
 void* LoadedModule::hold(const std::string& key) {

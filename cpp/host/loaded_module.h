@@ -1,4 +1,5 @@
-// A module lowered against this process's images and host functions. It owns all that it needs.
+// A module lowered against this process's images and host functions. It owns all that it needs,
+// but for states on loan.
 #ifndef JAXSPLICE_HOST_LOADED_MODULE_H_
 #define JAXSPLICE_HOST_LOADED_MODULE_H_
 
@@ -26,6 +27,15 @@ class LoadedModule final : public runtime::Linker {
   // Of a callback that a thunk has been lowered for.
   const FunctionPointer& function(uint32_t index) const { return functions_[index]; }
 
+  // A module does not own the states that it has on loan. This adds them to `held`, which must last
+  // as long as the run. It fails if one has been destroyed.
+  bool borrow(std::vector<ObjectPointer>& held, runtime::Error& error) const {
+    for (const std::weak_ptr<void>& loan : loans_) {
+      if (held.emplace_back(loan.lock()) == nullptr) return fail_for_loan(error);
+    }
+    return true;
+  }
+
   // For another lowering than the runtime's: the thunks that it must see before a first run, and a
   // bit for each device on which it has.
   std::vector<const runtime::Thunk*> to_load;
@@ -42,6 +52,7 @@ class LoadedModule final : public runtime::Linker {
     return lowering_(source);
   }
 
+  static bool fail_for_loan(runtime::Error& error);
   // Finds an object, and keeps it alive.
   void* hold(const std::string& key);
 
@@ -49,6 +60,7 @@ class LoadedModule final : public runtime::Linker {
   std::pmr::monotonic_buffer_resource memory_;
   std::vector<FunctionPointer> functions_;
   std::vector<ObjectPointer> objects_;
+  std::vector<std::weak_ptr<void>> loans_;
   runtime::Program program_;
 };
 

@@ -19,6 +19,8 @@ ON_EVERY_JAX = (
     "test_channels",
     "test_check_op",
     "test_derivatives",
+    "test_shards",
+    "test_states",
     "test_effects",
     "test_fuse_transforms",
     "test_host_op",

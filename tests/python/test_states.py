@@ -2,12 +2,14 @@
 
 import gc
 import pickle
+import threading
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, close, f32, mesh, random, sharded
+from support import ROOT, close, f32, fails, mesh, random, sharded
 
 import jaxsplice as js
 
@@ -61,6 +63,48 @@ def test_a_compiled_function_keeps_it(lib, alive, compile):
     close(f(X), np.polyval(TERMS, X))
     del f
     assert alive() == 0
+
+
+@pytest.mark.parametrize("compile", [jax.jit, js.fuse, lambda f: jax.grad(jax.jit(lambda x, p: f(x, p).sum()))])
+def test_a_function_that_took_it_as_an_argument_does_not_keep_it(lib, alive, compile):
+    step = compile(lambda x, p: jax.lax.fori_loop(0, 2, lambda _, x: lib.evaluate(x, p=p["inner"]), x))
+    for _ in range(3):
+        with lib.polynomial(TERMS) as p:
+            jax.block_until_ready(step(X, {"inner": p}))
+    assert alive() == 0
+
+
+def test_closing_leaves_pending_calls_their_object(lib, alive):
+    gate = threading.Event()
+    held_up = jax.jit(lambda x: js.pure_callback(lambda x: gate.wait(60) * x, x, x))
+    step, x = jax.jit(lambda x, p: lib.evaluate(x, p=p)), random(1 << 18)
+    with lib.polynomial(TERMS) as p:
+        step(x, p)
+        y = step(held_up(x), p)
+    gate.set()
+    close(y, np.polyval(TERMS, x), 1e-4)
+    deadline = time.monotonic() + 30
+    while alive() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert alive() == 0
+
+
+def test_a_function_that_captured_it_and_passes_it_on_keeps_it(lib):
+    inner = jax.jit(lambda x, p: lib.evaluate(x, p=p))
+    with lib.polynomial(TERMS) as p:
+        inner(X, p)
+        outer = jax.jit(lambda x: inner(x, p)).lower(X).compile()
+        assert jax.jit(lambda p: p)(p) is p
+    close(outer(X), np.polyval(TERMS, X))
+
+
+def test_a_call_without_its_object_fails(lib):
+    with lib.polynomial(TERMS) as p:
+        structure = jax.tree.structure(p)
+        f = jax.jit(lambda x: lib.evaluate(x, p=jax.tree.unflatten(structure, [])))
+        f(X).block_until_ready()
+    with fails("is closed"):
+        f(X).block_until_ready()
 
 
 def test_a_state_keeps_those_that_it_was_made_from(lib, alive):

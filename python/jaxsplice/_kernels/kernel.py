@@ -20,7 +20,7 @@ from .derivative_rules import DifferentiableOp
 from .op import KernelOp
 from .overload import Kind, Overload, Param
 from .source import Source
-from .state import resource_of
+from .state import resource_for_call
 
 
 class Member:
@@ -110,7 +110,7 @@ class Kernel(Member):
         for key, value, param in zip(signature.attributes, values, overload.attributes, strict=True):
             label = f"the attribute {key} of {name}"
             if param.kind == Kind.STATE:
-                states.append(resource_of(label, value, param, self._image))
+                states.append(resource_for_call(label, value, param, self._image))
                 value = states[-1].key
             encoded.append(attributes.encode(attributes.to_array(label, value, param)))
         changes_state = "it can change its state" if overload.changes_state and self._source.serial is None else None

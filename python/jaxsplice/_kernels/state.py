@@ -1,5 +1,13 @@
-"""C++ objects that Python makes, and that kernels take as attributes."""
+"""C++ objects that Python makes, and that kernels take as attributes.
 
+A compiled function that captured a handle keeps its object alive. One that takes the handle as an argument must not:
+JAX caches it for good, yet it can never be called again once the handle is closed. So inside such a function, kernels
+get a *loan*, which names the object without holding it.
+"""
+
+import contextlib
+import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +15,12 @@ from typing import Any, NoReturn
 
 import jax
 
-from .. import _call, _module, _native
+from .. import _call, _compat, _module, _native
 from .overload import Param
+
+_LOAN_SUFFIX = " on loan"  # as in loaded_module.cc
+# Closing waits this long for calls that may still need the object. After that, a thread waits for them.
+_CLOSING_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -18,21 +30,28 @@ class Resource:
     key: str
     type_name: str
     image: _module.Image
-    native: _native.StateObject
+    native: _native.StateObject | None  # a loan may have none
     is_open: bool = True
+    loan: "Resource | None" = None  # made when a traced function first gets the handle as an argument
+
+    def lend(self) -> "Resource":
+        if self.loan is None:
+            self.loan = dataclasses.replace(self, key=self.key + _LOAN_SUFFIX, native=None)
+        return self.loan
 
 
 class State:
     """A handle to a C++ object from `JAXSPLICE_STATE`. Pass it to kernels of the same library, as an attribute.
 
-    The object is destroyed once the handle is closed or collected, and every compiled function that uses it is gone.
-    A handle is a context manager, and a pytree with no leaves.
+    The object is destroyed once the handle is closed or collected, and every compiled function that captured it is
+    gone. A handle is a context manager, and a pytree with no leaves.
     """
 
     __module__ = "jaxsplice.cpp"
 
     def __init__(self, resource: Resource) -> None:
         self._type_name = resource.type_name
+        self._lender: State | None = None  # the handle that this one stands for in a traced function
         # The finalizer alone holds the resource, so that closing and collecting are one thing.
         self._release = weakref.finalize(self, _release, resource)
 
@@ -69,11 +88,27 @@ class State:
 
 
 def _flatten(state: State) -> tuple[tuple[()], State]:
-    state._resource()
-    return (), state
+    resource = state._resource()
+    if state._lender is None and _compat.is_staging():
+        # A traced function has captured the handle and passes it on, so what it calls must keep the object too.
+        resource.lend().native = resource.native
+    return (), state._lender or state
 
 
-jax.tree_util.register_pytree_node(State, _flatten, lambda state, _: state)
+def _unflatten(state: State, _: Sequence[Any]) -> State:
+    if not _compat.is_staging():
+        return state
+    argument = object.__new__(State)
+    vars(argument).update(vars(state), _lender=state)
+    return argument
+
+
+jax.tree_util.register_pytree_node(State, _flatten, _unflatten)
+
+
+def resource_for_call(label: str, value: Any, param: Param, image: _module.Image) -> Resource:
+    resource = resource_of(label, value, param, image)
+    return resource.lend() if value._lender is not None and _compat.is_staging() else resource
 
 
 def resource_of(label: str, value: Any, param: Param, image: _module.Image) -> Resource:
@@ -103,7 +138,27 @@ def run_eagerly(op: _call.Op, resources: Sequence[Resource], operands: Sequence[
 
 
 def _release(resource: Resource) -> None:
-    resource.is_open = False
+    closed = [resource, *([resource.loan] if resource.loan else [])]
+    for each in closed:
+        each.is_open = False
     for op, (_, resources) in _compiled.copy().items():
-        if resource in resources:
+        if any(each in resources for each in closed):
             _compiled.pop(op, None)
+    if resource.loan is not None:
+        _keep_for_pending_calls(resource)
+
+
+def _keep_for_pending_calls(resource: Resource) -> None:
+    """JAX runs calls in the background, so one that has the object on loan may not have started yet."""
+    pending = [x for x in jax.live_arrays() if not x.is_ready()]
+    pending += [*_compat.current_tokens().values(), *_compat.barrier_tokens().values()]
+
+    def wait(_kept: Resource) -> None:
+        for x in pending:
+            with contextlib.suppress(RuntimeError):  # whoever uses the result sees its error
+                x.block_until_ready()
+
+    if pending:
+        thread = threading.Thread(target=wait, args=[resource], daemon=True)
+        thread.start()
+        thread.join(_CLOSING_SECONDS)
