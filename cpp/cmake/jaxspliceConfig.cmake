@@ -11,6 +11,24 @@ if(NOT TARGET jaxsplice::headers)
   unset(_jaxsplice_include)
 endif()
 
+# Has gfortran check a file's indices, unless the target defines JAXSPLICE_UNCHECKED, or the file declares an array as
+# A(1), which is how old code spells A(*).
+function(_jaxsplice_check_fortran_indices source)
+  get_filename_component(path "${source}" ABSOLUTE)
+  set(text "")
+  if(EXISTS "${path}")
+    file(READ "${path}" text)
+  endif()
+  string(TOLOWER "\n${text}" text)
+  string(REGEX REPLACE "\r?\n     [^ 0\r\n]|&[ \r]*\n" " " text "${text}")
+  set(types "dimension|common|real|double|integer|complex|logical")
+  if(NOT text MATCHES "\n[ \t]*(${types})[^\n:=!]*[a-z0-9_] *\\(([^()\n]*,)? *1 *\\)")
+    set(is_checked "$<NOT:$<IN_LIST:JAXSPLICE_UNCHECKED,$<TARGET_PROPERTY:COMPILE_DEFINITIONS>>>")
+    set_property(SOURCE "${source}" APPEND
+                 PROPERTY COMPILE_OPTIONS "$<$<AND:$<Fortran_COMPILER_ID:GNU>,${is_checked}>:-fcheck=bounds>")
+  endif()
+endfunction()
+
 # jaxsplice_add_kernels(<name> [SOURCES] <source>... [DESTINATION <folder>])
 #
 # Makes the target <name>, which builds lib<name>.so, and installs it if given a destination. It is an
@@ -30,9 +48,12 @@ function(jaxsplice_add_kernels name)
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
   # Whether it will call existing code is not known yet.
   target_compile_definitions(${name} PRIVATE JAXSPLICE_DETAIL_KEEPS_SUBNORMALS)
-  if("${arg_UNPARSED_ARGUMENTS};${arg_SOURCES};" MATCHES "\\.([fF][0-9]*|for|FOR|ftn|FTN|fpp|FPP);")
-    target_compile_definitions(${name} PRIVATE JAXSPLICE_DETAIL_COPIES_OPERANDS)
-  endif()
+  foreach(source IN LISTS arg_UNPARSED_ARGUMENTS arg_SOURCES)
+    if(source MATCHES "\\.([fF][0-9]*|for|FOR|ftn|FTN|fpp|FPP)$")
+      target_compile_definitions(${name} PRIVATE JAXSPLICE_DETAIL_COPIES_OPERANDS)
+      _jaxsplice_check_fortran_indices("${source}")
+    endif()
+  endforeach()
   if(DEFINED arg_DESTINATION)
     install(TARGETS ${name} LIBRARY DESTINATION "${arg_DESTINATION}")
   endif()

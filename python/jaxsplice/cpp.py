@@ -27,7 +27,7 @@ def load(
     libraries: _Path | Iterable[_Path] = (),
     defines: _Defines = (),
     serial: bool | None = None,
-    checked: bool = False,
+    checked: bool | None = None,
 ) -> Library:
     """Builds source files for this CPU, or takes them from the cache, and returns their kernels.
 
@@ -42,7 +42,8 @@ def load(
       defines: macros, as `{"N": 4, "FLAG": None}` or `["N=4", "FLAG"]`.
       serial: whether calls take turns with all other serial code in the process. By default they do if the code has
         global or static variables, or can change a `js::State`. False promises that it is thread-safe all the same.
-      checked: whether an index of a view that is out of range fails the call, with its line.
+      checked: whether an index that is out of range, of a view or a Fortran array, fails the call. By default it does,
+        except in a `.cu` file. True refuses such a file.
 
     Raises:
       CompileError: there is no compiler, or it refused the source.
@@ -64,7 +65,7 @@ def load_inline(
     defines: _Defines = (),
     cuda: bool = False,
     serial: bool | None = None,
-    checked: bool = False,
+    checked: bool | None = None,
 ) -> Library:
     """Like `load`, for C++ in a string, or with `cuda`, CUDA. Messages call it inline.cpp or inline.cu."""
     if not isinstance(source, str):
@@ -143,14 +144,16 @@ def _recipe(include_dirs: Any, flags: Any, libraries: Any, defines: _Defines, **
     )
 
 
-def _build(recipe: _toolchain.Recipe, what: str, serial: bool | None, checked: bool) -> Library:
+def _build(recipe: _toolchain.Recipe, what: str, serial: bool | None, checked: bool | None) -> Library:
     if recipe.has_cuda:
         if checked:
             raise ValueError("checked=True cannot check the code of a GPU. Run it under compute-sanitizer instead")
         gpus = nvcc.buildable(_toolchain.host_gpus())
         recipe = dataclasses.replace(recipe, target=dataclasses.replace(recipe.target, gpus=gpus))
     serial = _setting(serial)
-    recipe = dataclasses.replace(recipe.with_checks() if checked else recipe, is_serial=serial is not False)
+    if checked is not None:
+        recipe = recipe.with_checks(bool(checked))
+    recipe = dataclasses.replace(recipe, is_serial=serial is not False)
     return Library(Source.built(recipe.with_guards(), what, serial))
 
 

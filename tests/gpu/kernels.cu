@@ -11,7 +11,6 @@ JAXSPLICE_KERNEL(axpy, "(),(),()->()", axpy<float>, axpy<js::bfloat16>, axpy<int
 JAXSPLICE_HOST_DEVICE static void matvec(js::In<float, 2> m, js::In<float, 1> x,
                                          js::Out<float, 1> y, double scale) {
   for (int64_t i = 0; i < m.dim(0); ++i) {
-    y[i] = 0;
     for (int64_t j = 0; j < m.dim(1); ++j) y[i] += m(i, j) * x[j] * scale;
   }
 }

@@ -91,3 +91,14 @@ def test_one_export_for_both_platforms(lib, real_gpu, tmp_path):
         result = js.export.load(tmp_path / "f", trust=True)(jax.device_put(x, jax.devices(platform)[0]))
         assert result.devices() == {jax.devices(platform)[0]}
         assert_allclose(result, np.sin(x * x + x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((7,), 0), ((3, 5), 1), ((2, 3, 4), 1), ((4, 3), 0)])
+def test_no_call_sees_padding(lib, shape, axis):
+    mesh, seen = jax.sharding.Mesh(np.array(jax.devices()), "x"), []
+    sharding = jax.NamedSharding(mesh, jax.P(*[None] * axis, "x"))
+    x = np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape)
+    watch = js.host_op(lambda x: seen.extend(x.ravel()) or x, "()->()")
+    f = lambda x: lib.axpy(2.0, watch(jax.lax.with_sharding_constraint(x, sharding)), x[..., :1])
+    assert_allclose(jax.jit(f)(x), 2 * x + x[..., :1])
+    assert set(seen) == set(x.ravel())

@@ -1,6 +1,7 @@
-"""checked=True, and what debuggers see of a kernel."""
+"""Checks of indices, and what debuggers see of a kernel."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -23,8 +24,8 @@ JAXSPLICE_DIFFERENTIABLE(pick, "(m,n),(),(),()->()", pick);
 M = random(2, 3)
 
 
-def test_checked_names_the_kernel_the_index_the_size_and_the_line():
-    pick = js.cpp.load_inline(SOURCE, checked=True, flags=["-Wall", "-Wextra", "-Werror"]).pick
+def test_a_bad_index_names_the_kernel_the_index_the_size_and_the_line():
+    pick = js.cpp.load_inline(SOURCE, flags=["-Wall", "-Wextra", "-Werror"]).pick
     close(pick(M, 1, 2, 4), M[1, 2] + M[0, 0] + M[1, 1])
     for indices, message in [
         ((0, 3, 0), "'pick' failed: index 3 is out of range for axis 1 of size 3, at inline.cpp:3"),
@@ -39,12 +40,68 @@ def test_checked_names_the_kernel_the_index_the_size_and_the_line():
         js.cpp.load_inline(SOURCE, cuda=True, checked=True)
 
 
+def test_checked_false_reads_whatever_is_there():
+    close(js.cpp.load_inline(SOURCE, checked=False).pick(M, 0, 3, 0), M[1, 0] + 2 * M[0, 0])
+
+
+# A type of index, a loop's test, and the farthest neighbour that the test allows.
+LOOPS = [
+    ("int64_t", "i < x.size()", 0),
+    ("int64_t", "i < x.size() - 1", 1),
+    ("int64_t", "i + 2 < x.size()", 2),
+    ("int", "i < x.size() - 2", 2),
+    ("int", "i < int(x.size()) - 1", 1),
+    ("uint64_t", "i < uint64_t(x.size()) - 1", 1),
+]
+
+
+def stencils(beyond):
+    return HEADER + "".join(
+        f"""void f{k}(js::In<float, 1> x, js::Out<float, 1> y) {{
+            for ({index} i = 1; {test}; ++i) y[i] = x[i - 1] + x[i] + x[i + {reach + beyond}];
+        }}
+        JAXSPLICE_KERNEL(f{k}, "(n)->(n)", f{k});
+        """
+        for k, (index, test, reach) in enumerate(LOOPS)
+    )
+
+
+def test_a_stencil_that_reaches_one_too_far_fails():
+    lib = js.cpp.load_inline(stencils(beyond=1))
+    for name in lib:
+        with fails("index 100 is out of range"):
+            lib[name](random(100)).block_until_ready()
+    with fails("out of range for a view of size 0"):
+        js.cpp.load_inline(stencils(beyond=0) + EMPTY).empty(random(0)).block_until_ready()
+
+
+EMPTY = """float empty(js::In<float, 1> x) {
+    float sum = 0;
+    for (uint64_t i = 0; i < uint64_t(x.size()) - 1; ++i) sum += x[i];
+    return sum;
+}
+JAXSPLICE_KERNEL(empty, "(n)->()", empty);"""
+
+
+def test_gcc_vectorises_checked_loops_over_a_views_own_range():
+    source = f"""{stencils(beyond=0)}
+        void grid(js::InOut<float, 2> sum, js::In<float, 1> w, js::In<float, 2> x, js::Out<float, 2> y) {{
+          for (int i = 1; i < x.dim(0) - 1; ++i)
+            for (int j = 1; j < x.dim(1) - 1; ++j) y(i, j) = sum(i - 1, j) + x(i + 1, j) + x(i, j - 1) * w[j + 1];
+        }}
+        JAXSPLICE_KERNEL(grid, "(m,n),( n ),(m,n)->(m,n),(m,n)", grid);"""
+    options = ["-std=c++17", "-O3", f"-I{js.cpp.include_dir()}", "-fopt-info-vec-optimized=/dev/stdout"]
+    said = run("g++", *options, "-xc++", "-", "-c", "-o", os.devnull, input=source)
+    loops = {k + 1 for k, line in enumerate(source.splitlines()) if "y[i] =" in line or "y(i, j) =" in line}
+    assert set(map(int, re.findall(r"<stdin>:(\d+):.*loop vectorized", said))) == loops
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, js.fuse])
 def test_check_op_checks_indices_first(wrap):
     source = f"""{HEADER} void f(js::In<float, 1> x, js::Out<float, 1> y) {{ y[x.size() << 40] = x[0]; }}
         JAXSPLICE_KERNEL(f, "(n)->(n)", f);"""
     with pytest.raises(AssertionError, match=r"outputs +FAILS.*out of range for a view of size 3, at inline.cpp:3"):
-        js.testing.check_op(wrap(js.cpp.load_inline(source).f), np.ones(3))
+        js.testing.check_op(wrap(js.cpp.load_inline(source, checked=False).f), np.ones(3))
 
 
 def crash(folder, statement, flags):

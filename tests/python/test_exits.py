@@ -271,7 +271,7 @@ def test_cpp(tmp_path):
     code = r"""
         for serial in True, False:
             lib = js.cpp.load_inline(source, serial=serial)
-            fails_every_way(lib.pick, ["abort", r"exit\(2\)", "i % 100", "abort", r"exit\(5\)", r"exit\(6\)"])
+            fails_every_way(lib.pick, ["abort", r"exit\(2\)", "i % 100", "thrown", r"exit\(5\)", r"exit\(6\)"])
             assert growth_in_megabytes(lambda: fails("exit", lib.pick, 6), 30) < 60
             fails("size > 0", lib.make, 0)
             lib.make(1).close()

@@ -77,11 +77,30 @@ def test_errors(tmp_path, monkeypatch):
 
 def test_stop_and_a_bad_index_fail_only_the_call(tmp_path):
     body = "real :: w(3)\nif (x < 0) stop 'x is negative'\nif (x > 9) error stop 7\nw = 1\nmodel = w(int(x))"
-    model = load(tmp_path, {"f.f90": function(body)}, checked=True)
+    model = load(tmp_path, {"f.f90": function(body)})
     for x, message in [(-1.0, "STOP x is negative"), (10.0, "ERROR STOP 7"), (4.0, "'4' .* 'w' .*line 8 .*f.f90")]:
         with fails(message):
             model(x).block_until_ready()
     assert model(2.0) == 1
+
+
+def test_an_array_declared_with_size_one_is_not_checked(tmp_path):
+    old = """      REAL FUNCTION MODEL(X)
+      REAL W(3)
+      W(3) = X
+      MODEL = THIRD(W)
+      END
+      FUNCTION THIRD(A)
+      REAL B,
+     &     A(1)
+      K = 3
+      THIRD = A(K)
+      END
+"""
+    assert load(tmp_path, {"old.f": old})(2.0) == 2
+    with fails("'3' .* 'a' above upper bound of 2"):
+        load(tmp_path, {"old.f": old.replace("A(1)", "A(2)")})(2.0).block_until_ready()
+    assert load(tmp_path, {"old.f": old.replace("A(1)", "A(2)")}, checked=False)(2.0) == 2
 
 
 def test_input_and_output_that_fail(tmp_path):
@@ -98,7 +117,7 @@ def test_input_and_output_that_fail(tmp_path):
         9 read(text, *) model
         read(text, "(I8)", iostat=k) n
         if (x < 5) print *, w(int(x))"""
-    model = load(tmp_path, {"f.f90": function(body)}, checked=True)
+    model = load(tmp_path, {"f.f90": function(body)})
     for x, message in [
         (4, "upper bound"),
         (5, "Bad real number.*line 14 of .*f.f90"),
@@ -270,17 +289,18 @@ def test_an_operand_that_fortran_writes_to_is_a_copy(tmp_path, length):
 
 
 @pytest.mark.slow
-def test_stop_in_a_library_from_cmake(tmp_path):
+def test_stop_and_a_bad_index_in_a_library_from_cmake(tmp_path):
     (tmp_path / "wrap.cpp").write_text(WRAPPER)
-    (tmp_path / "f.F90").write_text(function("if (x < 0) stop 3\nmodel = x"))
+    (tmp_path / "f.F90").write_text(function("real :: w(2) = 1\nif (x < 0) stop 3\nmodel = w(int(x))"))
     (tmp_path / "CMakeLists.txt").write_text("""cmake_minimum_required(VERSION 3.18)
         project(model LANGUAGES CXX Fortran)
         find_package(jaxsplice REQUIRED)
         jaxsplice_add_kernels(model wrap.cpp f.F90)""")
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-Djaxsplice_DIR={js.cpp.include_dir()}/../cmake")
     run("cmake", "--build", tmp_path / "build")
-    with fails("STOP 3"):
-        js.cpp.load_library(tmp_path / "build/libmodel.so").model(-1.0).block_until_ready()
+    for x, message in [(-1.0, "STOP 3"), (3.0, "above upper bound")]:
+        with fails(message):
+            js.cpp.load_library(tmp_path / "build/libmodel.so").model(x).block_until_ready()
 
 
 def test_a_common_block_makes_it_serial(tmp_path):

@@ -7,9 +7,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 
 #include "host/hooks.h"
 #include "host/landing.h"
+#include "host/shared_library.h"
 
 namespace jaxsplice::host {
 namespace {
@@ -54,11 +56,34 @@ struct Exit {
   }
 };
 
+// std::terminate ends in abort, as when an exception meets `noexcept` or a loop under `omp simd`.
+// This takes that exception from the C++ library that `caller` is in, and writes its message.
+bool take_uncaught_exception(const void* caller, char* text, size_t size) {
+  const auto library = SharedLibrary::holding(caller);
+  void* const current = library ? library->find("_ZSt17current_exceptionv") : nullptr;
+  if (current == nullptr || !library->holds(current)) return false;
+  const std::exception_ptr uncaught = reinterpret_cast<std::exception_ptr (*)()>(current)();
+  if (!uncaught) return false;
+  reinterpret_cast<void (*)()>(library->find("__cxa_end_catch"))();
+  try {
+    std::rethrow_exception(uncaught);
+  } catch (const std::exception& error) {
+    std::snprintf(text, size, "%s", error.what());
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
 struct Abort {
   template <Original& original>
   static void call() {
     const void* const caller = __builtin_return_address(0);
-    leave_call(Way::kJump, caller, "%s called abort()", Caller(caller).name);
+    char text[1024];
+    if (Landing::current() == nullptr || !take_uncaught_exception(caller, text, sizeof text)) {
+      std::snprintf(text, sizeof text, "%s called abort()", Caller(caller).name);
+    }
+    leave_call(Way::kJump, caller, "%s", text);
     original.call();
   }
 };

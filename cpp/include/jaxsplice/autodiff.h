@@ -69,6 +69,7 @@ namespace js = jaxsplice;
                                         ::jaxsplice::detail::count_attributes(signature)>; \
     template <class JaxspliceType>                                                         \
     static constexpr auto kGiven = &function<JaxspliceType>;                               \
+    JAXSPLICE_DETAIL_DECLARED(signature);                                                  \
     static constexpr int kAttributes = Adapter<float>::kAttributes;                        \
   };                                                                                       \
   }                                                                                        \
@@ -83,8 +84,6 @@ namespace js = jaxsplice;
 // js.cpp.load builds the function alone, and later each derivative that it needs. It then names the
 // kernel in JAXSPLICE_DETAIL_OF, and gives the arguments of Requested in JAXSPLICE_DETAIL_REQUEST.
 #if defined(JAXSPLICE_DETAIL_REQUEST)
-#define JAXSPLICE_DETAIL_QUOTE(name) #name
-#define JAXSPLICE_DETAIL_TEXT(name) JAXSPLICE_DETAIL_QUOTE(name)
 #define JAXSPLICE_DETAIL_DIFFERENTIABLE(Family, symbol, companion, name, signature, doc)          \
   JAXSPLICE_DETAIL_DEFINE(                                                                        \
       companion,                                                                                  \

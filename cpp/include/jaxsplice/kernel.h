@@ -47,10 +47,14 @@
 #ifdef JAXSPLICE_DETAIL_REQUEST
 #define JAXSPLICE_DETAIL_KERNEL(...) static_assert(true)
 #else
-#define JAXSPLICE_DETAIL_KERNEL(symbol, name, signature, doc, ...)                          \
-  JAXSPLICE_DETAIL_DEFINE(                                                                  \
-      symbol, ::jaxsplice::detail::Kernel<::jaxsplice::detail::count_attributes(signature), \
-                                          __VA_ARGS__>::describe(name, signature, doc))
+#define JAXSPLICE_DETAIL_KERNEL(symbol, name, signature, doc, ...) \
+  namespace {                                                      \
+  struct symbol##_declared {                                       \
+    JAXSPLICE_DETAIL_DECLARED(signature);                          \
+  };                                                               \
+  }                                                                \
+  JAXSPLICE_DETAIL_DEFINE(                                         \
+      symbol, ::jaxsplice::detail::Kernel<symbol##_declared, __VA_ARGS__>::describe(name, doc))
 #endif
 
 // The symbol is external, so that the linker refuses two kernels of one name.
@@ -92,18 +96,19 @@ constexpr int count_attributes(const char* signature) {
   return count;
 }
 
-template <int NumAttributes, auto First, auto... Other>
+template <class Declared, auto First, auto... Other>
 struct Kernel {
   template <auto Function>
-  using Its = AdapterFor<decltype(Function), NumAttributes>;
+  using Its = AdapterFor<decltype(Function), count_attributes(Declared::kSignature)>;
   static_assert(((Its<Other>::kAttributes == Its<First>::kAttributes) && ...),
                 "a kernel must have functions whose attributes have the same fields");
-  static constexpr jaxsplice_overload kOverloads[] = {adapted_overload<Its<First>, First>(0),
-                                                      adapted_overload<Its<Other>, Other>(0)...};
+  static constexpr jaxsplice_overload kOverloads[] = {
+      adapted_overload<Its<First>, First, Declared>(0),
+      adapted_overload<Its<Other>, Other, Declared>(0)...};
 
-  static constexpr jaxsplice_kernel describe(const char* name, const char* signature,
-                                             const char* doc) {
-    return {name, signature, doc, kOverloads, 1 + sizeof...(Other), Its<First>::kAttributes};
+  static constexpr jaxsplice_kernel describe(const char* name, const char* doc) {
+    return {name,       Declared::kSignature, doc,
+            kOverloads, 1 + sizeof...(Other), Its<First>::kAttributes};
   }
 };
 

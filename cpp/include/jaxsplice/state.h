@@ -108,7 +108,7 @@ template <int NumAttributes, auto Function>
 struct Maker {
   using Its = AdapterFor<decltype(Function), NumAttributes, Made>;
   static constexpr jaxsplice_overload kOverload =
-      adapted_overload<Its, Function>(JAXSPLICE_OVERLOAD_MAKER);
+      adapted_overload<Its, Function, NoSignature>(JAXSPLICE_OVERLOAD_MAKER);
 
   static constexpr jaxsplice_kernel describe(const char* name, const char* signature) {
     return {name, signature, nullptr, &kOverload, 1, Its::kAttributes};

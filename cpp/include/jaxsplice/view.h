@@ -4,9 +4,12 @@
 
 #include <stdint.h>
 
+#include "detail/indices.h"
 #include "host_device.h"
 
-#ifdef JAXSPLICE_DETAIL_CHECKED
+// A check needs exceptions, which code for a GPU or for Hexagon does not have.
+#if !defined(JAXSPLICE_UNCHECKED) && defined(__cpp_exceptions) && !defined(__CUDACC__)
+#define JAXSPLICE_DETAIL_CHECKS_INDICES
 #include "detail/bounds.h"
 #endif
 
@@ -15,14 +18,13 @@ namespace detail {
 
 template <class Scalar, int Rank>
 class View
-#ifdef JAXSPLICE_DETAIL_CHECKED
-    : public CheckedAccess<View<Scalar, Rank>, Scalar, std::make_integer_sequence<int, Rank>>
+#ifdef JAXSPLICE_DETAIL_CHECKS_INDICES
+    : public CheckedAccess<View<Scalar, Rank>, Scalar, typename MakeIndices<Rank>::Type>
 #endif
 {
  public:
-  JAXSPLICE_HOST_DEVICE View(Scalar* data, const int64_t* dims) : data_(data) {
-    for (int k = 0; k < Rank; ++k) dims_[k] = dims[k];
-  }
+  JAXSPLICE_HOST_DEVICE View(Scalar* data, const int64_t* dims)
+      : View(data, dims, typename MakeIndices<Rank>::Type()) {}
 
   JAXSPLICE_HOST_DEVICE static constexpr int rank() { return Rank; }
   JAXSPLICE_HOST_DEVICE int64_t dim(int k) const { return dims_[k]; }
@@ -37,8 +39,8 @@ class View
   JAXSPLICE_HOST_DEVICE Scalar* begin() const { return data_; }
   JAXSPLICE_HOST_DEVICE Scalar* end() const { return data_ + size(); }
 
-#ifndef JAXSPLICE_DETAIL_CHECKED
-  // Element `i` in row-major order, at any rank. Only `checked=True` makes these two check bounds.
+#ifndef JAXSPLICE_DETAIL_CHECKS_INDICES
+  // Element `i` in row-major order, at any rank. CheckedAccess has the same two operators.
   JAXSPLICE_HOST_DEVICE Scalar& operator[](int64_t i) const { return data_[i]; }
 
   template <class... Index>
@@ -52,8 +54,13 @@ class View
 #endif
 
  private:
+  // Without a loop, the compiler learns in time which views have the same sizes.
+  template <int... Axis>
+  JAXSPLICE_HOST_DEVICE View(Scalar* data, [[maybe_unused]] const int64_t* dims, Indices<Axis...>)
+      : data_(data), dims_{dims[Axis]...} {}
+
   Scalar* data_;
-  int64_t dims_[Rank > 0 ? Rank : 1] = {};
+  int64_t dims_[Rank > 0 ? Rank : 1];
 };
 
 }  // namespace detail
@@ -64,7 +71,7 @@ struct In : detail::View<const Scalar, Rank> {
   using detail::View<const Scalar, Rank>::View;
 };
 
-// A result. On a CPU, it starts as zeros.
+// A result. It starts as zeros.
 template <class Scalar, int Rank>
 struct Out : detail::View<Scalar, Rank> {
   using detail::View<Scalar, Rank>::View;

@@ -22,7 +22,7 @@ def check_indices(f: Callable[..., Any], args: Sequence[Any]) -> bool:
             lowered = jax.jit(lambda *xs: f(*xs)).lower(*args)
         except jax.errors.JAXTypeError:  # the check of jit reports that it cannot be traced
             return False
-    if any(image is not checked for image, checked in met.items()):
+    if met:
         try:
             jax.block_until_ready(lowered.compile()(*args))
         except jax.errors.JaxRuntimeError as error:

@@ -34,4 +34,4 @@ def _checked(image: _module.Image) -> _module.Image:
     recipe = recipes.get(image.digest)
     if recipe is None or recipe.has_cuda or recipe.is_checked or not _toolchain.still_builds(recipe, image.digest):
         return image
-    return map_image(_toolchain.build(recipe.with_checks()), "the checked kernels")[0]
+    return map_image(_toolchain.build(recipe.with_checks(True)), "the checked kernels")[0]

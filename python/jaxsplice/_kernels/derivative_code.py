@@ -48,7 +48,7 @@ class Found(NamedTuple):
 
 
 class Carried(NamedTuple):
-    """The derivatives that a prebuilt library holds."""
+    """The derivatives that a library holds beside its functions."""
 
     image: _module.Image
     entry: Entry
@@ -58,9 +58,11 @@ _CARRIED_LANES = 4  # as in TwoOrders
 
 
 class DerivativeCode:
-    """`operands` and `results` are those of type T."""
+    """`operands` and `results` are those of type T. `variables` are those that other kernels may set."""
 
-    def __init__(self, name: str, overloads: Sequence[Overload], origin: _toolchain.Snapshot | Carried) -> None:
+    def __init__(
+        self, name: str, overloads: Sequence[Overload], origin: _toolchain.Snapshot | Carried, variables: Sequence[str]
+    ) -> None:
         single, double = overloads
         self.name = name
         self.operands = _differing(single.operands, double.operands)
@@ -68,6 +70,7 @@ class DerivativeCode:
         # Where each result is among the function's parameters.
         self._places = (*single.in_place, *range(len(single.operands), len(single.operands) + len(single.results)))
         self._origin = origin
+        self._variables = variables
         self._built: dict[Request, Found] = {}
         self._lock = threading.Lock()
 
@@ -92,6 +95,8 @@ class DerivativeCode:
     def _look_up(self, request: Request, image: _module.Image, entry: Entry) -> Found:
         order = len(request.slots)
         matches = [i for i, f in enumerate(entry.functions) if f.flags >> 8 == order << 8 | request.method]
+        if not matches and self._variables:
+            raise self._cannot_share(f"its library holds only two orders of derivatives, and order {order} is needed")
         if not matches:
             raise DerivativeError(
                 f"{self.name} came from load_library, which has its first two derivatives, but order {order} is "
@@ -116,8 +121,16 @@ class DerivativeCode:
             needs_advice = "autodiff::Number" in str(error) and "(a kernel " not in str(error).partition("\n")[0]
             advice = f". {_ADVICE}\n\n" if needs_advice else ": "
             raise CompileError(f"cannot differentiate {self.name}{advice}{error}") from None
+        if self._variables:
+            raise self._cannot_share("its derivatives could not be built together with the other kernels")
         image, entries = map_image(data, f"the derivative of {self.name}", recipe=recipe)
         return Found(image, 0, entries[self.name + SUFFIX].functions[0], request.slots, request.lanes)
+
+    def _cannot_share(self, reason: str) -> DerivativeError:
+        return DerivativeError(
+            f"cannot differentiate {self.name}: {reason}. A separate build would not see what other kernels write to "
+            f"{', '.join(self._variables)}. Make those const, or pass them as operands or attributes"
+        )
 
 
 def mask(places: Iterable[int]) -> int:

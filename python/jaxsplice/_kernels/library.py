@@ -65,7 +65,10 @@ def _member(source: Source, name: str) -> Kernel | Maker:
         return Maker(source, name, declared, entry.functions[0].params)
     code = None
     if entry.is_differentiable:
-        code = DerivativeCode(name, overloads, source.snapshot or Carried(source.image, source.entries[name + SUFFIX]))
+        carried = source.entries.get(name + SUFFIX)
+        origin = Carried(source.image, carried) if carried else source.snapshot
+        assert origin is not None
+        code = DerivativeCode(name, overloads, origin, source.variables_of_derivatives)
     return Kernel(source, name, declared, arguments, overloads, code)
 
 

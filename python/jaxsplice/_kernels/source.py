@@ -1,14 +1,16 @@
 """Where the kernels of a library came from. It is also what a pickle of them holds."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import _module, _toolchain
-from .._errors import LoadError
+from .._errors import CompileError, LoadError
 from .binding import check_libraries
+from .derivative_code import ON_DEMAND
 from .images import Entry, map_image
 from .threads import why_serial
 
@@ -29,7 +31,26 @@ class Source:
     def built(recipe: _toolchain.Recipe, what: str, serial: bool | None) -> "Source":
         data, inputs = _toolchain.build_with_inputs(recipe)
         check_libraries(data, inputs.files, what)
-        return Source._of_snapshot(data, what, serial, _toolchain.Snapshot.take(recipe, inputs), recipe)
+        source = Source._of_snapshot(data, what, serial, _toolchain.Snapshot.take(recipe, inputs), recipe)
+        if not source.variables_of_derivatives or ON_DEMAND not in recipe.defines:
+            return source
+        # A derivative that is built later has variables of its own, so this library must hold its derivatives.
+        whole = dataclasses.replace(recipe, defines=tuple(x for x in recipe.defines if x != ON_DEMAND))
+        try:
+            return Source.built(whole, what, serial)
+        except CompileError:  # the functions still work, and asking for a derivative raises
+            return source
+
+    @functools.cached_property
+    def variables_of_derivatives(self) -> Sequence[str]:
+        """The variables that one kernel may set and another's derivative may read."""
+        if (
+            self.snapshot is None
+            or len(self.entries) == 1
+            or not any(x.is_differentiable for x in self.entries.values())
+        ):
+            return ()
+        return _toolchain.shared_variables(self.image.data, self.snapshot.own_texts()) or ()
 
     @staticmethod
     def _of_snapshot(

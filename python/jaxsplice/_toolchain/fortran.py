@@ -82,7 +82,7 @@ def compile_all(gfortran: Compiler, recipe: Recipe, work: Path) -> Built:
         copy.write_bytes(f'# 1 "{name}"\n{text}\n'.encode(errors="surrogateescape"))
         objects.append(str(copy.with_suffix(".o")))
         searched = [f"-I{folder}" for folder in dict.fromkeys(folders[source]) if folder.is_dir()]
-        arguments = [*_flags(recipe, source), *searched, copy.name]
+        arguments = [*_flags(recipe, source, whole[source]), *searched, copy.name]
         prototypes += _examine(tool, arguments, source, read[source])
         commands[source] = [*arguments, "-c", "-o", objects[-1]]
         notes += _compile(tool, recipe, source, [*_ON_THE_STACK, *commands[source]])
@@ -146,10 +146,10 @@ def _stack_bytes(work: Path) -> int:
     return sum(int(size) for report in reports for size in re.findall(rb"\t(\d+)\t", report))
 
 
-def _flags(recipe: Recipe, source: Path) -> list[str]:
+def _flags(recipe: Recipe, source: Path, text: str) -> list[str]:
     flags = [*COMPILE_FLAGS, *recipe.rounding_flags, *recipe.target.flags, *(f"-D{x}" for x in recipe.defines)]
     flags.append("-std=legacy" if fortran_text.is_fixed_form(source) else "-ffree-line-length-none")
-    if recipe.is_checked:
+    if recipe.is_checked and not fortran_text.has_sizes_of_one(text, fortran_text.is_fixed_form(source)):
         flags.append("-fcheck=bounds")
     return [*flags, *recipe.fortran_flags()]
 

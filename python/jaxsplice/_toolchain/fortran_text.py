@@ -13,6 +13,12 @@ _TRUNCATED = re.compile(r"^(.+):(\d+):(\d+): \w+: Line truncated", re.MULTILINE)
 _KEPT = r"""^[ \t]*#(?:.*\\\n)*.*|/\*(?s:.*?)\*/|'[^'\n]*'|"[^"\n]*\""""
 _FREE = re.compile(rf"{_KEPT}|(?P<comment>!(?!\$).*)", re.MULTILINE)
 _FIXED = re.compile(rf"{_KEPT}|^ {{5}}\S|(?P<comment>(?:^[cC*]|!)(?!\$).*)", re.MULTILINE)
+_CONTINUED = {True: re.compile(r"\n {5}[^ 0\n]|\n\t[1-9]"), False: re.compile(r"&\s*\n[ \t]*&?")}  # by fixed form
+# A declaration without `::`, such as `REAL A(LDA, 1)`. jaxspliceConfig.cmake looks for the same.
+_SIZE_OF_ONE = re.compile(
+    r"^[ \t]*(?:dimension|common|real|double|integer|complex|logical)\b(?!.*(?:::|=)).*\w *\((?:[^()]*,)? *1 *\)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def text_of(path: Path) -> str:
@@ -41,6 +47,11 @@ def with_harmless_comments(text: str, fixed_form: bool) -> str:
 
 def without_comments(text: str, fixed_form: bool) -> str:
     return (_FIXED if fixed_form else _FREE).sub(lambda match: "" if match["comment"] else match[0], text)
+
+
+def has_sizes_of_one(text: str, fixed_form: bool) -> bool:
+    """Whether it declares an array as `A(1)`, which is how old code spells `A(*)`. No index of that can be checked."""
+    return bool(_SIZE_OF_ONE.search(_CONTINUED[fixed_form].sub(" ", without_comments(text, fixed_form))))
 
 
 def check_truncations(said: str, source: Path, files: dict[Path, str]) -> None:

@@ -41,7 +41,7 @@ _FORTRAN_FLAG = re.compile(
     r"|integer-|dec|allow-(arg|inv)|automatic|recursive|init-|implicit-none|check=|backslash|cray-pointer|dollar-ok"
     r"|range-check|underscoring|second-underscore|max-stack-var-size|f2c|convert=|d-lines|align-commons|stack-arrays)"
 )
-_CHECKED = "JAXSPLICE_DETAIL_CHECKED"  # as in view.h
+_UNCHECKED = "JAXSPLICE_UNCHECKED"  # as in view.h
 _KEEPS_SUBNORMALS = "JAXSPLICE_DETAIL_KEEPS_SUBNORMALS"  # as in context.h
 _COPIES_OPERANDS = "JAXSPLICE_DETAIL_COPIES_OPERANDS"  # as in loop.h
 _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -82,12 +82,11 @@ class Recipe:
 
     @property
     def is_checked(self) -> bool:
-        return _CHECKED in self.defines
+        return _UNCHECKED not in self.defines
 
-    def with_checks(self) -> "Recipe":
-        """A check throws, which it could not from a loop under `omp simd`."""
-        flags = (*self.flags, "-fno-openmp-simd", "-Wno-unknown-pragmas")
-        return replace(self, defines=(*self.defines, _CHECKED), flags=flags)
+    def with_checks(self, is_checked: bool) -> "Recipe":
+        others = tuple(define for define in self.defines if define != _UNCHECKED)
+        return replace(self, defines=others if is_checked else (*others, _UNCHECKED))
 
     def with_guards(self) -> "Recipe":
         """Return it with what existing code needs: subnormal floats, and for Fortran, copies of the operands."""

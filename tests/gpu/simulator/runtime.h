@@ -26,6 +26,10 @@ inline const char* cudaGetErrorString(cudaError_t) { return ""; }
 extern "C" int enqueue(cudaStream_t stream, std::function<void()> work);
 extern "C" void use_kernel(void* kernel);
 
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  return enqueue(stream, [=] { __builtin_memset(to, value, bytes); }), cudaSuccess;
+}
+
 struct cudaFuncAttributes {};
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel* kernel) {

@@ -272,10 +272,10 @@ inline namespace with_cuda {
 inline namespace without_cuda {
 #endif
 
-template <class Its, auto Function>
+template <class Its, auto Function, class Declared>
 constexpr jaxsplice_overload adapted_overload(uint32_t flags) {
   constexpr auto adapted = Its::template adapted<Function>();
-  jaxsplice_overload found = overload<adapted, Its::kAttributes>(adapted);
+  jaxsplice_overload found = overload<adapted, Its::kAttributes, Declared>(adapted);
   found.flags |= flags;
   if constexpr (!Its::kIsPlain) {
     found.params = Its::kDescribed.params;

@@ -1,39 +1,35 @@
-// The checks of a view's indices, for a build with `checked=True`.
+// Checks the indices of views, in a way that lets a compiler drop the checks that cannot fail.
+//
+// g++ vectorises no loop that still has a check, and it does no algebra on bounds: inside
+//
+//   for (int64_t i = 1; i < n - 1; ++i) y[i] = x[i + 1];
+//
+// it cannot tell that i + 1 < n. It does recognise the loop's own test, i < n - 1. So a check that
+// is about to fail also tries its test with a few small numbers taken from both sides, and in the
+// types that the loop may have used. Only a test that the compiler has proved counts, so none of
+// them is left in the code. clang does this algebra itself.
 #ifndef JAXSPLICE_DETAIL_BOUNDS_H_
 #define JAXSPLICE_DETAIL_BOUNDS_H_
 
-#ifndef __cpp_exceptions
-#error "checked=True needs exceptions, which this build lacks. Load the kernel without it"
-#endif
-
 #include <stdint.h>
-#include <stdio.h>
 
 #include <exception>
-#include <utility>
 
+#include "indices.h"
+
+#define JAXSPLICE_DETAIL_INLINE __attribute__((always_inline)) inline
+
+#pragma GCC visibility push(hidden)
 namespace jaxsplice::detail {
-
-// An index, and where in the source it was given.
-template <int Axis>
-struct Located {
-  template <class Given, class = decltype(static_cast<int64_t>(std::declval<const Given&>()))>
-  Located(const Given& given, const char* its_file = __builtin_FILE(),
-          int its_line = __builtin_LINE())
-      : index(static_cast<int64_t>(given)), file(its_file), line(its_line) {}
-
-  int64_t index;
-  const char* file;
-  int line;
-};
 
 class OutOfRange : public std::exception {
  public:
   OutOfRange(int64_t index, int64_t size, int axis, const char* file, int line) {
     char where[32] = "a view";
-    if (axis >= 0) snprintf(where, sizeof where, "axis %d", axis);
-    snprintf(text_, sizeof text_, "index %lld is out of range for %s of size %lld, at %s:%d",
-             static_cast<long long>(index), where, static_cast<long long>(size), file, line);
+    if (axis >= 0) __builtin_snprintf(where, sizeof where, "axis %d", axis);
+    __builtin_snprintf(
+        text_, sizeof text_, "index %lld is out of range for %s of size %lld, at %s:%d",
+        static_cast<long long>(index), where, static_cast<long long>(size), file, line);
   }
   const char* what() const noexcept override { return text_; }
 
@@ -41,10 +37,85 @@ class OutOfRange : public std::exception {
   char text_[1024];
 };
 
+[[noreturn]] __attribute__((cold, noinline)) inline void throw_out_of_range(int64_t index,
+                                                                            int64_t size, int axis,
+                                                                            const char* file,
+                                                                            int line) {
+  throw OutOfRange(index, size, axis, file, line);
+}
+
+}  // namespace jaxsplice::detail
+#pragma GCC visibility pop
+
+namespace jaxsplice::detail {
+
+enum class IndexType { kInt, kSize, kOther };
+
+// An index, and where in the source it was given. `Axis` is -1 for x[i].
 template <int Axis>
-int64_t within(const Located<Axis>& given, int64_t size) {
-  if (given.index >= 0 && given.index < size) return given.index;
-  throw OutOfRange(given.index, size, Axis, given.file, given.line);
+struct Located {
+  template <class Given,
+            class = decltype(static_cast<int64_t>(*static_cast<const Given*>(nullptr)))>
+  JAXSPLICE_DETAIL_INLINE Located(const Given& given, int its_one = 1,
+                                  const char* its_file = __builtin_FILE(),
+                                  int its_line = __builtin_LINE())
+      : index(static_cast<int64_t>(given)),
+        type(__is_same(Given, int)        ? IndexType::kInt
+             : __is_same(Given, uint64_t) ? IndexType::kSize
+                                          : IndexType::kOther),
+        one(its_one),
+        file(its_file),
+        line(its_line) {}
+
+  int64_t index;
+  IndexType type;
+  // Only the caller knows that this is 1. With a literal, g++ would turn i - 1 < n - 1 back into
+  // i < n before it has seen what i is.
+  int one;
+  const char* file;
+  int line;
+};
+
+JAXSPLICE_DETAIL_INLINE bool is_proved(bool test) { return __builtin_constant_p(test) && test; }
+
+// Whether the compiler knows that `index < size`, from a loop's test that has an offset.
+template <class Index, class Size, int... Offset>
+JAXSPLICE_DETAIL_INLINE bool is_proved_below(Index index, Size size, int one, Indices<Offset...>) {
+  return ((is_proved(index < size - Offset) || is_proved(index - Offset * one < size - Offset) ||
+           is_proved(index + Offset * one < size)) ||
+          ...);
+}
+
+// The same for a size_t, whose `size - 1` wraps if the size is 0.
+JAXSPLICE_DETAIL_INLINE bool is_proved_below_if_any(uint64_t index, uint64_t size, uint64_t one) {
+  return is_proved(index < size - 1) || is_proved(index - one < size - 1) ||
+         (is_proved(index + one < size - 1) && is_proved(index + one != 0));
+}
+
+template <int Axis>
+JAXSPLICE_DETAIL_INLINE bool is_in_range(const Located<Axis>& given, int64_t size) {
+#if defined(__OPTIMIZE__) && !defined(__clang__)
+  if (given.type == IndexType::kSize) {
+    const auto index = static_cast<uint64_t>(given.index), limit = static_cast<uint64_t>(size);
+    return is_proved_below_if_any(index, limit, static_cast<uint64_t>(given.one)) ? size != 0
+                                                                                  : index < limit;
+  }
+  if (given.index < 0) return false;
+  if (__builtin_expect(given.index < size, 1)) return true;
+  constexpr Indices<1, 2, 3, 4> offsets;  // as far as a stencil usually reaches
+  if (given.type != IndexType::kInt) return is_proved_below(given.index, size, given.one, offsets);
+  const int index = static_cast<int>(given.index), narrow_size = static_cast<int>(size);
+  return is_proved(index < narrow_size) || is_proved_below(index, size, given.one, offsets) ||
+         is_proved_below(index, narrow_size, given.one, offsets);
+#else
+  return given.index >= 0 && given.index < size;
+#endif
+}
+
+template <int Axis>
+JAXSPLICE_DETAIL_INLINE int64_t checked(const Located<Axis>& given, int64_t size) {
+  if (is_in_range(given, size)) return given.index;
+  throw_out_of_range(given.index, size, Axis, given.file, given.line);
 }
 
 // A view's two operators.
@@ -52,19 +123,30 @@ template <class View, class Scalar, class Axes>
 struct CheckedAccess;
 
 template <class View, class Scalar, int... Axis>
-struct CheckedAccess<View, Scalar, std::integer_sequence<int, Axis...>> {
-  Scalar& operator[](Located<-1> i) const { return view().data()[within(i, view().size())]; }
+struct CheckedAccess<View, Scalar, Indices<Axis...>> {
+  JAXSPLICE_DETAIL_INLINE Scalar& operator[](Located<-1> i) const {
+    return view().data()[checked(i, view().size())];
+  }
 
-  Scalar& operator()(Located<Axis>... index) const {
+  JAXSPLICE_DETAIL_INLINE Scalar& operator()(Located<Axis>... index) const {
     int64_t offset = 0;
-    ((offset = offset * view().dim(Axis) + within(index, view().dim(Axis))), ...);
+    ((offset = offset * view().dim(Axis) + checked(index, view().dim(Axis))), ...);
     return view().data()[offset];
   }
 
+  template <class... Index, class = char[sizeof...(Index) != sizeof...(Axis) ? 1 : -1]>
+  Scalar& operator()(const Index&...) const {
+    static_assert(sizeof...(Index) == sizeof...(Axis),
+                  "give one index for each dimension of the array");
+    return *view().data();
+  }
+
  private:
-  const View& view() const { return static_cast<const View&>(*this); }
+  JAXSPLICE_DETAIL_INLINE const View& view() const { return static_cast<const View&>(*this); }
 };
 
 }  // namespace jaxsplice::detail
+
+#undef JAXSPLICE_DETAIL_INLINE
 
 #endif  // JAXSPLICE_DETAIL_BOUNDS_H_

@@ -22,6 +22,15 @@ void load_kernel(jaxsplice_context* context, void (*kernel)(Parameter...)) {
   if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) check_launch(context);
 }
 
+// A launcher's results start as zeros too. check_launch reports any error.
+template <class Value>
+void clear_on_stream(const Value&, cudaStream_t) {}
+template <class Scalar, int Rank>
+void clear_on_stream(const Out<Scalar, Rank>& result, cudaStream_t stream) {
+  if (result.size() == 0) return;
+  cudaMemsetAsync(result.data(), 0, static_cast<size_t>(result.size()) * sizeof(Scalar), stream);
+}
+
 // Loading this starts CUDA's runtime, and loads the module of a launcher's file.
 template <class Launcher>
 __global__ void beside_launcher() {}
@@ -85,6 +94,7 @@ struct Grid<Function, NumAttributes, Indices<Place...>, Taken...> {
 
     template <class... Value>
     __device__ static void call(Value&&... values) {
+      (clear_if_result<Value>(values), ...);
       Function(values...);
     }
 

@@ -5,6 +5,7 @@
 #define JAXSPLICE_DETAIL_LOOP_H_
 
 #include "../context.h"
+#include "dimensions.h"
 #include "params.h"
 
 #ifdef __CUDACC__
@@ -16,25 +17,32 @@
 #include "copies.h"
 #endif
 
+#define JAXSPLICE_DETAIL_QUOTE(name) #name
+#define JAXSPLICE_DETAIL_TEXT(name) JAXSPLICE_DETAIL_QUOTE(name)
+#define JAXSPLICE_DETAIL_IS_DEFINED(macro) (sizeof #macro != sizeof JAXSPLICE_DETAIL_TEXT(macro))
+
+// What a loop needs to know of the place where its kernel is defined. Inlining all that a function
+// calls can take minutes with these libraries.
+#define JAXSPLICE_DETAIL_DECLARED(signature)                                           \
+  static constexpr const char* kSignature = signature;                                 \
+  static constexpr bool kUsesEigen = JAXSPLICE_DETAIL_IS_DEFINED(EIGEN_WORLD_VERSION); \
+  static constexpr bool kUsesLargeLibrary =                                            \
+      kUsesEigen || JAXSPLICE_DETAIL_IS_DEFINED(BOOST_CONFIG_HPP) ||                   \
+      JAXSPLICE_DETAIL_IS_DEFINED(ARMA_INCLUDES) || JAXSPLICE_DETAIL_IS_DEFINED(_GLIBCXX_REGEX)
+
 // Hidden, so that two libraries with functions of the same name keep their own loops.
 #pragma GCC visibility push(hidden)
 namespace jaxsplice::detail {
+
+// For a function of jaxsplice's own.
+struct NoSignature {
+  JAXSPLICE_DETAIL_DECLARED("");
+};
 
 template <class Given>
 inline constexpr bool kChangesState = false;
 template <class Given>
 inline constexpr bool kChangesState<const Given&> = kChangesState<Given>;
-
-// A result starts as zeros, so that what a kernel leaves unwritten is not a freed array's data. The
-// compiler drops these stores where it sees that the kernel overwrites them.
-template <class Value>
-void clear_result(const Value&) {}
-template <class Scalar, int Rank>
-void clear_result(const Out<Scalar, Rank>& result) {
-  if (result.size() == 0) return;
-  __builtin_memset(static_cast<void*>(result.data()), 0,
-                   static_cast<size_t>(result.size()) * sizeof(Scalar));
-}
 
 #ifdef __CUDACC__
 // The same function may be compiled both ways in one library, and its loops must not be merged.
@@ -55,11 +63,14 @@ constexpr bool is_view(long) {
   return false;
 }
 
-template <auto Function, bool HasContext, int NumAttributes, class Order, class... Taken>
+// `Declared` has the members of JAXSPLICE_DETAIL_DECLARED.
+template <auto Function, class Declared, bool HasContext, int NumAttributes, class Order,
+          class... Taken>
 struct Loop;
 
-template <auto Function, bool HasContext, int NumAttributes, int... Place, class... Taken>
-struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
+template <auto Function, class Declared, bool HasContext, int NumAttributes, int... Place,
+          class... Taken>
+struct Loop<Function, Declared, HasContext, NumAttributes, Indices<Place...>, Taken...> {
   static_assert(sizeof...(Taken) > 0,
                 "a kernel needs a result: a js::Out, a reference or a returned number");
   static_assert(sizeof...(Taken) <= JAXSPLICE_MAX_PARAMS, "a kernel takes at most 64 parameters");
@@ -80,20 +91,15 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
     return kDense ? static_cast<int64_t>(sizeof(typename Param<Type>::Element)) : arg.stride;
   }
 
-  // Only a scalar result comes as a reference.
-  template <class Value>
-  static void clear(Value& value) {
-    if constexpr (__is_same(Value, Value&)) {
-      __builtin_memset(static_cast<void*>(&value), 0, sizeof value);
-    } else {
-      clear_result(value);
-    }
-  }
-
   // The values arrive as lvalues, so that a function may take a view by reference.
   template <class... Value>
   static void call([[maybe_unused]] jaxsplice_context* raw, Value&&... values) {
-    if (!kLauncher || raw->stream == nullptr) (clear<Value>(values), ...);
+#ifdef __CUDACC__
+    if (kLauncher && raw->stream != nullptr) {
+      (clear_on_stream(values, static_cast<cudaStream_t>(raw->stream)), ...);
+    } else
+#endif
+      (clear_if_result<Value>(values), ...);
     if constexpr (HasContext) {
       Context context(raw);
       Function(context, values...);
@@ -142,14 +148,28 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
       return OperandCopies(local, bytes, sizeof...(Taken)).run(raw, count, is_repeatable, element);
     }
 #endif
+    const Sizes<Declared, kNumArrays, Indices<Place...>, Taken...> sizes(local);
     for (int64_t i = 0; i < count; ++i) {
       call(raw, Param<Taken>::get(static_cast<char*>(local[Place].data) + i * local[Place].stride,
-                                  local[Place].dims)...);
+                                  sizes.template of<Place>(local))...);
       if constexpr (HasContext) {
         if (Context(raw).failed()) return;
         raw->reset_scratch(raw);
       }
     }
+  }
+
+  // Only with the function inlined does the compiler see which views share a size, and so which
+  // checks of indices it can drop.
+#ifdef JAXSPLICE_DETAIL_CHECKS_INDICES
+  static constexpr bool kInlines =
+      !Declared::kUsesLargeLibrary && ((Place < kNumArrays && Param<Taken>::kRank > 0) + ...) > 1;
+#else
+  static constexpr bool kInlines = false;
+#endif
+  __attribute__((flatten)) static void inlined_loop(jaxsplice_context* raw,
+                                                    const jaxsplice_arg* args, int64_t count) {
+    strided_loop(raw, args, count);
   }
 
   static void run(jaxsplice_context* raw, const jaxsplice_arg* args, int64_t count) {
@@ -164,6 +184,8 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
     guarded(raw, [&] {
       if constexpr (kDense && !HasContext) {
         vector_loop(args, count, static_cast<char*>(args[Place].data)...);
+      } else if constexpr (kInlines) {
+        inlined_loop(raw, args, count);
       } else {
         strided_loop(raw, args, count);
       }
@@ -181,18 +203,18 @@ struct Loop<Function, HasContext, NumAttributes, Indices<Place...>, Taken...> {
           (kChangesState<Taken> || ...) * JAXSPLICE_OVERLOAD_CHANGES_STATE};
 };
 
-template <auto Function, bool HasContext, int NumAttributes, class... Taken>
-using LoopOf = Loop<Function, HasContext, NumAttributes,
+template <auto Function, class Declared, bool HasContext, int NumAttributes, class... Taken>
+using LoopOf = Loop<Function, Declared, HasContext, NumAttributes,
                     typename MakeIndices<sizeof...(Taken)>::Type, Taken...>;
 
-template <auto Function, int NumAttributes, class... Taken>
+template <auto Function, int NumAttributes, class Declared, class... Taken>
 constexpr jaxsplice_overload overload(void (*)(Taken...)) {
-  return LoopOf<Function, false, NumAttributes, Taken...>::kOverload;
+  return LoopOf<Function, Declared, false, NumAttributes, Taken...>::kOverload;
 }
 
-template <auto Function, int NumAttributes, class... Taken>
+template <auto Function, int NumAttributes, class Declared, class... Taken>
 constexpr jaxsplice_overload overload(void (*)(Context&, Taken...)) {
-  return LoopOf<Function, true, NumAttributes, Taken...>::kOverload;
+  return LoopOf<Function, Declared, true, NumAttributes, Taken...>::kOverload;
 }
 
 }  // inline namespace

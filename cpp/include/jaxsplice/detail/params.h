@@ -6,17 +6,9 @@
 #include "../abi.h"
 #include "../half.h"
 #include "../view.h"
+#include "indices.h"
 
 namespace jaxsplice::detail {
-
-template <int... Place>
-struct Indices {};
-template <int Count, int... Place>
-struct MakeIndices : MakeIndices<Count - 1, Count - 1, Place...> {};
-template <int... Place>
-struct MakeIndices<0, Place...> {
-  using Type = Indices<Place...>;
-};
 
 template <class Given>
 Given& declare();
@@ -132,6 +124,27 @@ struct Param<Given, decltype(void(sizeof(typename Given::traits_type)))>
     return Given(static_cast<const char*>(data), static_cast<size_t>(dims[0] - 1));
   }
 };
+
+// A result starts as zeros, so that what a kernel leaves unwritten is not a freed array's data. The
+// compiler drops these stores where it sees that the kernel overwrites them.
+template <class Value>
+JAXSPLICE_HOST_DEVICE void clear_view(const Value&) {}
+template <class Scalar, int Rank>
+JAXSPLICE_HOST_DEVICE void clear_view(const Out<Scalar, Rank>& result) {
+  if (result.size() == 0) return;
+  __builtin_memset(static_cast<void*>(result.data()), 0,
+                   static_cast<size_t>(result.size()) * sizeof(Scalar));
+}
+
+// `Value` is what Param::get returned, which is a reference only for a scalar result.
+template <class Value>
+JAXSPLICE_HOST_DEVICE void clear_if_result(Value& value) {
+  if constexpr (__is_same(Value, Value&)) {
+    __builtin_memset(static_cast<void*>(&value), 0, sizeof value);
+  } else {
+    clear_view(value);
+  }
+}
 
 }  // namespace jaxsplice::detail
 

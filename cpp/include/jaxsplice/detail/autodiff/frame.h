@@ -129,7 +129,29 @@ class Frame<Family, Plan, Masked, Indices<Place...>> {
 #endif
   }
 
+  // Writes what the function itself takes for each of its parameters.
+  void function_args(jaxsplice_arg* args) const { ((args[Place] = args_[kHome<Place>]), ...); }
+
+  // The operands that are in any slot, from `Group` on.
+  template <int Group = 1>
+  uint64_t moving_operands() const {
+    if constexpr (Group > Plan::kOrder + 1) {
+      return 0;
+    } else {
+      return (Group == Plan::kResultGroup ? 0 : active<Group>()) | moving_operands<Group + 1>();
+    }
+  }
+
+  uint64_t wanted_results() const {
+    return Plan::kMethod == kForward ? Plan::kResults : active<Plan::kResultGroup>();
+  }
+
  private:
+  template <int Group>
+  uint64_t active() const {
+    return ((uint64_t{is_active<Group, Place>()} << Place) | ...);
+  }
+
   template <int At>
   JAXSPLICE_HOST_DEVICE int64_t size() const {
     int64_t product = 1;

@@ -6,6 +6,10 @@
 #include "frame.h"
 #include "serial_context.h"
 
+#ifdef JAXSPLICE_DETAIL_AUDITS
+#include "audit.h"
+#endif
+
 #pragma GCC visibility push(hidden)
 namespace jaxsplice::detail::autodiff {
 
@@ -98,13 +102,77 @@ struct Derivative<Family, Plan, Masked, Indices<Index...>> {
 
   static constexpr jaxsplice_param kParams[] = {Param<Parameter<Index>>::kInfo...};
 
-  static constexpr jaxsplice_overload describe() {
-    if constexpr (Plan::kDense && Plan::kMethod != kTape) {  // the usual loop, which vectorises
-      return overload<element, Family::kAttributes + 1>(element);
+  static constexpr bool kUsesDenseLoop = Plan::kDense && Plan::kMethod != kTape;  // it vectorises
+
+  static constexpr jaxsplice_overload unaudited() {
+    if constexpr (kUsesDenseLoop) {
+      return overload<element, Family::kAttributes + 1, NoSignature>(element);
     } else {
       return {run, kParams, Plan::kCount,
               Plan::kOnGpu * (JAXSPLICE_OVERLOAD_GRID | JAXSPLICE_OVERLOAD_LOADS)};
     }
+  }
+
+#ifdef JAXSPLICE_DETAIL_AUDITS
+  // Only Eigen can be right at one order and wrong at the next.
+  using ItsAudit = Audit<Family, typename Plan::Scalar, Family::kUsesEigen ? Plan::kOrder : 1>;
+  static inline Allowance allowance;
+
+  // Audits as many elements as there is time for, from an arbitrary one on.
+  __attribute__((cold, noinline)) static void audit(jaxsplice_context* context,
+                                                    const jaxsplice_arg* batch, int64_t count,
+                                                    int64_t time) {
+    jaxsplice_arg args[] = {batch[Index]...}, function_args[Plan::Plain::kCount];
+    int64_t rows = 1, row_strides[Plan::kCount] = {};
+    if constexpr (Plan::kMethod == kTape) (take_rows<Index>(args, rows, row_strides), ...);
+    const int64_t strides[] = {kUsesDenseLoop
+                                   ? int64_t{sizeof(typename Param<Parameter<Index>>::Element)}
+                                   : batch[Index].stride...};
+    const Call call(args);
+    const Point point = {function_args, call.moving_operands(), call.wanted_results()};
+    QuietContext quiet(context);
+    const int64_t total = count * rows, first = time;
+    for (int64_t done = 0; done < total; ++done) {
+      const int64_t at = (first + done) % total;
+      for (int k = 0; k < Plan::kFirstAttribute; ++k) {
+        args[k].data =
+            static_cast<char*>(batch[k].data) + at / rows * strides[k] + at % rows * row_strides[k];
+      }
+      call.function_args(function_args);
+      const char* fault = nullptr;
+      if (allowance.has_any(time)) {
+        fault = ItsAudit(quiet, point).find_any_fault();
+        const int64_t start = time;
+        time = Allowance::now();
+        allowance.spend(start, time);
+      } else if (ItsAudit::uses_eigens_factorisations()) {
+        fault = ItsAudit(quiet, point).find_skipped_slope();
+      } else {
+        return;
+      }
+      if (fault != nullptr) {
+        allowance.lift();
+        return context->fail(context, fault);
+      }
+    }
+  }
+
+  static void run_audited(jaxsplice_context* context, const jaxsplice_arg* args, int64_t count) {
+    const int64_t time = Allowance::now();
+    if (allowance.has_any(time) || ItsAudit::uses_eigens_factorisations()) {
+      guarded(context, [&] { audit(context, args, count, time); });
+      if (Context(context).failed()) return;
+    }
+    unaudited().loop(context, args, count);
+  }
+#endif
+
+  static constexpr jaxsplice_overload describe() {
+    jaxsplice_overload found = unaudited();
+#ifdef JAXSPLICE_DETAIL_AUDITS
+    found.loop = run_audited;
+#endif
+    return found;
   }
 };
 
@@ -125,7 +193,8 @@ struct Differentiable {
   template <class Scalar>
   static constexpr jaxsplice_overload marked() {
     return adapted_overload<typename Family::template Adapter<Scalar>,
-                            Family::template kGiven<Scalar>>(JAXSPLICE_OVERLOAD_DIFFERENTIABLE);
+                            Family::template kGiven<Scalar>, Family>(
+        JAXSPLICE_OVERLOAD_DIFFERENTIABLE);
   }
   static constexpr jaxsplice_overload kOverloads[] = {marked<float>(), marked<double>()};
   static constexpr int kAttributes = Family::kAttributes;

@@ -14,6 +14,12 @@
 
 #include "../../host_device.h"
 
+// Whether derivatives are checked as audit.h says. A standalone library runs no code when it is
+// loaded, and a GPU has no exceptions.
+#if defined(__cpp_exceptions) && !defined(JAXSPLICE_DETAIL_STANDALONE) && !defined(__CUDACC__)
+#define JAXSPLICE_DETAIL_AUDITS
+#endif
+
 namespace jaxsplice::detail::autodiff {
 
 template <class Value, class Slope>
@@ -201,19 +207,35 @@ struct Among<Number<Value, Slope>, Rest...>
 template <class... Given>
 using Common = typename Among<Given...>::type;
 
+#ifdef JAXSPLICE_DETAIL_AUDITS
+// Whether any code in the library calls numeric_limits<Given>::min(), as all of Eigen's
+// factorisations do that skip zeros. That function names the second variable, which sets the first.
+template <class Given>
+inline bool asks_for_least __attribute__((visibility("hidden"))) = false;
+template <class Given>
+inline const bool kNotesLeast __attribute__((visibility("hidden"))) =
+    (asks_for_least<Given> = true);
+#endif
+
 }  // namespace jaxsplice::detail::autodiff
 
 template <class Value, class Slope>
 struct std::numeric_limits<jaxsplice::detail::autodiff::Number<Value, Slope>>
     : std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>> {
-#define JAXSPLICE_DETAIL_LIMIT(name)                                                       \
-  static constexpr auto k_##name =                                                         \
-      std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>>::name();           \
-  JAXSPLICE_HOST_DEVICE static constexpr jaxsplice::detail::autodiff::Number<Value, Slope> \
-  name() {                                                                                 \
-    return +k_##name;                                                                      \
+  using Number = jaxsplice::detail::autodiff::Number<Value, Slope>;
+  static constexpr auto k_min =
+      std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>>::min();
+  JAXSPLICE_HOST_DEVICE static constexpr Number min() {
+#ifdef JAXSPLICE_DETAIL_AUDITS
+    [[maybe_unused]] const bool* const noted = &jaxsplice::detail::autodiff::kNotesLeast<Number>;
+#endif
+    return +k_min;
   }
-  JAXSPLICE_DETAIL_LIMIT(min)
+
+#define JAXSPLICE_DETAIL_LIMIT(name)                                             \
+  static constexpr auto k_##name =                                               \
+      std::numeric_limits<jaxsplice::detail::autodiff::ScalarOf<Value>>::name(); \
+  JAXSPLICE_HOST_DEVICE static constexpr Number name() { return +k_##name; }
   JAXSPLICE_DETAIL_LIMIT(max)
   JAXSPLICE_DETAIL_LIMIT(lowest)
   JAXSPLICE_DETAIL_LIMIT(epsilon)

@@ -51,6 +51,13 @@ class SerialContext : public jaxsplice_context {
   size_t size_ = 0, used_ = 0;
 };
 
+// The same, but that a failure does not fail the call.
+struct QuietContext : SerialContext {
+  explicit QuietContext(jaxsplice_context* outer) : SerialContext(outer) {
+    fail = [](jaxsplice_context* self, const char*) { self->failed = 1; };
+  }
+};
+
 }  // namespace jaxsplice::detail::autodiff
 
 #endif  // JAXSPLICE_DETAIL_AUTODIFF_SERIAL_CONTEXT_H_
