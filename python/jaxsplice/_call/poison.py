@@ -1,4 +1,4 @@
-"""Fills a module's fresh outputs before it runs, to show whether it writes all of them."""
+"""Fills a module's fresh outputs before it runs: with zeros, or with poison to show whether it writes all of them."""
 
 import contextlib
 import contextvars
@@ -23,8 +23,15 @@ def filling_with(byte: int) -> Iterator[None]:
 
 
 def apply(module: Module) -> Module:
-    if (byte := _byte.get()) is None:
-        return module
+    return module if (byte := _byte.get()) is None else _filled(module, byte)
+
+
+def zeroed(module: Module) -> Module:
+    """For code that may leave an output unwritten, which would then hold a freed array's data."""
+    return _filled(module, 0) if _byte.get() is None else module
+
+
+def _filled(module: Module, byte: int) -> Module:
     fills = [
         Fill(
             Slice(buffer, written=True), bytes([byte & 1 if buffer.dtype == np.bool_ else byte]) * buffer.dtype.itemsize

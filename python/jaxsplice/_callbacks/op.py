@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _call, _compat, _module
+from .._call import poison
 from .._compat import Aval, Effect, LoweringContext
 from .._errors import UnsupportedError
 from .._module import Buffer, Slice
@@ -72,6 +73,8 @@ class CallbackOp(_call.Op):
             detached = self.observes and self.effect not in _compat.ORDERED_EFFECTS and ordering.install()
             callback = dataclasses.replace(callback, detached=detached, on_device=self.convention.style == "buffer")
         module = call_module(callback, ctx.avals_in, ctx.avals_out, self.aliases)
+        if self.convention.style == "buffer":
+            module = poison.zeroed(module)
         return _call.emit_once(ctx, self.name, module, operands, self.effects, self.sharding)
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> Sequence[Any]:

@@ -31,6 +31,9 @@ class Array:
     def extents(self) -> list[Index]:
         return [Index(size) if isinstance(size, int) else self.rows or Index() for size in self.shape]
 
+    def clear(self, b: Builder) -> None:
+        b.each(self.extents, lambda point: [ir.Store(self.buffer, point, expr.const(0, self.buffer.dtype))])
+
 
 class Block:
     """A kernel works on it in place, unless it may overhang the array or must be `private`.
@@ -89,6 +92,18 @@ class Block:
             point[self._kept.index(k)] if k in self._kept else Index() for k in range(len(self.sizes))
         ]
         return whole.view([self.sizes[k] for k in self._kept], unsqueezed)
+
+    def tiles(self, axes: Sequence[Expr], grid: Sequence[Index]) -> bool:
+        """Whether the blocks of all steps are sure to cover the array: each dimension is whole, or has its own axis."""
+        if self._bounded or self.array.rows is not None or any(count.bounds[0] < 1 for count in grid):
+            return False
+        unused = dict(zip(axes, grid, strict=True))
+        for start, size, extent in zip(self.starts, self.sizes, self.array.shape, strict=True):
+            axis = next((axis for axis in unused if start == Index.of(axis) * size), None)
+            steps = 1 if axis is None else unused.pop(axis).bounds[0]
+            if (axis is None and start != Index()) or steps * size < extent:
+                return False
+        return True
 
     def in_array(self, point: Point) -> Access:
         return Access(self.array.buffer, self._locate(point))

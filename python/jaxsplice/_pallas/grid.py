@@ -15,7 +15,7 @@ from .._compiler.lowering.tile import Ref, uniform
 from .._compiler.simplifying.dead_code import remove_dead_code
 from . import edges
 from .arrays import Arrays
-from .blocks import Block
+from .blocks import Array, Block
 from .independence import axes_without_carry, is_independent
 from .promises import Steps, promised_axes
 
@@ -38,6 +38,8 @@ def lower_grid(b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer |
         is_free = is_proven or (is_promised and may_promise and not grid.visibly_depends(axis, step))
         if size != Index(1):
             (parallel if is_free and not prints else in_order).append((axis, size))
+    for array in grid.outputs_with_gaps():
+        array.clear(b)
     b.body += ir.in_loops(parallel, [*grid.clearing, *ir.in_loops(in_order, step)], independent=True)
 
 
@@ -61,6 +63,7 @@ class _Grid:
         self._mapping = mapping = params["grid_mapping"]
         jaxpr = params["jaxpr"]
         uses = _compat.ref_uses(jaxpr)
+        self._overwrites = [bool(uses[v].uses) and _overwrites(jaxpr.eqns[uses[v].uses[0]], v) for v in jaxpr.invars]
         self._uses = [uses[v] for v in jaxpr.invars]
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]
         self._changed = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
@@ -120,6 +123,14 @@ class _Grid:
                 self.clearing += filling
                 yield block.stand_in
 
+    def outputs_with_gaps(self) -> Iterator[Array]:
+        """Yield the fresh outputs that may be left unwritten in part, or be read before they are written."""
+        arrays = self._arrays
+        for k, array in enumerate(arrays.outputs, len(arrays.inputs)):
+            block = self.blocks[k - len(arrays.prefetched)]
+            if array not in arrays.inputs and not (self._overwrites[k] and block.tiles(self.axes, arrays.grid)):
+                yield array
+
     def proven_axes(self) -> list[bool]:
         """Once the step has been tied to the arrays."""
         free = self._free_of_scratch()
@@ -136,6 +147,14 @@ class _Grid:
         return any(steps.share_block(axis, block, self._index_maps) for block in blocks) or any(
             steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch
         )
+
+
+def _overwrites(eqn: Any, ref: Any) -> bool:
+    """Whether the equation is `ref[...] = value`."""
+    if _compat.name_of(eqn) != "swap" or len(eqn.invars) != 2 or eqn.invars[0] is not ref:
+        return False
+    value = eqn.invars[1].aval
+    return (value.shape, value.dtype) == (ref.aval.shape, ref.aval.dtype)
 
 
 def _share_or_part(aliased: Block, output: Block) -> None:

@@ -92,9 +92,17 @@ def _ours(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
         action = steps.Callback(op.name, op.reference, effects, waits=True)
         return _call_out(b, tiles[:-1], _results(eqn), _one_step(action))
     aliases = {result: operand for operand, result in getattr(op, "aliases", ())}
-    return _call_out(
-        b, tiles, _results(eqn), _one_step(steps.Callback(op.name, op.reference, effects, place=b.location)), aliases
-    )
+    call = _one_step(steps.Callback(op.name, op.reference, effects, place=b.location))
+    may_leave_gaps = isinstance(op, CallbackOp) and op.convention.style == "buffer"
+
+    def make(operands: list[View], results: list[View]) -> Block:
+        fresh = [view for k, view in enumerate(results) if may_leave_gaps and k not in aliases]
+        return [
+            *(Step(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, True)]) for view in fresh),
+            *call(operands, results),
+        ]
+
+    return _call_out(b, tiles, _results(eqn), make, aliases)
 
 
 def _kernel(b: Builder, op: _kernels.KernelOp, tiles: Sequence[Tile], results: Sequence[Any]) -> list[Tile]:
