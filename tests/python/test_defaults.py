@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+import re
 import sys
 
 import jax
@@ -10,6 +11,7 @@ import numba
 import numpy as np
 import pytest
 import scipy.special
+from jax.experimental import pallas as pl
 from support import HEADER, close, fails, random, run
 
 import jaxsplice as js
@@ -89,6 +91,41 @@ STATE = """#include <jaxsplice/state.h>
     float change(float x, js::State<Table> table) { return table->last = x; }
     JAXSPLICE_KERNEL(read, "()->(); table", read_it);
     JAXSPLICE_KERNEL(change, "()->(); table", change);"""
+
+
+def test_the_variables_of_a_shared_library_count_too(tmp_path):
+    common = "real function f(x)\nreal, value :: x\ncommon /work/ w\nw = x\nf = w\nend"
+    run("gfortran", "-shared", "-fPIC", "-s", "-xf95", "-ffree-form", "-", "-o", tmp_path / "libold.so", input=common)
+    shared_library(tmp_path / "libnew.so", "static volatile float kept; float g_(float x) { return kept = x; }")
+    shared_library(tmp_path / "libpure.so", "static const float t[] = {1, 2}; float h_(float x) { return t[x > 0]; }")
+    for name, symbol, variable in [("old", "f_", "work_"), ("new", "g_", "kept"), ("pure", "h_", None)]:
+        function = ctypes.CDLL(path := tmp_path / f"lib{name}.so")[symbol]
+        function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
+        source = f'{HEADER} extern "C" float {symbol}(float); JAXSPLICE_KERNEL(f, "()->()", {symbol});'
+        for op in (js.native_op(function), js.cpp.load_inline(source, libraries=[path]).f):
+            reasons = re.findall("serial, because (.*)", js.describe(op, 1.0))
+            assert reasons == ([f"all calls of lib{name}.so share the variables {variable}"] if variable else [])
+        assert "serial" not in js.describe(js.native_op(function, serial=False), 1.0)
+
+
+@pytest.mark.parametrize("compile", [jax.jit, js.fuse])
+def test_outputs_of_callbacks_and_pallas_kernels_start_as_zeros(compile):
+    def copy(x, y):
+        y[...] = x[...]
+
+    def add(x, y):
+        y[...] += x[...]
+
+    x, block = np.ones(4096, np.float32), pl.BlockSpec((1024,), lambda i: i)
+    on_blocks = lambda kernel, steps: js.pallas.pallas_call(kernel, x, grid=steps, in_specs=[block], out_specs=block)
+    for f, written in [
+        (js.buffer_callback(lambda *_: None, x), 0),
+        (on_blocks(copy, 3), 3072),
+        (on_blocks(add, 4), 4096),
+    ]:
+        # XLA gives the output the memory of the sort's result, which is dead by then.
+        looped = compile(lambda x, f=f: jax.lax.fori_loop(0, 3, lambda _, y: f(jnp.sort(y + 7) * 0 + x), x))
+        close(looped(x), np.arange(4096) < written)
 
 
 def test_a_state_keeps_its_arrays_and_changing_it_is_serial():

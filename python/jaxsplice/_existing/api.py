@@ -13,11 +13,12 @@ from .._kernels.dispatch import OperandType, is_wide
 from .._kernels.images import Entry, Function
 from .._kernels.library import match_functions
 from .._kernels.overload import Overload
+from .._kernels.threads import why_callers_are_serial
 from . import names, reading
 from .code import Code
 
 
-def native_op(fn: Any, signature: str | None = None, *, serial: bool = False) -> _kernels.Kernel:
+def native_op(fn: Any, signature: str | None = None, *, serial: bool | None = None) -> _kernels.Kernel:
     """Makes compiled code a JAX operation that is called directly: without Python or the GIL, on XLA's threads.
 
     Args:
@@ -25,12 +26,13 @@ def native_op(fn: Any, signature: str | None = None, *, serial: bool = False) ->
         are declared. The operation keeps it alive.
       signature: for a C function that takes pointers, as for a kernel. Its parameters are the operands, the results
         that it does not return, and optionally then the size of each named dimension.
-      serial: for code that is not thread-safe. Of all the serial code in the process, only one call runs at a time.
+      serial: whether calls take turns with all other serial code in the process. By default those of a C function do if
+        its library shows global or static variables.
 
     Raises:
       UnsupportedError: `fn` needs Python, and so `host_op`, or has a type that cannot be passed.
     """
-    return NativeKernel(fn, signature, bool(serial))
+    return NativeKernel(fn, signature, None if serial is None else bool(serial))
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,14 +59,16 @@ class NativeOp(_kernels.KernelOp):
         )
 
 
-def _why_serial(code: Code, serial: bool) -> str | None:
+def _why_serial(code: Code, serial: bool | None) -> str | None:
     if serial:
         return "it was made with serial=True"
-    return "it has threads of its own" if code.has_own_threads else None
+    if code.has_own_threads:
+        return "it has threads of its own"
+    return why_callers_are_serial(code.library) if serial is None else None
 
 
 class NativeKernel(_kernels.Kernel):
-    def __init__(self, fn: Any, signature: str | None, serial: bool) -> None:
+    def __init__(self, fn: Any, signature: str | None, serial: bool | None) -> None:
         self._fn, self._given = fn, (signature, serial)
         self._code = code = reading.read(fn, signature)
         functions = [Function(0, params) for params in code.overloads]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Code:
     sizes: Sizes = lambda shapes, given: given
     # From the operands' types: the dtypes of the loop that the code's own library would run, if it says.
     own_choice: Callable[[Sequence[OperandType]], tuple[np.dtype, ...] | None] = lambda types: None
+    library: Path | None = None  # that holds a C function
 
 
 def triples(params: Sequence[Param]) -> list[tuple[int, int, int]]:

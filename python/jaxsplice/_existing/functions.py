@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _call, _native
 from .._call.signature import format_core
+from .._kernels.loader import file_at
 from .._kernels.overload import Kind, Param
 from . import unraisable
 from .code import Code, triples
@@ -75,7 +76,7 @@ def read(owner: Any, prototype: Prototype, text: str | None) -> Code:
     unraisable.watch()
     kernel = _native.NativeKernel(name, str(signature), owner)
     kernel.add_function(address, triples(params), passed, result is not None)
-    return Code(name, signature, [params], kernel, sizes=check_sizes)
+    return Code(name, signature, [params], kernel, sizes=check_sizes, library=file_at(address))
 
 
 def _elementwise(prototype: Prototype) -> str:

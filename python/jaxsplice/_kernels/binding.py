@@ -3,7 +3,6 @@
 The system's loader keeps a library for good once it has loaded it, and prefers the symbols that Python already has.
 """
 
-import ctypes
 import hashlib
 import re
 from collections.abc import Iterable
@@ -11,16 +10,17 @@ from pathlib import Path
 
 from .._errors import LoadError
 from .._toolchain import elf
+from .loader import file_with_symbol
 
 # Python's own copies of these are the right ones.
-_SYSTEM = re.compile(r"(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi|[almt]san|ubsan))\.so")
+SYSTEM = re.compile(r"(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi|[almt]san|ubsan))\.so")
 _LIBRARY_TEMPLATES = re.compile(r"_Z(GV)?Z?N?K?(St|9__gnu_cxx|5Eigen)|_ZT[VTISC]|DW\.ref")
 _loaded: dict[Path, bytes] = {}  # the digest that each file had when kernels first used it
 
 
 def check_libraries(image: bytes, linked: Iterable[str], what: str) -> None:
     """`linked` names the files that went into the image, of which the shared libraries matter here."""
-    names = (name for name in linked if re.search(r"\.so(\.\d+)*$", name) and not _SYSTEM.match(Path(name).name))
+    names = (name for name in linked if re.search(r"\.so(\.\d+)*$", name) and not SYSTEM.match(Path(name).name))
     files = {Path(name): data for name in names if (data := Path(name).read_bytes()).startswith(b"\x7fELF")}
     digests = {path: hashlib.sha256(data).digest() for path, data in files.items()}
     for path, data in files.items():
@@ -41,7 +41,7 @@ def _check_symbols(own: elf.Library, path: Path, library: elf.Library, what: str
     exported = library.exported()
     # A weak symbol is an inline function or a template's instance, of which any copy will do.
     for name in sorted(own.imported() & {name for name, is_weak in exported.items() if not is_weak}):
-        if (holder := _holder_in_process(name)) and _without_version(holder) != _without_version(path):
+        if (holder := file_with_symbol(name)) and _without_version(holder) != _without_version(path):
             raise LoadError(
                 f"{what} calls {name} in {path}, but this process has a {name} in {holder}, which would run instead. "
                 "Rename it, or link a static library"
@@ -52,19 +52,3 @@ def _check_symbols(own: elf.Library, path: Path, library: elf.Library, what: str
                 f"{what} and {path} would each have their own copy of the inline variable {name}. Define it in the "
                 "library's source and not in its header, or link a static library"
             )
-
-
-class _Place(ctypes.Structure):
-    """The C library's Dl_info."""
-
-    _fields_ = (("file", ctypes.c_char_p), *((name, ctypes.c_void_p) for name in ("base", "symbol", "address")))
-
-
-def _holder_in_process(name: str) -> str | None:
-    """Return the file whose symbol of that name every newly loaded library would get, if any has one."""
-    process, place = ctypes.CDLL(None), _Place()
-    try:
-        address = ctypes.cast(process[name], ctypes.c_void_p)
-    except AttributeError:
-        return None
-    return str(place.file.decode(errors="replace")) if process.dladdr(address, ctypes.byref(place)) else None

@@ -4,7 +4,7 @@ from .build import build, build_with_inputs, still_builds
 from .cache import cached_file
 from .recipe import Recipe
 from .snapshot import Snapshot
-from .statics import shared_variables
+from .statics import shared_variables, visible_variables
 from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
 from .toolchain import Toolchain
 
@@ -23,4 +23,5 @@ __all__ = [
     "shared_variables",
     "still_builds",
     "target_of",
+    "visible_variables",
 ]

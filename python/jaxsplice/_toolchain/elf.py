@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from .._errors import CompileError
 
-_SYMBOL_TABLE, _DYNAMIC_SYMBOLS, _GROUP = 2, 11, 17  # kinds of section
+_SYMBOL_TABLE, _DYNAMIC, _DYNAMIC_SYMBOLS, _GROUP = 2, 6, 11, 17  # kinds of section
 _VARIABLE, _LOCAL, _GLOBAL = 1, 0, 1  # a kind of symbol, and two bindings
 _WRITABLE = 1  # a section's flag
+_NEEDED = 1  # a kind of entry in the dynamic section
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,15 @@ class Library:
             for name, info, section, length in struct.iter_unpack("<IBxH8xQ", records):
                 yield self._text(link, name), info >> 4, info & 15, section, length
 
-    def variables(self) -> list[str] | None:
+    def needed(self) -> Iterator[str]:
+        """Yield the names of the shared libraries that it is linked with."""
+        for _, kind, _, start, size, link in self._sections:
+            entries = struct.iter_unpack("<qQ", self._data[start : start + size] if kind == _DYNAMIC else b"")
+            yield from (self._text(link, value) for tag, value in entries if tag == _NEEDED)
+
+    def variables(self, only_exported: bool = False) -> list[str] | None:
         """Return the names of those that can be written and are not thread-local, or None if it was stripped."""
-        symbols = list(self._symbols(_SYMBOL_TABLE))
+        symbols = list(self._symbols(_DYNAMIC_SYMBOLS if only_exported else _SYMBOL_TABLE))
         found = [
             name for name, _, kind, place, size in symbols if kind == _VARIABLE and place in self._writable and size
         ]

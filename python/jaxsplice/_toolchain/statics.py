@@ -16,6 +16,7 @@ _CONST = r"const\s+(?:[^;=(){}*&<]|<[^;={}]*>)*?\b"
 _STATIC_CONSTANT = re.compile(rf"(?:\b(?:static|inline)\s+{_CONST}|\*\s*const\s+)(\w+)\s*[=({{\[]")
 _ANY_CONSTANT = re.compile(rf"\b{_CONST}(\w+)\s*[=({{\[]")
 _STATIC = re.compile(r"\bstatic\s+(?!const)[^;=(){}]*?\b(?<!const )(\w+)\s*[;=\[]")
+_OF_FORTRAN = re.compile(r"[a-z]\w*_|__\w+_MOD_[a-z]\w*|__BLNK__")  # a COMMON block or a module's variable
 
 
 def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None:
@@ -41,6 +42,14 @@ def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None
     if b".nv_fatbin\0" in library:  # CUDA's runtime is linked in, with variables of its own
         found &= words
     return sorted(found)
+
+
+def visible_variables(library: bytes) -> list[str]:
+    """The same for a library that someone else built. If it was stripped, only Fortran's exported ones are known."""
+    if (names := shared_variables(library, ())) is not None:
+        return names
+    exported = elf.Library(library).variables(only_exported=True) or ()
+    return sorted(_plain_name(symbol) for symbol in exported if _OF_FORTRAN.fullmatch(symbol))
 
 
 def _plain_name(symbol: str) -> str:
