@@ -50,6 +50,7 @@ LOOPS = [
     ("int64_t", "i < x.size() - 1", 1),
     ("int64_t", "i + 2 < x.size()", 2),
     ("int", "i < x.size() - 2", 2),
+    ("int64_t", "i < x.size() - 4", 4),
     ("int", "i < int(x.size()) - 1", 1),
     ("uint64_t", "i < uint64_t(x.size()) - 1", 1),
 ]
@@ -58,7 +59,7 @@ LOOPS = [
 def stencils(beyond):
     return HEADER + "".join(
         f"""void f{k}(js::In<float, 1> x, js::Out<float, 1> y) {{
-            for ({index} i = 1; {test}; ++i) y[i] = x[i - 1] + x[i] + x[i + {reach + beyond}];
+            for ({index} i = 1; {test}; ++i) y[i] = x[i - 1] + x[i + {reach // 2}] + x[i + {reach + beyond}];
         }}
         JAXSPLICE_KERNEL(f{k}, "(n)->(n)", f{k});
         """

@@ -78,11 +78,18 @@ struct Located {
 
 JAXSPLICE_DETAIL_INLINE bool is_proved(bool test) { return __builtin_constant_p(test) && test; }
 
-// Whether the compiler knows that `index < size`, from a loop's test that has an offset.
-template <class Index, class Size, int... Offset>
-JAXSPLICE_DETAIL_INLINE bool is_proved_below(Index index, Size size, int one, Indices<Offset...>) {
-  return ((is_proved(index < size - Offset) || is_proved(index - Offset * one < size - Offset) ||
-           is_proved(index + Offset * one < size)) ||
+// Whether the compiler knows that `index < limit`, or that it is so for an index less one `Step`.
+template <class Index, class Size, int... Step>
+JAXSPLICE_DETAIL_INLINE bool is_proved_near(Index index, Size limit, int one, Indices<Step...>) {
+  return (is_proved(index - Step * one < limit) || ...);
+}
+
+// Whether it knows that `index < size`, from a loop's test such as i < n - 2 or i + 2 < n. It is
+// not always inlined, so that a source with thousands of constant indices compiles quickly.
+template <class Index, class Size, int... Margin>
+inline bool is_proved_below(Index index, Size size, int one, Indices<Margin...>) {
+  return ((is_proved_near(index, size - Margin, one, typename MakeIndices<Margin + 1>::Type()) ||
+           is_proved(index + Margin * one < size)) ||
           ...);
 }
 
@@ -102,11 +109,12 @@ JAXSPLICE_DETAIL_INLINE bool is_in_range(const Located<Axis>& given, int64_t siz
   }
   if (given.index < 0) return false;
   if (__builtin_expect(given.index < size, 1)) return true;
-  constexpr Indices<1, 2, 3, 4> offsets;  // as far as a stencil usually reaches
-  if (given.type != IndexType::kInt) return is_proved_below(given.index, size, given.one, offsets);
+  if (__builtin_constant_p(given.index)) return false;
+  constexpr Indices<1, 2, 3, 4> margins;  // as far as a stencil usually reaches
+  if (given.type != IndexType::kInt) return is_proved_below(given.index, size, given.one, margins);
   const int index = static_cast<int>(given.index), narrow_size = static_cast<int>(size);
-  return is_proved(index < narrow_size) || is_proved_below(index, size, given.one, offsets) ||
-         is_proved_below(index, narrow_size, given.one, offsets);
+  return is_proved(index < narrow_size) || is_proved_below(index, size, given.one, margins) ||
+         is_proved_below(index, narrow_size, given.one, margins);
 #else
   return given.index >= 0 && given.index < size;
 #endif
