@@ -93,17 +93,9 @@ class Block:
         ]
         return whole.view([self.sizes[k] for k in self._kept], unsqueezed)
 
-    def tiles(self, axes: Sequence[Expr], grid: Sequence[Index]) -> bool:
-        """Whether the blocks of all steps are sure to cover the array: each dimension is whole, or has its own axis."""
-        if self._bounded or self.array.rows is not None or any(count.bounds[0] < 1 for count in grid):
-            return False
-        unused = dict(zip(axes, grid, strict=True))
-        for start, size, extent in zip(self.starts, self.sizes, self.array.shape, strict=True):
-            axis = next((axis for axis in unused if start == Index.of(axis) * size), None)
-            steps = 1 if axis is None else unused.pop(axis).bounds[0]
-            if (axis is None and start != Index()) or steps * size < extent:
-                return False
-        return True
+    @property
+    def has_fixed_size(self) -> bool:
+        return not self._bounded
 
     def in_array(self, point: Point) -> Access:
         return Access(self.array.buffer, self._locate(point))

@@ -16,6 +16,7 @@ from .._compiler.simplifying.dead_code import remove_dead_code
 from . import edges
 from .arrays import Arrays
 from .blocks import Array, Block
+from .coverage import is_covered
 from .independence import axes_without_carry, is_independent
 from .promises import Steps, promised_axes
 
@@ -63,7 +64,6 @@ class _Grid:
         self._mapping = mapping = params["grid_mapping"]
         jaxpr = params["jaxpr"]
         uses = _compat.ref_uses(jaxpr)
-        self._overwrites = [bool(uses[v].uses) and _overwrites(jaxpr.eqns[uses[v].uses[0]], v) for v in jaxpr.invars]
         self._uses = [uses[v] for v in jaxpr.invars]
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]
         self._changed = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
@@ -125,11 +125,10 @@ class _Grid:
 
     def outputs_with_gaps(self) -> Iterator[Array]:
         """Yield the fresh outputs that may be left unwritten in part, or be read before they are written."""
-        arrays = self._arrays
-        for k, array in enumerate(arrays.outputs, len(arrays.inputs)):
-            block = self.blocks[k - len(arrays.prefetched)]
-            if array not in arrays.inputs and not (self._overwrites[k] and block.tiles(self.axes, arrays.grid)):
-                yield array
+        arrays, grid = self._arrays, list(zip(self.axes, self._arrays.grid, strict=True))
+        for block in self.blocks[len(self.blocks) - len(arrays.outputs) :]:
+            if block.array not in arrays.inputs and not is_covered(block, self._kernel, grid):
+                yield block.array
 
     def proven_axes(self) -> list[bool]:
         """Once the step has been tied to the arrays."""
@@ -147,14 +146,6 @@ class _Grid:
         return any(steps.share_block(axis, block, self._index_maps) for block in blocks) or any(
             steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch
         )
-
-
-def _overwrites(eqn: Any, ref: Any) -> bool:
-    """Whether the equation is `ref[...] = value`."""
-    if _compat.name_of(eqn) != "swap" or len(eqn.invars) != 2 or eqn.invars[0] is not ref:
-        return False
-    value = eqn.invars[1].aval
-    return (value.shape, value.dtype) == (ref.aval.shape, ref.aval.dtype)
 
 
 def _share_or_part(aliased: Block, output: Block) -> None:

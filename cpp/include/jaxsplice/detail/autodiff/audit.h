@@ -128,13 +128,15 @@ class Audit {
     const Scalar tolerance = kTolerance + static_cast<Scalar>(trial_.operand_values()) * kEpsilon;
     Spread of_plain(plain, &Run::Result::value), of_number(number, &Run::Result::value);
     const auto differs = [&](int64_t j) {
-      const Scalar noise = of_plain.width(j) + of_number.width(j) + kEpsilon * number.results[j].scale;
+      const Scalar noise =
+          of_plain.width(j) + of_number.width(j) + kEpsilon * number.results[j].scale;
       return std::abs(plain.results[j].value - number.results[j].value) >
              tolerance * plain.results[j].scale + kMargin * noise;
     };
     for (int nearby = 0; any(plain, differs); ++nearby) {
       if (nearby == kNearbyPoints) {
-        // With a literal such as 1.0, the function goes on in double where a Number rounds to float.
+        // With a literal such as 1.0, the function goes on in double where a Number rounds to
+        // float.
         const Run precise = trial_.template run<Nested<double, Order>>(0);
         if (precise.has_failed) break;
         of_number.add(precise);

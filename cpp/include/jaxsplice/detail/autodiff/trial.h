@@ -194,7 +194,8 @@ class Trial<Family, Scalar, Indices<Place...>> {
       const int64_t count = size<At>();
       Scalar scale = 0;
       for (int64_t i = 0; i < count; ++i) {
-        results[i] = {static_cast<Scalar>(scalar(copy.elements[i])), static_cast<Scalar>(std::abs(mixed_derivative(copy.elements[i]))), 0};
+        results[i] = {static_cast<Scalar>(scalar(copy.elements[i])),
+                      static_cast<Scalar>(std::abs(mixed_derivative(copy.elements[i]))), 0};
         outcome.moves |= moves(copy.elements[i]);
         scale = std::fmax(scale, std::fmax(std::abs(results[i].value), results[i].slope));
       }
