@@ -104,5 +104,32 @@ def test_eigen_is_right_or_raises_where_entries_are_zero():
     agree(along_itself, ours, theirs, many, tolerance=2e-3)
     many[2222] = np.diag([2, 4, 7])
     for transform in (along_itself, gradient()):
-        with fails("skip entries that are zero"):
+        with fails("where entries are nearly zero"):
             jax.block_until_ready(transform(ours)(many))
+
+
+@pytest.mark.slow
+def test_eigens_svd_is_right_or_raises_near_symmetric_and_diagonal_matrices():
+    source = f"""{HEADER} #include <Eigen/SVD>
+        template <class T> T weighted(js::In<T, 2> a) {{
+          using Matrix = Eigen::Matrix<T, 3, 3>;
+          const auto values = Eigen::JacobiSVD<Matrix>(Matrix::Map(a.data())).singularValues();
+          return values[0] - 2 * values[1] + values[2] / 2;
+        }}
+        JAXSPLICE_DIFFERENTIABLE(weighted, "(3,3)->()", weighted);"""
+    ours = jax.jit(jax.grad(js.cpp.load_inline(source, include_dirs="/usr/include/eigen3", flags=["-O1"]).weighted))
+
+    def outcomes(matrices):
+        for a in matrices:
+            left, _, right = np.linalg.svd(a.astype(np.float64))
+            try:
+                yield "right" if abs(ours(a) - left * [1, -2, 0.5] @ right).max() < 0.05 else "wrong"
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                assert "nearly symmetric" in str(error)
+                yield "raises"
+
+    general = random(100, 3, 3)
+    assert set(outcomes(general)) == {"right"}
+    assert "wrong" not in outcomes(general @ general.mT + np.eye(3, dtype=np.float32))
+    # Here the errors are small, and two directions can miss one, as docs/templates.md says.
+    assert list(outcomes(np.diag(np.float32([1, 2, 4])) + 1e-5 * general)).count("wrong") <= 5

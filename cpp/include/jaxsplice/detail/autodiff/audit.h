@@ -6,7 +6,8 @@
 // - The value differs from the function's, as after a test of the type T.
 // - A result moves though no operand does, so the template has kept a T from an earlier call.
 // - The slope differs from that at all nearby points. Eigen's QR, SVD and eigenvalues skip an entry
-//   that is zero, and with it that entry's slope.
+//   that is nearly zero, and with it that entry's slope. Its SVD also divides by how far a matrix
+//   is from symmetric, which spoils slopes though not values.
 //
 // Rounding can make any two runs differ. So a difference counts only if it is far beyond how much
 // the same results vary between nearby points.
@@ -59,7 +60,7 @@ class Audit {
  public:
   Audit(QuietContext& context, const Point& point) : trial_(context, point), point_(point) {}
 
-  // Whether the template may skip zeros. Then every element needs find_skipped_slope().
+  // Whether the template may lose slopes. Then every element needs find_lost_slope().
   static bool uses_eigens_factorisations() { return Family::kUsesEigen && asks_for_least<Type>; }
 
   // Each returns what is wrong, or null. If a run fails, the derivative itself will say why.
@@ -76,14 +77,24 @@ class Audit {
              "is a class than when it is a float. Test js::Plain<T> where it tests the type T, "
              "and do not overload a function for plain floats";
     }
-    return find_skipped_slope(moving);
+    return find_lost_slope();
   }
 
-  const char* find_skipped_slope() {
-    return find_skipped_slope(trial_.template run<Type>(point_.moving));
+  const char* find_lost_slope() {
+    if (!uses_eigens_factorisations()) return nullptr;
+    // An error can lie across one direction by chance, but hardly across two.
+    if (!has_wrong_slope()) {
+      trial_.turn();
+      if (!has_wrong_slope()) return nullptr;
+    }
+    return "its derivative would be wrong at these operands, because Eigen's QR, SVD and "
+           "eigenvalues lose slopes where entries are nearly zero, and its SVD where a matrix is "
+           "nearly symmetric. Factorise with jax.numpy.linalg, or to solve, use llt, ldlt or lu";
   }
 
  private:
+  enum class Verdict { kRight, kWrong, kUnknown };
+
   // Nearby points come in opposite pairs, so that both sides of a kink are seen.
   static constexpr int kNearbyPoints = 8;
   // A fault is at least this many times what nearby points differ by.
@@ -91,6 +102,11 @@ class Audit {
   // And at least this part of the largest result.
   static constexpr Scalar kTolerance = static_cast<Scalar>(sizeof(Scalar) == 4 ? 1e-3 : 1e-6);
 
+  // Two sizes of a nudge. Rounding stays far below the first, and Eigen is accurate by the second.
+  static constexpr double kNear = sizeof(Scalar) == 4 ? 4e-5 : 2e-9,
+                          kFar = sizeof(Scalar) == 4 ? 2e-3 : 2e-6;
+  // Nearby points tell nothing about this one if they vary by more than this part of their scale.
+  static constexpr Scalar kSmooth = static_cast<Scalar>(0.05);
   static constexpr Scalar kEpsilon = std::numeric_limits<Scalar>::epsilon();
 
   // The least and the greatest that one field of each result has been. A NaN stays in both.
@@ -142,8 +158,9 @@ class Audit {
         of_number.add(precise);
         return any(plain, differs);
       }
-      const auto one = trial_.template run<Scalar>(0, ~uint64_t{0}, nearby);
-      const auto other = trial_.template run<Type>(0, ~uint64_t{0}, nearby);
+      const Nudge nudge = {~uint64_t{0}, kNear, nearby};
+      const auto one = trial_.template run<Scalar>(0, nudge);
+      const auto other = trial_.template run<Type>(0, nudge);
       if (one.has_failed || other.has_failed) break;
       of_plain.add(one);
       of_number.add(other);
@@ -151,31 +168,54 @@ class Audit {
     return false;
   }
 
+  // A far nudge shows more, but may be too much for an ill-conditioned matrix.
+  bool has_wrong_slope() {
+    Verdict verdict = compare_slopes(kFar, Scale::kLargest);
+    if (verdict == Verdict::kUnknown) verdict = compare_slopes(kNear, Scale::kOwn);
+    return verdict == Verdict::kWrong;
+  }
+
   // It compares magnitudes, because a factor's sign may flip between nearby points.
-  const char* find_skipped_slope(const Run& here) {
-    if (!uses_eigens_factorisations()) return nullptr;
-    const auto run_nearby = [&](int nearby) {
-      return trial_.template run<Type>(point_.moving, point_.moving, nearby);
+  Verdict compare_slopes(double size, Scale scale) {
+    const auto run = [&](double its_size, int number) {
+      return trial_.template run<Type>(point_.moving, {point_.moving, its_size, number}, scale);
     };
-    const Run first = run_nearby(0);
-    if (here.has_failed || first.has_failed) return nullptr;
-    Spread around(first, &Run::Result::slope);
-    const auto differs = [&](int64_t j) {
-      const Scalar least = kTolerance * first.results[j].scale + kMargin * around.width(j);
-      return here.results[j].slope < around.low[j] - least ||
-             here.results[j].slope > around.high[j] + least;
+    // The derivative itself rounds in another way than this run, so a point next door must pass
+    // too.
+    const Run here = run(0, 0), next_door = run(kEpsilon, 0), first = run(size, 0);
+    if (here.has_failed || next_door.has_failed || first.has_failed) return Verdict::kUnknown;
+    Spread suspects(here, &Run::Result::steepness), around(first, &Run::Result::steepness);
+    Spread signed_around(first, &Run::Result::slope);
+    suspects.add(next_door);
+
+    const auto is_rough = [&](int64_t j) {
+      const Scalar change = std::abs(here.results[j].value) - std::abs(first.results[j].value);
+      return !(around.width(j) + std::abs(change) <= kSmooth * first.results[j].scale);
     };
-    for (int nearby = 1; any(here, differs); ++nearby) {
-      if (nearby == kNearbyPoints) {
-        return "its derivative would be wrong at these operands, because Eigen's QR, SVD and "
-               "eigenvalues skip entries that are zero. Use llt, ldlt, lu or inverse, or "
-               "factorise with jax.numpy.linalg";
-      }
-      const Run next = run_nearby(nearby);
+    const auto slack = [&](int64_t j) {
+      return kTolerance * first.results[j].scale + around.width(j) / 2;
+    };
+    const auto is_steeper = [&](int64_t j) { return suspects.high[j] > around.high[j] + slack(j); };
+    const auto is_flatter = [&](int64_t j) { return suspects.low[j] < around.low[j] - slack(j); };
+    // Slopes of both signs come from a factor that flips, or from a slope that passes through zero
+    // here. The second keeps them small, at least after a near nudge.
+    const auto may_pass_zero = [&](int64_t j) {
+      return signed_around.low[j] * signed_around.high[j] <= 0 &&
+             (size == kFar || signed_around.width(j) <= kSmooth * first.results[j].scale);
+    };
+    const auto differs = [&](int64_t j) { return is_steeper(j) || is_flatter(j); };
+    const auto is_wrong = [&](int64_t j) {
+      return is_steeper(j) || (is_flatter(j) && !may_pass_zero(j));
+    };
+    for (int nearby = 1; !any(here, is_rough); ++nearby) {
+      if (!any(here, differs)) return Verdict::kRight;
+      if (nearby == kNearbyPoints) return any(here, is_wrong) ? Verdict::kWrong : Verdict::kUnknown;
+      const Run next = run(size, nearby);
       if (next.has_failed) break;
       around.add(next);
+      signed_around.add(next);
     }
-    return nullptr;
+    return Verdict::kUnknown;
   }
 
   Trial<Family, Scalar> trial_;

@@ -146,7 +146,7 @@ struct Derivative<Family, Plan, Masked, Indices<Index...>> {
         time = Allowance::now();
         allowance.spend(start, time);
       } else if (ItsAudit::uses_eigens_factorisations()) {
-        fault = ItsAudit(quiet, point).find_skipped_slope();
+        fault = ItsAudit(quiet, point).find_lost_slope();
       } else {
         return;
       }

@@ -33,13 +33,27 @@ struct Point {
   uint64_t wanted;            // the results that it is of
 };
 
+// A nearby point.
+struct Nudge {
+  uint64_t operands = 0;  // those that it moves
+  double size = 0;        // as a part of each value's scale
+  int number = 0;         // an even number and the next one move in opposite directions
+};
+
+// What the slope and the nudge of a value are in proportion to.
+enum class Scale {
+  kOwn,     // the value itself, unless it is next to nothing in its array
+  kLargest  // the largest value in its array, or for a scalar, in any operand
+};
+
 // The wanted results of one run, one after another.
 template <class Scalar>
 struct Outcome {
   struct Result {
     Scalar value;
-    Scalar slope;  // its magnitude
-    Scalar scale;  // the largest value or slope in the same array
+    Scalar slope;
+    Scalar steepness;  // the slope's magnitude
+    Scalar scale;      // the largest value or slope in the same array
   };
   Array<Result> results;
   int64_t count = 0;
@@ -60,23 +74,24 @@ class Trial<Family, Scalar, Indices<Place...>> {
  public:
   Trial(QuietContext& context, const Point& point) : context_(context), point_(point) {}
 
+  // Later runs have their slopes along another direction.
+  void turn() { ++direction_; }
+
   int64_t operand_values() const {
     return ((Plan::kOperands >> Place & 1 ? size<Place>() : 0) + ...);
   }
 
-  // Runs it with T as `Type`. The operands in `moving` have a slope, and those in `nudged` are
-  // moved a little, to the nearby point with this number.
+  // Runs it with T as `Type`. The operands in `moving` have a slope.
   template <class Type>
-  __attribute__((cold, noinline)) Outcome<Scalar> run(uint64_t moving, uint64_t nudged = 0,
-                                                      int nearby = 0) {
+  __attribute__((cold, noinline)) Outcome<Scalar> run(uint64_t moving, Nudge nudge = {},
+                                                      Scale scale = Scale::kOwn) {
     using Taken = ParametersFor<Family, Type>;
     Outcome<Scalar> outcome = {
         Array<typename Outcome<Scalar>::Result>(((is_wanted<Place>() ? size<Place>() : 0) + ...))};
     struct : Copy<Place, typename Taken::template Nth<Place>::Element>... {
     } copies = {{Array<typename Taken::template Nth<Place>::Element>(
         Plan::kHeld >> Place & 1 ? size<Place>() : 0)}...};
-    (fill<Place>(copies, moving >> Place & 1, (nudged & Plan::kOperands) >> Place & 1, nearby),
-     ...);
+    (fill<Place>(copies, moving >> Place & 1, nudge, scale), ...);
     context_.failed = 0;
     try {
       call<Type>(
@@ -134,11 +149,12 @@ class Trial<Family, Scalar, Indices<Place...>> {
     return found;
   }
 
-  // The size of a typical value of an array. One that is all zeros borrows it from the others.
+  // An array that is all zeros borrows its scale from the others.
   template <int At>
-  Scalar typical() const {
+  Scalar largest_or_borrowed(Scale scale) const {
     Scalar found = largest<At>();
-    if (found == 0) ((found = std::fmax(found, largest<Place>())), ...);
+    const bool stands_alone = scale == Scale::kLargest && size<At>() == 1;
+    if (found == 0 || stands_alone) ((found = std::fmax(found, largest<Place>())), ...);
     return found == 0 ? 1 : found;
   }
 
@@ -154,17 +170,20 @@ class Trial<Family, Scalar, Indices<Place...>> {
 
   template <int At, class Element>
   void fill([[maybe_unused]] Copy<At, Element>& copy, [[maybe_unused]] bool is_moving,
-            [[maybe_unused]] bool is_nudged, [[maybe_unused]] int nearby) const {
+            [[maybe_unused]] Nudge nudge, [[maybe_unused]] Scale scale) const {
     if constexpr (kIsNumber<At> && !kIsFresh<At>) {
-      constexpr Scalar epsilon = std::numeric_limits<Scalar>::epsilon();
-      const Scalar nudge = (nearby % 2 ? 1 : -1) * std::sqrt(epsilon) / 8, usual = typical<At>();
+      const bool is_nudged = (nudge.operands & Plan::kOperands) >> At & 1;
+      const Scalar step = static_cast<Scalar>(nudge.number % 2 ? nudge.size : -nudge.size);
+      const Scalar most = largest_or_borrowed<At>(scale);
+      const Scalar negligible =
+          scale == Scale::kLargest ? most : 64 * std::numeric_limits<Scalar>::epsilon() * most;
       for (int64_t i = 0, count = size<At>(); i < count; ++i) {
         Scalar value = static_cast<const Scalar*>(point_.args[At].data)[i];
-        // Each value changes in proportion to itself, unless it is next to nothing in its array.
-        const Scalar scale = std::abs(value) > 64 * epsilon * usual ? std::abs(value) : usual;
-        if (is_nudged) value += nudge * scale * arbitrary(At, i, 1 + nearby / 2);
-        copy.elements[i] =
-            is_moving ? moving_at<Element>(value, scale * arbitrary(At, i, 0)) : Element(value);
+        const Scalar unit = std::abs(value) > negligible ? std::abs(value) : most;
+        if (is_nudged) value += step * unit * arbitrary(At, i, 32 + nudge.number / 2);
+        copy.elements[i] = is_moving
+                               ? moving_at<Element>(value, unit * arbitrary(At, i, direction_))
+                               : Element(value);
       }
     } else if constexpr (Plan::kUpdated >> At & 1) {
       const Element* const given = static_cast<const Element*>(point_.args[At].data);
@@ -194,10 +213,10 @@ class Trial<Family, Scalar, Indices<Place...>> {
       const int64_t count = size<At>();
       Scalar scale = 0;
       for (int64_t i = 0; i < count; ++i) {
-        results[i] = {static_cast<Scalar>(scalar(copy.elements[i])),
-                      static_cast<Scalar>(std::abs(mixed_derivative(copy.elements[i]))), 0};
+        const auto slope = static_cast<Scalar>(mixed_derivative(copy.elements[i]));
+        results[i] = {static_cast<Scalar>(scalar(copy.elements[i])), slope, std::abs(slope), 0};
         outcome.moves |= moves(copy.elements[i]);
-        scale = std::fmax(scale, std::fmax(std::abs(results[i].value), results[i].slope));
+        scale = std::fmax(scale, std::fmax(std::abs(results[i].value), results[i].steepness));
       }
       for (int64_t i = 0; i < count; ++i) results[i].scale = scale;
       outcome.count += count;
@@ -206,6 +225,7 @@ class Trial<Family, Scalar, Indices<Place...>> {
 
   QuietContext& context_;
   const Point& point_;
+  int direction_ = 0;
 };
 
 }  // namespace jaxsplice::detail::autodiff
