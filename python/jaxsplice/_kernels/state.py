@@ -158,7 +158,9 @@ def _keep_for_pending_calls(resource: Resource) -> None:
             with contextlib.suppress(RuntimeError):  # whoever uses the result sees its error
                 x.block_until_ready()
 
-    if pending:
+    if pending and not threading.main_thread().is_alive():  # Python is ending, and starts no more threads
+        resource.lend().native = resource.native
+    elif pending:
         thread = threading.Thread(target=wait, args=[resource], daemon=True)
         thread.start()
         thread.join(_CLOSING_SECONDS)
