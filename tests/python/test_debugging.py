@@ -40,6 +40,20 @@ def test_a_bad_index_names_the_kernel_the_index_the_size_and_the_line():
         js.cpp.load_inline(SOURCE, cuda=True, checked=True)
 
 
+def test_a_bad_index_in_a_parallel_region_or_a_bad_axis_fails_the_call():
+    source = f"""{HEADER} void f(js::In<float, 1> x, int axis, int shift, js::Out<float, 1> y) {{
+        const int64_t n = x.dim(axis);
+        #pragma omp parallel for num_threads(2)
+        for (int64_t i = 0; i < n; ++i) y[i + shift] = x[i];
+        }}
+        JAXSPLICE_KERNEL(f, "(n),(),()->(n)", f);"""
+    f = js.cpp.load_inline(source, flags=["-fopenmp", "-Wall", "-Wextra", "-Werror"]).f
+    for axis, shift, message in [(0, 1, "index 3 is out of range .* inline.cpp:6"), (1, 0, "has no axis")]:
+        with fails(message):
+            f(M[0], axis, shift).block_until_ready()
+    close(f(M[0], 0, 0), M[0])
+
+
 def test_checked_false_reads_whatever_is_there():
     close(js.cpp.load_inline(SOURCE, checked=False).pick(M, 0, 3, 0), M[1, 0] + 2 * M[0, 0])
 

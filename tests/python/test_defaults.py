@@ -35,6 +35,9 @@ SHARING = {
     "__Count": "float __Count; float f(float x) { return __Count += x; }",
     "total": "float total; float f(float x) { return total += x; }",
     "work": "float f(float x) { static volatile float work[9]; return work[int(x)] = x; }",
+    "pointer": "static float* const pointer = new float[9]; float f(float x) { return pointer[int(x)] += x; }",
+    "owner": """#include <memory>
+        float f(float x) { static const auto owner = std::make_unique<float>(); return *owner += x; }""",
     "cache": """#include <map>
         namespace model { struct Table { static inline std::map<float, float> cache; }; }
         float f(float x) { return model::Table::cache[x]; }""",
@@ -45,12 +48,13 @@ CONSTANT = """#include <iostream>
     #include <vector>
     static const float plain[] = {1, 2};
     const std::vector<float> built(9, 1.f);
+    const float* const heap = new float[9]();
     float f(float x) {
       static const std::vector<float> local = {1, 2};
       thread_local float own;
       if (x < 0) throw std::runtime_error("negative");
       const Eigen::MatrixXf a = Eigen::MatrixXf::Constant(int(x), int(x), x);
-      return own += plain[int(x)] + built[int(x)] + local[int(x)] + (a * a).sum();
+      return own += heap[0] + plain[int(x)] + built[int(x)] + local[int(x)] + (a * a).sum();
     }"""
 
 
@@ -91,6 +95,26 @@ STATE = """#include <jaxsplice/state.h>
     float change(float x, js::State<Table> table) { return table->last = x; }
     JAXSPLICE_KERNEL(read, "()->(); table", read_it);
     JAXSPLICE_KERNEL(change, "()->(); table", change);"""
+
+
+def test_the_state_of_rand_or_of_a_library_further_away_counts_too(tmp_path):
+    source = f"{HEADER} #include <cstdlib>\nint f(int seed) {{ return srand(seed), rand(); }} {KERNEL}"
+    assert "share the state of rand, srand" in js.describe(js.cpp.load_inline(source).f, 1)
+    inner = shared_library(tmp_path / "libinner.so", "static volatile int kept; int far(int x) { return kept = x; }")
+    outer = "int far(int); int near(int x) { return far(x); }"
+    run("c++", "-shared", "-fPIC", "-xc", "-", "-xnone", inner, "-o", tmp_path / "libouter.so", input=outer)
+    source = f'{HEADER} extern "C" int near(int); JAXSPLICE_KERNEL(f, "()->()", near);'
+    f = js.cpp.load_inline(source, libraries=[tmp_path / "libouter.so"]).f
+    assert "all calls of libinner.so share the variables kept" in js.describe(f, 1)
+
+
+@pytest.mark.parametrize("pointer", ["const_cast<float*>(x.data())", "(float *) &x[0]"])
+def test_cpp_that_casts_const_away_writes_to_a_copy(pointer):
+    f = js.cpp.load_inline(f"""{HEADER} #include <algorithm>
+        float f(js::In<float, 1> x) {{ float* p = {pointer}; std::sort(p, p + x.size()); return *p; }}
+        JAXSPLICE_KERNEL(f, "(n)->()", f);""").f
+    x = jnp.array([3.0, 1.0, 2.0])
+    assert f(x) == 1 and x.tolist() == [3, 1, 2]
 
 
 def test_the_variables_of_a_shared_library_count_too(tmp_path):

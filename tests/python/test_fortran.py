@@ -91,6 +91,7 @@ def test_an_array_declared_with_size_one_is_not_checked(tmp_path):
       MODEL = THIRD(W)
       END
       FUNCTION THIRD(A)
+      INTEGER LOCAL(1)
       REAL B,
      &     A(1)
       K = 3
@@ -98,7 +99,7 @@ def test_an_array_declared_with_size_one_is_not_checked(tmp_path):
       END
 """
     assert load(tmp_path, {"old.f": old})(2.0) == 2
-    with fails("'3' .* 'a' above upper bound of 2"):
+    with fails("'3' .* 'a' above upper bound of 2.*checked=False"):
         load(tmp_path, {"old.f": old.replace("A(1)", "A(2)")})(2.0).block_until_ready()
     assert load(tmp_path, {"old.f": old.replace("A(1)", "A(2)")}, checked=False)(2.0) == 2
 

@@ -79,7 +79,9 @@ struct CheckFailedAt {
     va_start(values, format);
     std::vsnprintf(text, sizeof text, format, values);
     va_end(values);
-    leave_fortran(__builtin_return_address(0), "%s. %s", text, where);
+    const bool is_index = std::string_view(text).find(" bound of ") != std::string_view::npos;
+    leave_fortran(__builtin_return_address(0), "%s. %s%s", text, where,
+                  is_index ? ". If the code means to do that, load it with checked=False" : "");
     reinterpret_cast<void (*)(const char*, const char*, ...)>(original.function)(where, "%s", text);
   }
 };

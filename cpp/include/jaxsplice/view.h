@@ -27,7 +27,12 @@ class View
       : View(data, dims, typename MakeIndices<Rank>::Type()) {}
 
   JAXSPLICE_HOST_DEVICE static constexpr int rank() { return Rank; }
-  JAXSPLICE_HOST_DEVICE int64_t dim(int k) const { return dims_[k]; }
+  JAXSPLICE_HOST_DEVICE int64_t dim(int k) const {
+#ifdef JAXSPLICE_DETAIL_CHECKS_INDICES
+    if (k < 0 || k >= Rank) throw "it asks for dim(k) of a view that has no axis k";
+#endif
+    return dims_[k];
+  }
   // The number of elements.
   JAXSPLICE_HOST_DEVICE int64_t size() const {
     int64_t size = 1;

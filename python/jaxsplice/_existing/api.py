@@ -64,7 +64,7 @@ def _why_serial(code: Code, serial: bool | None) -> str | None:
         return "it was made with serial=True"
     if code.has_own_threads:
         return "it has threads of its own"
-    return why_callers_are_serial(code.library) if serial is None else None
+    return why_callers_are_serial(code.library, set()) if serial is None else None
 
 
 class NativeKernel(_kernels.Kernel):

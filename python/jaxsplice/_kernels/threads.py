@@ -21,22 +21,26 @@ def why_serial(serial: bool | None, library: bytes, sources: Iterable[str]) -> s
     names = _toolchain.shared_variables(library, sources)
     if names is None:
         return "its library's symbols are stripped, so its variables cannot be seen"
-    if names:
-        return _sharing("its library", names)
-    needed = map(file_loaded_as, elf.Library(library).needed())
-    return next(filter(None, map(why_callers_are_serial, needed)), None)
+    return _why_shared("its library", library, names, set())
 
 
-def why_callers_are_serial(library: Path | None) -> str | None:
+def why_callers_are_serial(library: Path | None, seen: set[Path]) -> str | None:
     """Return why calls of a shared library that someone else built must take turns, as far as its symbols show."""
-    if library is None or SYSTEM.match(library.name) or _THREAD_SAFE.match(library.name):
+    if library is None or library in seen or SYSTEM.match(library.name) or _THREAD_SAFE.match(library.name):
         return None
+    seen.add(library)
     if not library.is_file():
         return f"{library.name} has been deleted, so its variables cannot be seen"
-    names = _toolchain.visible_variables(library.read_bytes())
-    return _sharing(library.name, names) if names else None
+    data = library.read_bytes()
+    return _why_shared(library.name, data, _toolchain.visible_variables(data), seen)
 
 
-def _sharing(library: str, names: Sequence[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return f"all calls of {library} share the variables {', '.join(names[:_LISTED])}{more}"
+def _why_shared(what: str, library: bytes, names: Sequence[str], seen: set[Path]) -> str | None:
+    """`names` are the library's own variables. Without any, it may still reach those of the libraries that it needs."""
+    if names:
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        return f"all calls of {what} share the variables {', '.join(names[:_LISTED])}{more}"
+    if calls := _toolchain.stateful_calls(library):
+        return f"all calls of {what} share the state of {', '.join(calls)}"
+    reasons = (why_callers_are_serial(file_loaded_as(name), seen) for name in elf.Library(library).needed())
+    return next(filter(None, reasons), None)

@@ -4,7 +4,7 @@ from .build import build, build_with_inputs, still_builds
 from .cache import cached_file
 from .recipe import Recipe
 from .snapshot import Snapshot
-from .statics import shared_variables, visible_variables
+from .statics import shared_variables, stateful_calls, visible_variables
 from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
 from .toolchain import Toolchain
 
@@ -21,6 +21,7 @@ __all__ = [
     "host_gpus",
     "host_target",
     "shared_variables",
+    "stateful_calls",
     "still_builds",
     "target_of",
     "visible_variables",

@@ -14,11 +14,10 @@ _KEPT = r"""^[ \t]*#(?:.*\\\n)*.*|/\*(?s:.*?)\*/|'[^'\n]*'|"[^"\n]*\""""
 _FREE = re.compile(rf"{_KEPT}|(?P<comment>!(?!\$).*)", re.MULTILINE)
 _FIXED = re.compile(rf"{_KEPT}|^ {{5}}\S|(?P<comment>(?:^[cC*]|!)(?!\$).*)", re.MULTILINE)
 _CONTINUED = {True: re.compile(r"\n {5}[^ 0\n]|\n\t[1-9]"), False: re.compile(r"&\s*\n[ \t]*&?")}  # by fixed form
-# A declaration without `::`, such as `REAL A(LDA, 1)`. jaxspliceConfig.cmake looks for the same.
-_SIZE_OF_ONE = re.compile(
-    r"^[ \t]*(?:dimension|common|real|double|integer|complex|logical)\b(?!.*(?:::|=)).*\w *\((?:[^()]*,)? *1 *\)",
-    re.IGNORECASE | re.MULTILINE,
-)
+# jaxspliceConfig.cmake looks for the same three things.
+_DECLARATION = re.compile(r"^[ \t]*(?:dimension|real|double|integer|complex|logical)\b.*", re.MULTILINE)
+_SIZE_OF_ONE = re.compile(r"(\w+) *\((?:[^()]*,)? *1 *\)")
+_ARGUMENTS = re.compile(r"\b(?:subroutine|function|entry) +\w+ *\(([^()]*)\)")
 
 
 def text_of(path: Path) -> str:
@@ -50,8 +49,10 @@ def without_comments(text: str, fixed_form: bool) -> str:
 
 
 def has_sizes_of_one(text: str, fixed_form: bool) -> bool:
-    """Whether it declares an array as `A(1)`, which is how old code spells `A(*)`. No index of that can be checked."""
-    return bool(_SIZE_OF_ONE.search(_CONTINUED[fixed_form].sub(" ", without_comments(text, fixed_form))))
+    """Whether it declares an argument as `A(1)`, which is how old code spells `A(*)`. gfortran would refuse `A(2)`."""
+    code = _CONTINUED[fixed_form].sub(" ", without_comments(text, fixed_form)).lower()
+    arguments = set(re.findall(r"\w+", " ".join(_ARGUMENTS.findall(code))))
+    return not arguments.isdisjoint(_SIZE_OF_ONE.findall("\n".join(_DECLARATION.findall(code))))
 
 
 def check_truncations(said: str, source: Path, files: dict[Path, str]) -> None:

@@ -44,6 +44,8 @@ _FORTRAN_FLAG = re.compile(
 _UNCHECKED = "JAXSPLICE_UNCHECKED"  # as in view.h
 _KEEPS_SUBNORMALS = "JAXSPLICE_DETAIL_KEEPS_SUBNORMALS"  # as in context.h
 _COPIES_OPERANDS = "JAXSPLICE_DETAIL_COPIES_OPERANDS"  # as in loop.h
+# What takes the const off an operand: `const_cast`, or a cast such as `(double*)x.data()` or `(T*)&x[0]`.
+_CAST = re.compile(rb"const_cast|\(\s*(?!const\b)[\w:<> ]+\*\s*\)\s*\(?(\w+\.(data|begin)\(|&\s*\w+\s*[\[(])")
 _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 ENVIRONMENT = (*_INCLUDE_VARIABLES, "LIBRARY_PATH", "LD_RUN_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
@@ -89,10 +91,11 @@ class Recipe:
         return replace(self, defines=others if is_checked else (*others, _UNCHECKED))
 
     def with_guards(self) -> "Recipe":
-        """Return it with what existing code needs: subnormal floats, and for Fortran, copies of the operands."""
+        """Return it with what existing code needs: subnormal floats, and copies of operands that it might write."""
         has_c = any(source.suffix == ".c" for source in self.sources)
         has_existing_code = self.has_fortran or has_c or self.libraries or self._folders("-l")
-        macros = {_KEEPS_SUBNORMALS: has_existing_code, _COPIES_OPERANDS: self.has_fortran}
+        may_write = self.has_fortran or has_c or any(map(_CAST.search, self._texts()))
+        macros = {_KEEPS_SUBNORMALS: has_existing_code, _COPIES_OPERANDS: may_write}
         return replace(self, defines=(*self.defines, *(macro for macro, is_needed in macros.items() if is_needed)))
 
     @property
@@ -148,8 +151,11 @@ class Recipe:
         return replace(self, flags=tuple(linking)).own_link_flags()
 
     def mentions(self, word: str) -> bool:
-        texts = (source.read_bytes() for source in self.sources if source.is_file())
-        return word in (self.inline or "") or any(word.encode() in text for text in texts)
+        return any(word.encode() in text for text in self._texts())
+
+    def _texts(self) -> Iterator[bytes]:
+        yield (self.inline or "").encode(errors="surrogateescape")
+        yield from (source.read_bytes() for source in self.sources if source.is_file())
 
     def search_dirs(self) -> list[Path]:
         """The user's folders, where a new header or library would be found before the one now used."""

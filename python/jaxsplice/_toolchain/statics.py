@@ -13,9 +13,17 @@ _NOT_THE_USERS = re.compile(
 # The names that C and C++ keep for compilers, though a user's source may have one too. Fortran's are mangled like them.
 _RESERVED = re.compile(r"_(?!Z|_BLNK__$|_\w+_MOD_[a-z])[_A-Z]")
 _CONST = r"const\s+(?:[^;=(){}*&<]|<[^;={}]*>)*?\b"
-_STATIC_CONSTANT = re.compile(rf"(?:\b(?:static|inline)\s+{_CONST}|\*\s*const\s+)(\w+)\s*[=({{\[]")
+_STATIC_CONSTANT = re.compile(rf"\b(?:static|inline)\s+{_CONST}(\w+)\s*[=({{\[]")
 _ANY_CONSTANT = re.compile(rf"\b{_CONST}(\w+)\s*[=({{\[]")
 _STATIC = re.compile(r"\bstatic\s+(?!const)[^;=(){}]*?\b(?<!const )(\w+)\s*[;=\[]")
+_CONSTANT_POINTER = re.compile(r"\*\s*const\s+(\w+)")
+_POINTER_TO_CONSTANT = re.compile(r"\bconst\s[^;=(){}*]*\*\s*const\s+(\w+)")
+# A smart pointer that is const does not make its object so, any more than a plain one does.
+_OWNER = re.compile(
+    r"_ptr<(?!const\b)[^;=]*>\s*(\w+)\s*[=({]|\bauto\s+(\w+)\s*=[^;]*?(?:make_(?:unique|shared)<|new )(?!const\b)"
+)
+# Functions of the C and Fortran runtimes that keep a state of their own between calls.
+_STATEFUL = re.compile(r"s?rand(om)?|[dlms]rand48|seed48|strtok|_gfortran_([si]?rand|random_seed_i\d)")
 _OF_FORTRAN = re.compile(r"[a-z]\w*_|__\w+_MOD_[a-z]\w*|__BLNK__")  # a COMMON block or a module's variable
 
 
@@ -31,8 +39,11 @@ def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None
     text = "\n".join(sources) if names else ""
     words = set(re.findall(r"\w+", text))
     names = {symbol: name for symbol, name in names.items() if not _RESERVED.match(symbol) or name in words}
-    changing = set(_STATIC.findall(text))
+    changing = {*_STATIC.findall(text), *map("".join, _OWNER.findall(text))}
+    changing |= set(_CONSTANT_POINTER.findall(text))
     static_constants, constants = (set(x.findall(text)) - changing for x in (_STATIC_CONSTANT, _ANY_CONSTANT))
+    static_constants |= set(_POINTER_TO_CONSTANT.findall(text))
+    constants |= static_constants
     # A constant at namespace scope need not say `static`, but then its symbol has an L for internal linkage.
     found = {
         name
@@ -42,6 +53,11 @@ def shared_variables(library: bytes, sources: Iterable[str]) -> list[str] | None
     if b".nv_fatbin\0" in library:  # CUDA's runtime is linked in, with variables of its own
         found &= words
     return sorted(found)
+
+
+def stateful_calls(library: bytes) -> list[str]:
+    """Return the functions that it calls, such as rand, that share a state between all their callers."""
+    return sorted(filter(_STATEFUL.fullmatch, elf.Library(library).imported()))
 
 
 def visible_variables(library: bytes) -> list[str]:

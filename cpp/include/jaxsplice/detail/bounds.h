@@ -15,6 +15,10 @@
 
 #include <exception>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "indices.h"
 
 #define JAXSPLICE_DETAIL_INLINE __attribute__((always_inline)) inline
@@ -43,6 +47,57 @@ class OutOfRange : public std::exception {
                                                                             int line) {
   throw OutOfRange(index, size, axis, file, line);
 }
+
+#ifdef _OPENMP
+// No exception can leave a parallel region of OpenMP. A bad index there is noted instead, and the
+// code goes on with a spare element. Every call of the library that is then under way fails.
+struct BadIndices {
+  uint64_t count;
+  int64_t index, size;
+  int axis, line;
+  const char* file;
+};
+inline BadIndices bad_indices = {};
+
+inline BadIndices latest_bad_index() {
+  BadIndices latest;
+#pragma omp critical(jaxsplice_bad_indices)
+  latest = bad_indices;
+  return latest;
+}
+
+__attribute__((cold, noinline)) inline void note_out_of_range(int64_t index, int64_t size, int axis,
+                                                              const char* file, int line) {
+  if (omp_get_level() == 0) throw_out_of_range(index, size, axis, file, line);
+#pragma omp critical(jaxsplice_bad_indices)
+  bad_indices = {bad_indices.count + 1, index, size, axis, line, file};
+}
+
+template <class Scalar>
+Scalar& spare_element() {
+  alignas(Scalar) static thread_local char memory[sizeof(Scalar)];
+  return *reinterpret_cast<Scalar*>(memory);
+}
+
+// Throws if a bad index is noted while `body` runs.
+template <class Body>
+void watch_indices(Body&& body) {
+  const uint64_t before = latest_bad_index().count;
+  body();
+  const BadIndices bad = latest_bad_index();
+  if (bad.count != before) throw_out_of_range(bad.index, bad.size, bad.axis, bad.file, bad.line);
+}
+#else
+[[noreturn]] JAXSPLICE_DETAIL_INLINE void note_out_of_range(int64_t index, int64_t size, int axis,
+                                                            const char* file, int line) {
+  throw_out_of_range(index, size, axis, file, line);
+}
+
+template <class Scalar>
+Scalar& spare_element() {
+  __builtin_unreachable();
+}
+#endif
 
 }  // namespace jaxsplice::detail
 #pragma GCC visibility pop
@@ -121,9 +176,10 @@ JAXSPLICE_DETAIL_INLINE bool is_in_range(const Located<Axis>& given, int64_t siz
 }
 
 template <int Axis>
-JAXSPLICE_DETAIL_INLINE int64_t checked(const Located<Axis>& given, int64_t size) {
-  if (is_in_range(given, size)) return given.index;
-  throw_out_of_range(given.index, size, Axis, given.file, given.line);
+JAXSPLICE_DETAIL_INLINE bool check(const Located<Axis>& given, int64_t size) {
+  if (is_in_range(given, size)) return true;
+  note_out_of_range(given.index, size, Axis, given.file, given.line);
+  return false;
 }
 
 // A view's two operators.
@@ -133,12 +189,13 @@ struct CheckedAccess;
 template <class View, class Scalar, int... Axis>
 struct CheckedAccess<View, Scalar, Indices<Axis...>> {
   JAXSPLICE_DETAIL_INLINE Scalar& operator[](Located<-1> i) const {
-    return view().data()[checked(i, view().size())];
+    return check(i, view().size()) ? view().data()[i.index] : spare_element<Scalar>();
   }
 
   JAXSPLICE_DETAIL_INLINE Scalar& operator()(Located<Axis>... index) const {
+    if (!(check(index, view().dim(Axis)) && ...)) return spare_element<Scalar>();
     int64_t offset = 0;
-    ((offset = offset * view().dim(Axis) + checked(index, view().dim(Axis))), ...);
+    ((offset = offset * view().dim(Axis) + index.index), ...);
     return view().data()[offset];
   }
 

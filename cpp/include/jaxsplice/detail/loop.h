@@ -12,7 +12,7 @@
 #include "grid.h"
 #endif
 
-// Defined for a library with Fortran, in which nothing stops a write to an operand.
+// Defined for a library in which nothing stops a write to an operand: one with Fortran, C or casts.
 #ifdef JAXSPLICE_DETAIL_COPIES_OPERANDS
 #include "copies.h"
 #endif
@@ -23,11 +23,12 @@
 
 // What a loop needs to know of the place where its kernel is defined. Inlining all that a function
 // calls can take minutes with these libraries.
-#define JAXSPLICE_DETAIL_DECLARED(signature)                                           \
-  static constexpr const char* kSignature = signature;                                 \
-  static constexpr bool kUsesEigen = JAXSPLICE_DETAIL_IS_DEFINED(EIGEN_WORLD_VERSION); \
-  static constexpr bool kUsesLargeLibrary =                                            \
-      kUsesEigen || JAXSPLICE_DETAIL_IS_DEFINED(BOOST_CONFIG_HPP) ||                   \
+#define JAXSPLICE_DETAIL_DECLARED(signature)                         \
+  static constexpr const char* kSignature = signature;               \
+  [[maybe_unused]] static constexpr bool kUsesEigen =                \
+      JAXSPLICE_DETAIL_IS_DEFINED(EIGEN_WORLD_VERSION);              \
+  [[maybe_unused]] static constexpr bool kUsesLargeLibrary =         \
+      kUsesEigen || JAXSPLICE_DETAIL_IS_DEFINED(BOOST_CONFIG_HPP) || \
       JAXSPLICE_DETAIL_IS_DEFINED(ARMA_INCLUDES) || JAXSPLICE_DETAIL_IS_DEFINED(_GLIBCXX_REGEX)
 
 // Hidden, so that two libraries with functions of the same name keep their own loops.
@@ -137,18 +138,18 @@ struct Loop<Function, Declared, HasContext, NumAttributes, Indices<Place...>, Ta
   static void strided_loop(jaxsplice_context* raw, const jaxsplice_arg* args, int64_t count) {
     const jaxsplice_arg local[] = {
         {args[Place].data, args[Place].dims, stride<Place, Taken>(args[Place])}...};
+    const Sizes<Declared, kNumArrays, Indices<Place...>, Taken...> sizes(local);
 #ifdef JAXSPLICE_DETAIL_COPIES_OPERANDS
     if (raw->stream == nullptr) {
       const size_t bytes[] = {copied_bytes<Taken>(local[Place])...};
       const bool is_repeatable = ((Param<Taken>::kInfo.kind != JAXSPLICE_PARAM_INOUT) && ...);
       const auto element = [&](const jaxsplice_arg* own) {
-        call(raw, Param<Taken>::get(own[Place].data, own[Place].dims)...);
+        call(raw, Param<Taken>::get(own[Place].data, sizes.template of<Place>(local))...);
         if constexpr (HasContext) raw->reset_scratch(raw);
       };
       return OperandCopies(local, bytes, sizeof...(Taken)).run(raw, count, is_repeatable, element);
     }
 #endif
-    const Sizes<Declared, kNumArrays, Indices<Place...>, Taken...> sizes(local);
     for (int64_t i = 0; i < count; ++i) {
       call(raw, Param<Taken>::get(static_cast<char*>(local[Place].data) + i * local[Place].stride,
                                   sizes.template of<Place>(local))...);
@@ -181,7 +182,7 @@ struct Loop<Function, Declared, HasContext, NumAttributes, Indices<Place...>, Ta
       if (raw->stream && count == 0) return load_kernel(raw, &beside_launcher<Loop>);
     }
 #endif
-    guarded(raw, [&] {
+    const auto loop = [&] {
       if constexpr (kDense && !HasContext) {
         vector_loop(args, count, static_cast<char*>(args[Place].data)...);
       } else if constexpr (kInlines) {
@@ -189,7 +190,12 @@ struct Loop<Function, Declared, HasContext, NumAttributes, Indices<Place...>, Ta
       } else {
         strided_loop(raw, args, count);
       }
-    });
+    };
+#if defined(_OPENMP) && defined(JAXSPLICE_DETAIL_CHECKS_INDICES)
+    guarded(raw, [&] { watch_indices(loop); });
+#else
+    guarded(raw, loop);
+#endif
 #ifdef __CUDACC__
     if (raw->stream) check_launch(raw);
 #endif
