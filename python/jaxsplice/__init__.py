@@ -1,12 +1,22 @@
 """Code that XLA did not compile, inside jitted JAX programs."""
 
-from . import _extension  # noqa: F401 (it finds or builds _native, so it comes first)
+from ._base import extension  # noqa: F401 (it finds or builds _native, so it comes first)
 
 # isort: split
-from . import _versions  # noqa: F401 (it warns before an untested JAX can break an import)
+from ._base import versions  # noqa: F401 (it warns before an untested JAX can break an import)
 
 # isort: split
 from . import aot, cpp, export, pallas, testing, thunks
+from ._base.errors import (
+    ChannelClosedError,
+    ChannelTimeoutError,
+    CompileError,
+    DerivativeError,
+    Error,
+    FallbackWarning,
+    LoadError,
+    UnsupportedError,
+)
 from ._callbacks.adapter import last_error
 from ._callbacks.api import buffer_callback, io_callback, pure_callback
 from ._callbacks.channel import Channel
@@ -17,19 +27,9 @@ from ._callbacks.loans import Buffer, ExecutionContext
 from ._callbacks.references import register_callback
 from ._callbacks.streaming import recv, send
 from ._derivatives import linear, with_derivatives
-from ._describe import describe
-from ._errors import (
-    ChannelClosedError,
-    ChannelTimeoutError,
-    CompileError,
-    DerivativeError,
-    Error,
-    FallbackWarning,
-    LoadError,
-    UnsupportedError,
-)
 from ._existing import native_op
 from ._fuse import fuse
+from ._tools.describe import describe
 
 __version__ = "0.1.0"
 

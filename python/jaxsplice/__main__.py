@@ -4,9 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import __version__, _doctor, _inspect, _locations
-from ._errors import Error
+from . import __version__
+from ._base import locations
+from ._base.errors import Error
 from ._toolchain import cache
+from ._tools import doctor, inspect
 
 
 def _main() -> int:
@@ -23,16 +25,16 @@ def _main() -> int:
     options = parser.parse_args()
 
     if options.include_dir:
-        print(_locations.include_dir())
+        print(locations.include_dir())
     if options.cmake_dir:
-        print(_locations.cmake_dir())
+        print(locations.cmake_dir())
     if options.command == "doctor":
-        return 0 if _doctor.examine() else 1
+        return 0 if doctor.examine() else 1
     if options.command:
         try:
             if options.command == "cache" and options.clear:
                 cache.trim(0)
-            print(cache.summary() if options.command == "cache" else _inspect.inspect(options.file))
+            print(cache.summary() if options.command == "cache" else inspect.inspect(options.file))
         except (Error, OSError) as error:
             parser.exit(1, f"{error}\n")
     elif not (options.include_dir or options.cmake_dir):

@@ -8,8 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import _locations, _toolchain
-from ._errors import LoadError
+from . import _toolchain
+from ._base import locations
+from ._base.errors import LoadError
 from ._kernels import ON_DEMAND, Kernel, Library, Source, State
 from ._toolchain import nvcc
 
@@ -99,7 +100,7 @@ def load_library(library: _Path | ModuleType, *, serial: bool | None = None) -> 
 
 def include_dir() -> str:
     """The folder that holds jaxsplice/kernel.h, for a build of your own."""
-    return str(_locations.include_dir())
+    return str(locations.include_dir())
 
 
 def _listed(items: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._errors import LoadError
+from ._base.errors import LoadError
 from ._export import container, loading, programs, saving
 from ._export.loading import Function
 

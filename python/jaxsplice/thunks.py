@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ._kernels import Kernel
-from ._programs import calls, handlers, steps, tracing
+from ._programs import calls, tracing
 from ._programs.collectives import (
     all_gather,
     all_reduce,
@@ -22,7 +22,8 @@ from ._programs.collectives import (
     reduce_scatter,
 )
 from ._programs.recorder import current
-from ._programs.steps import Use
+from ._steps import handlers, steps
+from ._steps.steps import Use
 
 __all__ = [
     "all_gather",

@@ -45,7 +45,9 @@ def assert_computes_as_on_a_cpu(actual, function, *args):
 def test_random_program(seed, monkeypatch):
     warnings.simplefilter("ignore", js.FallbackWarning)
     monkeypatch.setattr(js, "fuse", functools.partial(js.fuse, platforms=("cuda",)))
-    monkeypatch.setattr("jaxsplice._compiler.xla_seconds", lambda *_: np.inf)  # so that nothing is left for speed
+    monkeypatch.setattr(
+        "jaxsplice._partition.xla_cost.gpu_seconds", lambda *_: np.inf
+    )  # so that nothing is left for speed
     monkeypatch.setattr(test_fuse_random, "assert_computes", assert_computes_as_on_a_cpu)
     with at_random(seed):
         test_fuse_random.check(seed)

@@ -12,9 +12,8 @@ from jax._src.pallas import primitives
 from support import run, run_python
 
 import jaxsplice as js
-from jaxsplice import _compiler
-from jaxsplice._compiler import ir
-from jaxsplice._compiler.scheduling.choices import chosen_by
+from jaxsplice._compiler import ir, pipeline
+from jaxsplice._compiler.ir.schedule import chooser
 
 
 def masked_load(ref, mask, other=None):
@@ -41,8 +40,23 @@ def as_kernel(function, *args, **options):
 def choosing(choose):
     """Gives a list, which collects the choices that were taken."""
     taken = []
-    with chosen_by(lambda legal: taken.append(choose(legal)) or taken[-1]):
+    token = chooser.set(lambda legal: taken.append(choose(legal)) or taken[-1])
+    try:
         yield taken
+    finally:
+        chooser.reset(token)
+
+
+def forced(*choices):
+    """Takes these choices for the next nests that this thread compiles."""
+    remaining = iter(choices)
+
+    def choose(legal):
+        choice = next(remaining, None)
+        assert choice in legal, f"{choice} is not one of {'; '.join(map(str, legal))}"
+        return choice
+
+    return choosing(choose)
 
 
 def preferring(is_wanted=bool):
@@ -57,7 +71,7 @@ def at_random(seed):
 
 def independent_steps(function, *args):
     """How many steps of its kernel's grid the compiler is told that it may run at once."""
-    with mock.patch.object(_compiler, "compile_program", wraps=_compiler.compile_program) as spy:
+    with mock.patch.object(pipeline, "compile_program", wraps=pipeline.compile_program) as spy:
         jax.jit(function).lower(*args)
     body, steps = spy.call_args.args[0].body, 1
     while isinstance(loop := body[-1], ir.Loop) and loop.independent:
@@ -126,7 +140,7 @@ def check_under_sanitizers(module, count):
     """Runs a module's `check` for each seed below `count`, in a process whose kernels have ASan and UBSan."""
     env = {
         "CXX": "g++",
-        "JAXSPLICE_PALLAS_FLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "JAXSPLICE_GENERATED_CXXFLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")),
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
     }

@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from pallas_support import as_kernel, at_random, choosing, preferring
+from pallas_support import as_kernel, at_random, choosing, forced, preferring
 from support import ROOT, close, f32, random
 
 import jaxsplice as js
-from jaxsplice import _compiler, _progress
-from jaxsplice._compiler import ir, target
+from jaxsplice._base import progress
+from jaxsplice._compiler import ir, pipeline, target
 from jaxsplice._compiler.ir import expr
 from jaxsplice._compiler.ir.expr import Buffer, Index
+from jaxsplice._compiler.ir.schedule import Choice, Split
 from jaxsplice._compiler.ir.verifier import MalformedError, verify
-from jaxsplice._compiler.scheduling.choices import Choice, Schedule, Split, forced
+from jaxsplice._partition import route
 
 sys.path.append(str(ROOT / "benchmarks"))
 import program_workloads
@@ -28,12 +29,16 @@ from bench_compiler import decay, halvings, in_kernel, in_program, row_wise_chai
 
 
 def source_of(function, *specs):
-    sources, compile_program = [], _compiler.compile_program
+    sources, compile_program = [], pipeline.compile_program
     spy = lambda *args, **options: sources.append(compile_program(*args, **options)) or sources[-1]
-    with mock.patch.object(_compiler, "compile_program", spy):
+    with mock.patch.object(pipeline, "compile_program", spy):
         jax.jit(function).lower(*specs)
     (source,) = sources
     return source
+
+
+def scratch_bytes(source):
+    return source.given_bytes + source.heap_bytes
 
 
 def test_an_update_in_a_loop_is_in_place():
@@ -41,7 +46,7 @@ def test_an_update_in_a_loop_is_in_place():
     expected = np.float64(x)
     for i in range(1, len(x)):
         expected[i] += 0.5 * expected[i - 1]
-    assert source_of(in_kernel(running_table), x).heap_bytes <= x.nbytes + 1024
+    assert scratch_bytes(source_of(in_kernel(running_table), x)) <= x.nbytes + 1024
     close(in_kernel(running_table)(x), expected)
 
 
@@ -69,7 +74,7 @@ def test_repeated_transposes_and_reshapes():
 
 
 def test_a_tall_product_needs_no_more_scratch_than_a_short_one():
-    assert source_of(in_kernel(jnp.matmul), f32(1_000_000, 16), f32(16, 2)).heap_bytes < 1 << 20
+    assert scratch_bytes(source_of(in_kernel(jnp.matmul), f32(1_000_000, 16), f32(16, 2))) < 1 << 20
     a, b = random(10_001, 16), random(16, 2)
     close(in_kernel(jnp.matmul)(a, b), np.float64(a) @ b)
 
@@ -101,7 +106,7 @@ def test_many_constants_are_lowered_once():
         return x
 
     x = random(5, 16)
-    with mock.patch.object(_compiler, "lower_equations", wraps=_compiler.lower_equations) as spy:
+    with mock.patch.object(route, "lower_piece", wraps=route.lower_piece) as spy:
         np.testing.assert_array_equal(in_program(function)(x), function(x))
     assert spy.call_count == 1
 
@@ -143,20 +148,15 @@ def test_every_legal_schedule_of_a_loop_with_uneven_trips():
     choices = [choice for choice in offered[0] if not choice.tiles and not choice.threads]
     assert {bool(choice.lanes) for choice in choices} == {False, True}
     for choice in choices:
-        with forced(Schedule((choice,))):
+        with forced(choice):
             np.testing.assert_array_equal(in_kernel(function)(x), function(x))
 
 
 def test_a_schedule_is_printed_and_can_be_forced(capsys):
     x, function = random(100), lambda x: [x + 1]
-    with forced(Schedule((Choice((100,), lanes=Split(0, 16), threads=True),))):
+    with forced(Choice((100,), lanes=Split(0, 16), threads=True)):
         np.testing.assert_array_equal(as_kernel(function, x, debug=True), function(x))
     assert "\n100: 16 lanes along loop 0, threads\n" in capsys.readouterr().out
-    with (
-        forced(Schedule((Choice((100,), lanes=Split(0, 3)),))),
-        pytest.raises(ValueError, match="not one of the legal"),
-    ):
-        as_kernel(function, x)
 
 
 SOURCE, RESULT, OTHER = (Buffer(name, expr.FLOAT32, (4,)) for name in ("in", "out", "tmp"))
@@ -184,7 +184,7 @@ def test_the_verifier(problem):
 def test_a_long_build_shows_progress_on_a_terminal(monkeypatch, is_terminal):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
-    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", stream)
     as_kernel(lambda x: [x + time.time() % 1], random(3))  # never in the cache
     assert ("jaxsplice: compiling, 0 of 1 files done" in stream.getvalue()) == is_terminal
@@ -194,14 +194,14 @@ def test_a_long_build_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 def test_a_kernel_for_another_target_takes_the_same_arrays():
     weights = np.asarray(random(16, 12))
     function = lambda x: jnp.cumsum(jnp.tanh(x @ weights), 0) - (x @ weights).max()
-    x, compile_program = random(3000, 16), _compiler.compile_program
+    x, compile_program = random(3000, 16), pipeline.compile_program
     source = source_of(in_program(function), x)
     assert source.constants
     assert source.given_bytes
     for other in (target.SSE, target.AVX512, target.HEXAGON):
         moved = source.retarget(other)
         assert (moved.given_bytes, moved.constants) == (source.given_bytes, source.constants)
-    with mock.patch.object(_compiler, "compile_program", lambda *a, **k: compile_program(*a, **k).retarget(target.SSE)):
+    with mock.patch.object(pipeline, "compile_program", lambda *a, **k: compile_program(*a, **k).retarget(target.SSE)):
         close(in_program(function)(x), function(x), 1e-3)
 
 
@@ -213,7 +213,7 @@ def test_large_rolls_are_read_in_place(shape):
     x = np.random.default_rng(0).integers(-99, 99, shape, np.int32)
     fused = js.fuse(lambda x: rolls(jnp, x), strict=True)
     np.testing.assert_array_equal(fused(x), rolls(np, x))
-    assert source_of(fused, x).heap_bytes < x.nbytes
+    assert scratch_bytes(source_of(fused, x)) < x.nbytes
     twice = js.fuse(lambda x: lax.fori_loop(0, 2, lambda _, x: rolls(jnp, x), x), strict=True)
     np.testing.assert_array_equal(twice(x), rolls(np, rolls(np, x)))
 

@@ -12,7 +12,7 @@ import test_pallas_random
 from support import run
 
 import jaxsplice as js
-from jaxsplice import _compiler, _toolchain
+from jaxsplice import _toolchain
 from jaxsplice._compiler import target
 
 SOURCE = """
@@ -51,7 +51,7 @@ def other_target(request, monkeypatch):
     """Fewer of this CPU's instructions, or another's vectors and schedules. test_aot.py runs on other CPUs."""
     host = _toolchain.host_target()
     if request.param.isupper():
-        monkeypatch.setattr(_compiler, "target_for", lambda _: getattr(target, request.param))
+        monkeypatch.setattr(target, "target_for", lambda _: getattr(target, request.param))
     else:
         kept = [name for name in host.features if "512" not in name and request.param != "no features"]
         monkeypatch.setattr(_toolchain, "host_target", lambda: dataclasses.replace(host, features=tuple(kept)))

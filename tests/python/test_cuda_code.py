@@ -19,10 +19,10 @@ from support import ROOT, f32, run_python
 from test_pallas_random import run_random_kernel
 
 import jaxsplice as js
+from jaxsplice._base.locations import include_dir
 from jaxsplice._compiler import ir, pipeline
-from jaxsplice._compiler.gpu import cost, teams
+from jaxsplice._compiler.gpu import prices, teams
 from jaxsplice._export import loading
-from jaxsplice._locations import include_dir
 from jaxsplice._toolchain import nvrtc
 
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests/gpu")]
@@ -45,8 +45,8 @@ def generate(function, *specs):
     """Returns the function's one piece of CUDA."""
     found, to_cuda = [], pipeline.to_cuda
 
-    def record(program, kernels, gave_up):
-        found.append(Generated(program, kernels, to_cuda(program, kernels, gave_up)))
+    def record(program, kernels):
+        found.append(Generated(program, kernels, to_cuda(program, kernels)))
         return found[-1].source
 
     with mock.patch.object(pipeline, "to_cuda", record):
@@ -89,7 +89,9 @@ def strides_in_global_memory(kernel, body):
     moving = kernel.member if kernel.team_size > 1 else kernel.team
     accesses = (access for s in ir.nested(body) for access in s.accesses)
     return {
-        cost.stretches(x, moving) for x in accesses if x.buffer not in kernel.private and x.buffer not in kernel.shared
+        prices.stretches(x, moving)
+        for x in accesses
+        if x.buffer not in kernel.private and x.buffer not in kernel.shared
     }
 
 

@@ -13,13 +13,13 @@ from jax import lax
 from support import f32, random
 
 import jaxsplice as js
-from jaxsplice import _compiler
+from jaxsplice._compiler import target
 
 
 def without_lapack():
     """Compiles as for a standalone library."""
-    target_for = _compiler.target_for
-    return mock.patch.object(_compiler, "target_for", lambda machine: _compiler.standalone(target_for(machine)))
+    target_for = target.target_for
+    return mock.patch.object(target, "target_for", lambda machine: target.standalone(target_for(machine)))
 
 
 def matrices(*shape, dtype=np.float32):

@@ -24,7 +24,7 @@ import jaxsplice as js
 from jaxsplice import _module
 from jaxsplice._call import parse_signature
 from jaxsplice._export import container, programs
-from jaxsplice._inspect import inspect
+from jaxsplice._tools.inspect import inspect
 
 SECONDS = float(os.environ.get("JAXSPLICE_FUZZ_SECONDS", "0"))
 GOLDEN = ROOT / "tests/golden/v1"

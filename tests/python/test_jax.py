@@ -13,7 +13,7 @@ import pytest
 from support import PRELUDE, ROOT, offset_kernel, run, run_python
 
 import jaxsplice as js
-from jaxsplice import _versions
+from jaxsplice._base import versions
 
 MESH_OPTIONS = "jax._src.config" if hasattr(jax._src.config, "device_context") else "jax._src.mesh"
 # Those that are not reached from an import. repairs.py lists its own, and test_repairs.py checks them.
@@ -60,12 +60,12 @@ def test_every_private_name_exists():
 
 def test_the_declared_range_ends_at_the_newest_version_tested():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert f"jax>=0.10.2,<={_versions.NEWEST}" in dependencies
+    assert f"jax>=0.10.2,<={versions.NEWEST}" in dependencies
     for page in ("README.md", "docs/compatibility.md"):
-        assert f"JAX 0.10.2 to {_versions.NEWEST}" in (ROOT / page).read_text()
+        assert f"JAX 0.10.2 to {versions.NEWEST}" in (ROOT / page).read_text()
 
 
-@pytest.mark.parametrize(("version", "warnings"), [(_versions.NEWEST, 0), ("0.99.0", 1)])
+@pytest.mark.parametrize(("version", "warnings"), [(versions.NEWEST, 0), ("0.99.0", 1)])
 def test_a_newer_jax_gets_one_warning(version, warnings):
     code = f"""
         import jax
@@ -112,9 +112,9 @@ def report(function):
 x = jnp.ones((8, 128))
 if len(sys.argv) > 1:
     import jaxsplice as js
-    from jaxsplice import _trials
+    from jaxsplice._tools import trials
     for name in sys.argv[1:]:
-        getattr(_trials, name)()
+        getattr(trials, name)()
     with js.pallas.enable():
         call()(x)
 for function in [

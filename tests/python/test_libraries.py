@@ -11,7 +11,7 @@ import pytest
 from support import HEADER, ROOT, offset_kernel, run, run_python
 
 import jaxsplice as js
-from jaxsplice._locations import include_dir
+from jaxsplice._base.locations import include_dir
 
 
 def command_line(*words, **options):

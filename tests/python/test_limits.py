@@ -31,7 +31,7 @@ CAPPED = """
     def with_slices(count):
         return m.Call(m.Callback(m.CallbackKind.LIVE, ''), (m.Slice(m.constant(np.int8(0))),) * count)
     def with_constant(size):
-        return module(m.Raise(m.Slice(m.Buffer(np.dtype("u1"), (size,), data=bytes(size))), False))
+        return module(m.Raise(m.Slice(m.Allocation(np.dtype("u1"), (size,), data=bytes(size))), False))
 
     run(lambda x, _: t.memzero(x))
     mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()

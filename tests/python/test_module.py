@@ -18,8 +18,8 @@ GOLDEN = (ROOT / "tests/golden/v1/moves.module").read_bytes()
 
 def moves():
     """The golden module. It uses every role of buffer, and every thunk that needs no code."""
-    x, y = m.Buffer(F32, (4,)), m.Buffer(F32, (6,))
-    fresh, updated, scratch = m.Buffer(F32, (4,)), m.Buffer(F32, (6,), alias=1), m.Buffer(F32, (4,))
+    x, y = m.Allocation(F32, (4,)), m.Allocation(F32, (6,))
+    fresh, updated, scratch = m.Allocation(F32, (4,)), m.Allocation(F32, (6,), alias=1), m.Allocation(F32, (4,))
 
     def part(buffer, first, count, written=False):
         return m.Slice(buffer, written, (F32, (count,), 4 * first))
@@ -84,7 +84,7 @@ def test_bad_modules_are_refused(data, message):
 
 
 def test_values_of_the_wrong_size_are_refused():
-    out, ragged = m.Buffer(F32, (4,)), m.Buffer(F32, (4,), data=bytes(15))
+    out, ragged = m.Allocation(F32, (4,)), m.Allocation(F32, (4,), data=bytes(15))
     for thunk in (m.Fill(m.Slice(out, True), b""), m.Copy(m.Slice(ragged), m.Slice(out, True))):
         with pytest.raises(js.LoadError, match="wrong size"):
             m.read(m.write(m.Module((), (out,), thunk)))

@@ -14,7 +14,7 @@ from pallas_support import independent_steps, masked_load, masked_store
 from support import ROOT, close, f32, fails, mesh, only_xla, random
 
 import jaxsplice as js
-from jaxsplice._compiler.lowering.jaxprs import RULES
+from jaxsplice._compiler.lowering.registry import RULES
 
 sys.path.append(str(ROOT / "benchmarks"))
 import pallas_workloads as workloads

@@ -67,8 +67,8 @@ def test_the_fault_and_its_repair(name):
 
 def test_every_feature_works_without_them():
     code = """
-        from jaxsplice import _trials
-        for trial in (_trials.callbacks, _trials.channels, _trials.exports, _trials.programs):
+        from jaxsplice._tools import trials
+        for trial in (trials.callbacks, trials.channels, trials.exports, trials.programs):
             trial()
         js.send(channel := js.Channel("eager"), 5)
         compiled = jax.jit(lambda x: js.debug_print("{}", x, ordered=True)).lower(0).compile()

@@ -12,7 +12,7 @@ from jax import lax
 from special_values import DTYPES, grid, is_inexact
 
 import jaxsplice as js
-from jaxsplice._compiler.lowering.jaxprs import RULES
+from jaxsplice._compiler.lowering.registry import RULES
 
 _BY_ARITY = {
     1: """abs acos acosh acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e bitwise_not cbrt ceil clz conj

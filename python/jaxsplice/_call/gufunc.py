@@ -11,7 +11,7 @@ from jax import lax
 
 from .. import _compat, _module
 from .._compat import Aval, LoweringContext
-from .._module import Buffer, Slice
+from .._module import Allocation, Slice
 from .._module.records import MAX_RANK
 from . import sharding
 from .lowering import emit
@@ -81,8 +81,8 @@ class GufuncOp(ShapedOp):
                 avals[i] = result
         split = sharding.split_batch(ctx, self.signature, values, avals)
 
-        def buffer(dtype: Any, core: Core, alias: int | None = None) -> Buffer:
-            return Buffer(dtype, self.signature.module_dims(core), batched=True, alias=alias)
+        def buffer(dtype: Any, core: Core, alias: int | None = None) -> Allocation:
+            return Allocation(dtype, self.signature.module_dims(core), batched=True, alias=alias)
 
         aliases = dict(enumerate(self.in_place))
         inputs = [buffer(aval.dtype, core) for aval, core in zip(avals, self.signature.operands, strict=True)]

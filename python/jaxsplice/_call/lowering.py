@@ -55,7 +55,7 @@ def emit(
     ordered_by = [effect for effect in _compat.ORDERED_EFFECTS if effect in effects]
     if ordered_by and not all(_compat.is_static_shape(aval.shape) for aval in ctx.avals_out):
         return _emit_between_tokens(ctx, name, module, operands, ordered_by)
-    avals: dict[_module.Buffer, Any] = dict(zip(module.outputs, ctx.avals_out, strict=True))
+    avals: dict[_module.Allocation, Any] = dict(zip(module.outputs, ctx.avals_out, strict=True))
     avals.update({buffer: Aval(buffer.dims, buffer.dtype) for buffer in module.scratch})
     avals_out = [avals[buffer] for buffer in module.results]
     tokens = [ctx.tokens_in.get(effect) for effect in ordered_by]
@@ -101,7 +101,7 @@ def _emit_between_tokens(
 ) -> list[Any]:
     """A call cannot return both a token and a symbolic shape. So two empty calls take the token, and a byte that
     passes through all three keeps them in order."""
-    byte, aval = _module.Buffer(np.dtype(np.uint8), (1,)), Aval((1,), np.dtype(np.uint8))
+    byte, aval = _module.Allocation(np.dtype(np.uint8), (1,)), Aval((1,), np.dtype(np.uint8))
     first = ctx.replace(avals_in=[], avals_out=[aval])
     baton = emit(
         first,

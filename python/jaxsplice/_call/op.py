@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from .._base.errors import DerivativeError
 from .._compat import Aval, Effect, LoweringContext, cache_weakly, with_unordered_twins
-from .._errors import DerivativeError
 
 
 class Op(abc.ABC):

@@ -20,9 +20,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from .. import _compat
+from .._base.errors import UnsupportedError
 from .._compat import Aval, Effect, LoweringContext
-from .._errors import UnsupportedError
-from .._module import Buffer, Module, Raise, Slice, Try
+from .._module import Allocation, Module, Raise, Slice, Try
 from . import meeting
 from .lowering import emit
 from .op import Op
@@ -78,7 +78,7 @@ def emit_once(
     op = ModuleOp(name, module, ctx.avals_out, effects)
     on_every_device = not _compat.in_shard_map(ctx)
     if module.outputs or (on_every_device and meeting.is_possible(ctx)):
-        message = Buffer(_MESSAGE.dtype, _MESSAGE.shape)
+        message = Allocation(_MESSAGE.dtype, _MESSAGE.shape)
         root = Try(module.root, Slice(message, written=True))
         guarded = dataclasses.replace(module, outputs=(*module.outputs, message), root=root)
         op = ModuleOp(name, guarded, [*ctx.avals_out, _MESSAGE], effects)
@@ -110,7 +110,7 @@ def _share(x: Any, axes: tuple[Any, ...]) -> Any:
 
 def _raising(guarded: ModuleOp, on_every_device: bool) -> ModuleOp:
     """Takes the results of `guarded`, and fails with their message or passes the rest on."""
-    operands = tuple(Buffer(buffer.dtype, buffer.dims) for buffer in guarded.module.outputs)
+    operands = tuple(Allocation(buffer.dtype, buffer.dims) for buffer in guarded.module.outputs)
     outputs = tuple(dataclasses.replace(buffer, alias=i) for i, buffer in enumerate(operands[:-1]))
     module = Module(operands, outputs, Raise(Slice(operands[-1]), has_effect=bool(guarded.side_effects)))
     return ModuleOp(guarded.name, module, guarded.results[:-1], guarded.side_effects, on_every_device)

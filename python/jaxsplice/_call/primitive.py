@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from .. import _compat
-from .._errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .op import Op
 from .registration import PLATFORMS
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 
 from .. import _compat, _native
-from .._errors import Error
-from .._once import once
+from .._base.errors import Error
+from .._base.once import once
 
 TARGET = "jaxsplice.module"
 # XLA ties a partitioner to a name, and this one would mistreat a call without batch axes.

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .. import _native
-from .._errors import ChannelClosedError, ChannelTimeoutError
+from .._base.errors import ChannelClosedError, ChannelTimeoutError
 from .._module.dtypes import DTYPES, NUMBERS
 from .leaves import Leaf
 from .results import show

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from .. import _compat, _native
-from .._once import once
+from .._base.once import once
 
 _device: Any = None
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr
 
 from .. import _call, _compat, _module
 from .._module.dtypes import carrier
@@ -68,8 +67,7 @@ def with_our_pure_callbacks(closed: Any) -> Any:
             return eqn
         return _call.equation(_PureCallbackOp(name_in(eqn), eqn), eqn.invars, eqn.outvars, like=eqn)
 
-    jaxpr, constants = _compat.open_jaxpr(closed)
+    jaxpr = _compat.open_jaxpr(closed)[0]
     if not _compat.has_primitive(jaxpr, "pure_callback"):
         return closed
-    rewritten = jaxpr.replace(eqns=list(map(changed, jaxpr.eqns)))
-    return rewritten if jaxpr is closed else ClosedJaxpr(rewritten, constants)
+    return _compat.closed_as(closed, jaxpr.replace(eqns=list(map(changed, jaxpr.eqns))))

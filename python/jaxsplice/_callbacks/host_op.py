@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _call, _compat, _keywords, _module
+from .. import _call, _compat, _module
 from .._module import Slice
-from .._wrapper import Wrapper
+from .._wrapper import Wrapper, parameters
 from . import eager, references, tracing
 from .adapter import name_of
 from .convention import Convention, Loop
@@ -108,5 +108,5 @@ def _with_keywords(fn: Callable[..., Any], signature: _call.Signature, keywords:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
             raise TypeError(f"the keyword {key} of {name_of(fn)} is traced. Make it an operand in the signature")
     passed = {key: value for key, value in keywords.items() if key not in signature.keywords}
-    passed.update(_keywords.accepted(fn, {key: keywords[key] for key in signature.keywords}))
+    passed.update(parameters.accepted(fn, {key: keywords[key] for key in signature.keywords}))
     return functools.partial(fn, **passed) if passed else fn

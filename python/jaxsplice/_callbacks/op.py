@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _call, _compat, _module
+from .._base.errors import UnsupportedError
 from .._call import poison
 from .._compat import Aval, Effect, LoweringContext
-from .._errors import UnsupportedError
-from .._module import Buffer, Slice
+from .._module import Allocation, Slice
 from . import eager, ordering, references
 from .convention import Convention
 
@@ -119,10 +119,10 @@ def call_module(
             return variables.setdefault(size, _module.Variable(len(variables)))
         return int(size)
 
-    operands = tuple(Buffer(aval.dtype, tuple(map(dim, aval.shape))) for aval in avals_in)
+    operands = tuple(Allocation(aval.dtype, tuple(map(dim, aval.shape))) for aval in avals_in)
     sources = {result: operand for operand, result in aliases}
     outputs = tuple(
-        Buffer(aval.dtype, tuple(map(dim, aval.shape)), alias=sources.get(i)) for i, aval in enumerate(avals_out)
+        Allocation(aval.dtype, tuple(map(dim, aval.shape)), alias=sources.get(i)) for i, aval in enumerate(avals_out)
     )
     slices = (*map(Slice, operands), *(Slice(buffer, written=True) for buffer in outputs))
     return _module.Module(operands, outputs, _module.Call(callback, slices))

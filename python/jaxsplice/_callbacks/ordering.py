@@ -15,8 +15,8 @@ import jax
 from jax.extend.core import Token
 
 from .. import _call, _compat, _native
+from .._base.once import once
 from .._compat import repairs
-from .._once import once
 
 _LATEST = "jaxsplice"  # a key among the barrier's tokens that JAX's own programs do not overwrite
 

@@ -19,7 +19,7 @@ def call_on_shards(name: str, callback: _module.Callback, operands: Sequence[Any
 
     def call(*shards: Any) -> Any:
         module = call_module(callback, [jax.typeof(x) for x in shards], [])
-        placeholder = _module.Buffer(np.dtype(bool), ())
+        placeholder = _module.Allocation(np.dtype(bool), ())
         steps = (module.root, _module.Fill(_module.Slice(placeholder, written=True), b"\0"))
         module = dataclasses.replace(module, outputs=(placeholder,), root=_module.Sequence(steps))
         # It declares no effect, since custom_partitioning allows none.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _module, _native
-from .._errors import LoadError, UnsupportedError
+from .._base.errors import LoadError, UnsupportedError
 from . import environment
 from .adapter import Adapter
 from .convention import Convention

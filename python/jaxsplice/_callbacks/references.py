@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .. import _call, _compat, _module, _native
-from .._errors import LoadError, UnsupportedError
+from .._base.errors import LoadError, UnsupportedError
 from . import environment, ordering, pickles
 from .adapter import Adapter
 from .convention import Convention

@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from .. import _call, _compat, _module, _native
+from .._base.errors import UnsupportedError
 from .._compat import Aval, Effect, LoweringContext
-from .._errors import UnsupportedError
 from . import eager, environment, ordering, pickles, references, tracing
 from .channel import Channel, named
 from .convention import decode_tree, encode_tree
@@ -61,7 +61,7 @@ class ChannelOp(_call.Op):
         if self.name == "send" and _compat.platform_of(ctx) == "cuda":
             callback = dataclasses.replace(callback, detached=ordering.install())
         module = call_module(callback, ctx.avals_in[:-1], ctx.avals_out)
-        unused = _module.Buffer(_BALLAST.dtype, _BALLAST.shape)
+        unused = _module.Allocation(_BALLAST.dtype, _BALLAST.shape)
         module = dataclasses.replace(module, operands=(*module.operands, unused))
         return _call.emit_once(ctx, self.name, module, operands, self.effects)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._errors import DerivativeError
+from .._base.errors import DerivativeError
 from . import Unavailable
 from .compare import assert_all, is_inexact, magnitude, widened
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _call, _compat
+from .._base.errors import UnsupportedError
 from .._call import poison
-from .._errors import UnsupportedError
 from . import Unavailable, kernels
 from .compare import assert_same, is_inexact, widened
 

@@ -10,6 +10,7 @@ from .avals import (
     abstract_token,
     batched_aval,
     constant_data,
+    is_dma_semaphore,
     is_key,
     is_static_shape,
     match_varying_axes,
@@ -29,31 +30,36 @@ from .effects import (
     current_tokens,
     with_unordered_twins,
 )
-from .expanding import KEPT, Lowered, lower_alone, on_physical, spell_out, untyped_tracing
+from .expanding import KEPT, Lowered, lower_alone, spell_out, untyped_tracing
 from .exports import parsed_export, with_effects
 from .jaxprs import (
     CALLS,
     DECOMPOSED,
+    Frame,
+    all_equations,
     callback_function,
+    closed_as,
     closed_like,
     decomposition,
+    definition_of,
     expansion,
     failed_debug_checks,
     ffi_attributes,
     fold_of_used,
+    frames_of,
     has_primitive,
     is_call,
     jaxprs_in,
     kernel_name,
     map_jaxprs,
     named_like,
+    new_equation,
     open_jaxpr,
     ref_uses,
     scan_counts,
-    source_of,
     stable_text,
     trace_closure,
-    user_line,
+    variables,
     without_dead_code,
     written_refs,
 )
@@ -74,7 +80,6 @@ from .lowering import (
     platform_of,
     reshape,
     source_location,
-    symbolic_values,
 )
 from .names import name_of
 from .options import (
@@ -99,6 +104,12 @@ from .primitives import (
     small_cache,
 )
 from .refs import (
+    MEMORY_SPACE_CASTS,
+    Bitcast,
+    Indexer,
+    Reshape,
+    Slice,
+    Transpose,
     assign,
     buffer_aval,
     current_trace,
@@ -114,5 +125,4 @@ from .refs import (
     split_ref,
     trace_open,
     trace_untyped,
-    with_shape,
 )

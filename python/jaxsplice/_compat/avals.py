@@ -1,6 +1,5 @@
 """Abstract values: their sharding, and the mesh axes that they vary over."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,11 +61,24 @@ def is_key(aval: Any) -> bool:
     return isinstance(aval, Aval) and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
+def _semaphore_kind(aval: Any) -> str | None:
+    dtype = getattr(aval, "dtype", None)
+    if dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or is_key(aval):
+        return None
+    from jax._src.pallas import core as pallas_core  # importing Pallas is slow
+
+    if any(jax.dtypes.issubdtype(dtype, kind) for kind in (pallas_core.semaphore, pallas_core.barrier_semaphore)):
+        return "counting"
+    return "dma" if jax.dtypes.issubdtype(dtype, pallas_core.semaphore_dtype) else None
+
+
+def is_dma_semaphore(ref_aval: Any) -> bool:
+    return _semaphore_kind(ref_aval.inner_aval) == "dma"
+
+
 def physical(aval: Any) -> Any:
     """An array's type in memory. A PRNG key has further axes, a float0 is a bool, and a semaphore counts."""
-    if isinstance(aval, jax.ref.AbstractRef) and re.search(
-        "semaphore|dma_sem", str(getattr(aval.inner_aval, "dtype", ""))
-    ):
+    if isinstance(aval, jax.ref.AbstractRef) and _semaphore_kind(aval.inner_aval):
         return jax.ref.AbstractRef(Aval(aval.shape, np.dtype(np.int32)))
     if not isinstance(aval, Aval):
         return aval

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import config
 from jax._src.interpreters import mlir as private_mlir
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, new_jaxpr_eqn
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from .avals import Aval, from_physical, to_physical
+from .jaxprs import new_equation
 from .names import primitive_name
 from .refs import evaluate
 
@@ -31,9 +32,8 @@ def _untyped(aval: Any) -> Aval:
 
 
 def _as_function(primitive: Any, params: Any, avals_in: Any, avals_out: Any, like: Any) -> Callable[..., list[Any]]:
-    inputs, outputs = ([Var(_untyped(aval)) for aval in side] for side in (avals_in, avals_out))
-    eqn = new_jaxpr_eqn(inputs, outputs, primitive, params, frozenset())
-    jaxpr = ClosedJaxpr(Jaxpr([], inputs, outputs, [eqn], debug_info=like), [])
+    eqn = new_equation(primitive, list(map(_untyped, avals_in)), list(map(_untyped, avals_out)), params)
+    jaxpr = ClosedJaxpr(Jaxpr([], eqn.invars, eqn.outvars, [eqn], debug_info=like), [])
     return lambda *values: evaluate(jaxpr, values)
 
 

@@ -5,13 +5,13 @@ import inspect
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax._src import callback, core, debugging, effects, ffi, source_info_util, state
 from jax._src.lax import special
-from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, jaxprs_in_params, subjaxprs
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, Literal, Var, jaxprs_in_params, new_jaxpr_eqn
 from jax.interpreters import partial_eval
 
 from .avals import Aval
@@ -63,9 +63,8 @@ def closed_like(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> 
 
 def without_dead_code(closed: Any) -> Any:
     """It keeps all inputs, and is closed if `closed` is."""
-    jaxpr, constants = open_jaxpr(closed)
-    live = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    return live if jaxpr is closed else ClosedJaxpr(live, constants)
+    jaxpr = open_jaxpr(closed)[0]
+    return closed_as(closed, partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
 
 
 def fold_of_used(closed: Any, used: Sequence[bool]) -> tuple[list[int], Any]:
@@ -97,15 +96,30 @@ def callback_function(eqn: Any) -> Callable[..., Any]:
     return functools.partial(wrappers[eqn.primitive.name], **params)
 
 
-def source_of(eqn: Any) -> tuple[str, int] | None:
-    """The file and the line of the code that made it, unless that is ours."""
-    frame = source_info_util.user_frame(eqn.source_info.traceback)
-    is_ours = frame is None or frame.file_name.startswith(os.path.dirname(os.path.dirname(__file__)))
-    return None if frame is None or is_ours else (frame.file_name, frame.start_line)
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
-def user_line(eqn: Any) -> str | None:
-    return "{}:{}".format(*source) if (source := source_of(eqn)) else None
+def _is_ours(file: str) -> bool:
+    return file.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+def frames_of(eqn: Any) -> list[Frame]:
+    """Return the user's frames that made an equation, innermost first, as far as the function that was traced."""
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    return [Frame(x.file_name, x.start_line, x.function_name) for x in frames if not _is_ours(x.file_name)]
+
+
+def definition_of(jaxpr: Any) -> tuple[Frame, ...]:
+    """Return the first line of the function that a jaxpr was traced from, if that is known and is the user's."""
+    info = open_jaxpr(jaxpr)[0].debug_info
+    is_known = info.func_filename and not _is_ours(info.func_filename)
+    return (Frame(info.func_filename, info.func_lineno, info.func_name),) if is_known else ()
 
 
 def kernel_name(params: dict[str, Any]) -> str:
@@ -128,10 +142,10 @@ class RefUses(NamedTuple):
     writes: list[int]  # those of them that may write it
 
 
-def ref_uses(jaxpr: Any) -> defaultdict[Any, RefUses]:
+def ref_uses(eqns: Sequence[Any]) -> defaultdict[Any, RefUses]:
     """By variable. One that is not a ref has none."""
     found = defaultdict[Any, RefUses](lambda: RefUses([], []))
-    for i, eqn in enumerate(jaxpr.eqns):
+    for i, eqn in enumerate(eqns):
         changing = (e for e in eqn.effects if isinstance(e, state.WriteEffect | state.AccumEffect))
         targets = [getattr(e, "input" if hasattr(e, "input") else "input_index") for e in changing]
         written = {eqn.invars[t] if isinstance(t, int) else t for t in targets}
@@ -144,9 +158,9 @@ def ref_uses(jaxpr: Any) -> defaultdict[Any, RefUses]:
     return found
 
 
-def written_refs(jaxpr: Any) -> set[Any]:
-    """The variables of the refs that it may write."""
-    return {ref for ref, found in ref_uses(jaxpr).items() if found.writes}
+def written_refs(eqns: Sequence[Any]) -> set[Any]:
+    """The variables of the refs that the equations may write."""
+    return {ref for ref, found in ref_uses(eqns).items() if found.writes}
 
 
 def named_like(function: Any, original: Any) -> Callable[..., Any]:
@@ -184,12 +198,33 @@ def failed_debug_checks(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(eqn.params["err_tree"].unflatten(operands)._pred.values())
 
 
-def has_primitive(jaxpr: Any, name: str) -> bool:
-    return any(name_of(eqn) == name for eqn in jaxpr.eqns) or any(
-        has_primitive(inner, name) for inner in subjaxprs(jaxpr)
-    )
+def all_equations(eqns: Iterable[Any], skipping: Container[str] = ()) -> Iterator[Any]:
+    """Yield each equation and then those inside it, unless its primitive's name is among those to skip."""
+    for eqn in eqns:
+        yield eqn
+        for jaxpr in [] if name_of(eqn) in skipping else jaxprs_in(eqn):
+            yield from all_equations(jaxpr.eqns, skipping)
+
+
+def has_primitive(jaxpr: Any, *names: str) -> bool:
+    return any(name_of(eqn) in names for eqn in all_equations(jaxpr.eqns))
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """Return the operands or results that are not literals."""
+    return [v for v in atoms if not isinstance(v, Literal)]
+
+
+def new_equation(primitive: Any, avals_in: Sequence[Any], avals_out: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Return an equation between new variables, with no effects and no source line."""
+    return new_jaxpr_eqn(list(map(Var, avals_in)), list(map(Var, avals_out)), primitive, params, frozenset())
 
 
 def stable_text(jaxpr: Any) -> str:
     """The same in each run of a program."""
     return re.sub(r"0x[0-9a-f]+", "", str(jaxpr))
+
+
+def closed_as(like: Any, jaxpr: Any) -> Any:
+    """Return a rewritten jaxpr with the constants of the one that it came from, if that was closed."""
+    return jaxpr if open_jaxpr(like)[0] is like else ClosedJaxpr(jaxpr, like.consts)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax._src import config
 from jax._src.interpreters import mlir as private_mlir
 from jax.extend.mlir import lower_with_sharding_in_types
@@ -90,12 +89,6 @@ def lower_untyped(ctx: LoweringContext, on: Any, function: Callable[..., Any], o
     if inner.tokens_out is not None:
         ctx.set_tokens_out(inner.tokens_out)
     return [constrain_to_type(ctx, result, aval) for result, aval in zip(results, ctx.avals_out, strict=True)]
-
-
-def symbolic_values(ctx: LoweringContext, sizes: Sequence[Any]) -> Sequence[Any]:
-    """As int32 scalars."""
-    inner = ctx.replace(avals_in=[], avals_out=[Aval((), jnp.int32)] * len(sizes), tokens_out=None)
-    return mlir.lower_fun(lambda: [jnp.array(size, jnp.int32) for size in sizes])(inner) if sizes else ()
 
 
 def source_location(ctx: LoweringContext) -> Any:

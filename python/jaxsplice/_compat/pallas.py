@@ -1,6 +1,7 @@
 """Rules of our own for JAX's pallas_call. Pallas has a registry of back ends, but it ignores the CPU."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from jax._src.pallas import mpmd, pallas_call
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._errors import DerivativeError
+from .._base.errors import DerivativeError
 from .jaxprs import kernel_name
 from .primitives import per_platform
 
@@ -23,9 +24,10 @@ def has_default_gpu_back_end() -> bool:
 
 def names_gpu_back_end(params: dict[str, Any]) -> bool:
     """Whether a call has the parameters of Mosaic GPU, of Triton, or of a back end that a library has registered."""
-    kind = type(params["compiler_params"])
-    _, platform = pallas_core._backend_lowering_rules.get(kind, (None, None))
-    return platform == "gpu" or kind.__module__.startswith(("jax._src.pallas.mosaic_gpu", "jax._src.pallas.triton"))
+    given = params["compiler_params"]
+    _, platform = pallas_core._backend_lowering_rules.get(type(given), (None, None))
+    imported = filter(None, (sys.modules.get(f"jax.experimental.pallas.{name}") for name in ("mosaic_gpu", "triton")))
+    return platform == "gpu" or any(isinstance(given, back_end.CompilerParams) for back_end in imported)
 
 
 def take_pallas_calls(

@@ -6,10 +6,15 @@ from typing import Any
 import jax
 from jax._src import config, core, effects, state
 from jax._src.interpreters import partial_eval
-from jax._src.state import discharge
+from jax._src.state import discharge, indexing, types
 from jax.extend.core import find_top_trace
 
 from .avals import Aval
+
+# The steps of a view of a ref, and what `pl.ds` makes.
+Indexer, Slice = indexing.NDIndexer, indexing.Slice
+Reshape, Transpose, Bitcast = types.ReshapeTransform, types.TransposeTransform, types.BitcastTransform
+MEMORY_SPACE_CASTS = tuple(filter(None, [getattr(types, "MemorySpaceCastTransform", None)]))  # JAX 0.10 has none
 
 
 def is_ref_aval(aval: Any) -> bool:
@@ -96,8 +101,3 @@ def evaluate_with_refs(jaxpr: Any, values: Sequence[Any], pure: Any = None) -> t
 def named_axes(jaxpr: Any) -> list[Any]:
     """Those that its collectives use."""
     return [effect.name for effect in jaxpr.effects if isinstance(effect, core.NamedAxisEffect)]
-
-
-def with_shape(ref: Any, shape: Sequence[int]) -> Any:
-    """The type of a ref like this one, in the same memory space."""
-    return ref.update(inner_aval=Aval(tuple(shape), ref.dtype))

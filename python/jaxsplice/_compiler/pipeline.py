@@ -1,125 +1,137 @@
-"""The stages of the compiler, from top to bottom.
+"""The passes of the compiler, from top to bottom, with the reason for each one's place.
 
-A front end first lowers its jaxpr, once, with `lowering`. That gives a Program, which knows nothing of any processor.
+They start from a Program, which lowering has made once and which knows nothing of any processor.
 """
 
-import functools
 import math
 import os
 from dataclasses import replace
 
-from .. import _progress
+from .._base import progress
 from . import ir
-from .cpp.cuda import CudaSource, to_cuda
-from .cpp.source import Source, to_source
+from .cpu.rows import fit_rows
+from .cpu.scheduler import schedule
+from .cpu.vectorise import vectorise
+from .emit.cuda import CudaSource, to_cuda
+from .emit.source import Source, to_source
 from .gpu.kernels import choose, to_kernel
 from .gpu.launches import into_launches
-from .ir.expr import Buffer
-from .ir.program import Program
-from .ir.text import to_text
+from .ir import Buffer, Program
+from .ir.printer import to_text
+from .ir.schedule import describe_schedule
 from .ir.verifier import verify
-from .numbers.plain import to_plain_types
-from .scheduling.choices import Schedule
-from .scheduling.scheduler import schedule
-from .simplifying.copies import remove_copies
-from .simplifying.dead_code import remove_dead_code
-from .simplifying.invariants import hoist_invariants
-from .simplifying.layouts import keep_last_rows, put_long_axes_last, transpose_invariants
-from .simplifying.products import fuse_products
-from .simplifying.scalars import to_scalars
-from .target import Target
-from .vectors.rows import fit_rows
-from .vectors.vectorise import vectorise
-
-
-def compile_program(program: Program, target: Target, give_scratch: bool = False, debug: bool = False) -> Source:
-    """With `give_scratch`, the kernel takes the memory for its temporaries as an array. `debug` prints each stage."""
-    with _progress.shown(lambda: f"generating the code of {program.name}"):
-        source = _run_stages(program, target, None if give_scratch else 0, debug)
-    if debug:
-        print(f"The C++:\n{source}")
-    given = source.given_bytes
-    return replace(source, retarget=lambda other: _run_stages(program, other, given, debug=False))
-
-
-def _checked(program: Program, debug: bool, stage: str, body: ir.Body, is_final: bool = False) -> ir.Body:
-    if debug:
-        print(f"After {stage}:\n{to_text(body)}\n")
-    if os.environ.get("JAXSPLICE_VERIFY"):
-        verify(body, program.read, program.written, is_final)
-    return body
-
-
-def _simplified(program: Program, debug: bool) -> Program:
-    """The stages that every target shares."""
-    # Complex numbers become pairs of floats, and numbers of up to eight bits become bytes.
-    program = to_plain_types(program)
-    body, results, temporaries = program.body, program.written, program.temporaries
-    after = functools.partial(_checked, program, debug)
-
-    # Simplifying, which changes no loop's trips.
-    body = after("lowering", remove_dead_code(body, results))
-    body = after("removing copies", remove_copies(body, temporaries(body), results))
-    body = after("fusing products", fuse_products(body))
-    body = after("hoisting invariants", hoist_invariants(body, temporaries(body)))
-    body = after("dropping rows", keep_last_rows(body, temporaries(body)))
-    return replace(program, body=after("choosing layouts", put_long_axes_last(body, temporaries(body))))
-
-
-def _run_stages(program: Program, target: Target, given_bytes: int | None, debug: bool) -> Source:
-    program = _simplified(program, debug)
-    results, temporaries = program.written, program.temporaries
-    after = functools.partial(_checked, program, debug)
-    body = after("transposing invariants", transpose_invariants(program.body))
-    simplified = replace(program, body=body)  # what it uses is the same for every CPU
-
-    # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
-    body, chosen = schedule(body, temporaries(body), target)
-    if debug:
-        print(f"The schedule for {target.name}:\n{chosen}\n")
-    body = after("scheduling", hoist_invariants(body, temporaries(body)))
-
-    # What is small within one lane or one trip leaves memory.
-    body = after("making scalars", remove_dead_code(to_scalars(body, temporaries(body)), results))
-
-    # Loops over lanes become operations on vectors, under masks, and all other axes become plain loops.
-    body = after("making vectors", vectorise(body, temporaries(body), target), is_final=True)
-    body = after("fitting rows", fit_rows(body, temporaries(body), target), is_final=True)
-
-    # Values are numbered and placed, temporaries get memory, and the code is cut into functions.
-    return replace(to_source(simplified, body, target, given_bytes), schedule=str(chosen))
+from .passes.contraction import contract_products
+from .passes.copies import remove_copies
+from .passes.dead_code import remove_dead_code
+from .passes.invariants import hoist_invariants
+from .passes.last_rows import keep_last_rows
+from .passes.layouts import put_long_axes_last
+from .passes.plain_types import to_plain_types
+from .passes.scalars import to_scalars
+from .passes.transposing import transpose_invariants
+from .target import Cpu, Gpu, Target
 
 
 class TooSlowError(Exception):
     """The code would take longer than its caller can use."""
 
 
-def compile_for_gpu(
-    program: Program, most_seconds: float = math.inf, gave_up: Buffer | None = None, debug: bool = False
-) -> CudaSource:
-    """Raises TooSlowError, before most of the work, if the kernels are expected to take over `most_seconds`.
+class _Stages:
+    """Holds the program while passes rewrite its body. It prints each stage for `debug`, and verifies it in tests."""
 
-    A program that may give up writes the int32 `gave_up`, which then says whether it did.
+    def __init__(self, program: Program, debug: bool) -> None:
+        self.program, self.body, self._debug = program, program.body, debug
+
+    @property
+    def local(self) -> set[Buffer]:
+        return self.program.temporaries(self.body)
+
+    def show(self, heading: str, what: object) -> None:
+        if self._debug:
+            print(f"{heading}:\n{what}\n")
+
+    def after(self, stage: str, body: ir.Body, is_final: bool = False) -> None:
+        self.body = body
+        if self._debug:
+            self.show(f"After {stage}", to_text(body))
+        if os.environ.get("JAXSPLICE_VERIFY"):
+            verify(body, self.program.read, self.program.written, is_final)
+
+
+def compile_program(
+    program: Program, target: Target, debug: bool = False, most_seconds: float = math.inf
+) -> Source | CudaSource:
+    """Return the source text of a program. `debug` prints each stage.
+
+    For a GPU, it raises TooSlowError, before most of the work, if the code is expected to take over `most_seconds`.
     """
-    with _progress.shown(lambda: f"generating the code of {program.name}"):
-        program = _simplified(program, debug)
+    with progress.shown(lambda: f"generating the code of {program.name}"):
+        stages = _simplify(program, debug)
+        if isinstance(target, Gpu):
+            return _for_gpu(stages, most_seconds)
+        source = _for_cpu(stages, target, given_bytes=None)
+    return replace(source, retarget=lambda other: _for_cpu(_simplify(program, False), other, source.given_bytes))
 
-        # Each independent axis becomes a loop. A large nest of those is a launch, and so is what lies between two.
-        launches = into_launches(program.body, program.temporaries(program.body))
 
-        # Each trip of a nest gets a team of threads, which may be a single one.
-        chosen = list(map(choose, launches))
-        if sum(seconds for _, seconds in chosen) > most_seconds:
-            raise TooSlowError
-        schedule_text = str(Schedule(tuple(choice for choice, _ in chosen)))
-        if debug:
-            print(f"The schedule for a GPU:\n{schedule_text}\n")
+def _simplify(program: Program, debug: bool) -> _Stages:
+    """Run the passes that every target shares."""
+    # This comes first so that no later pass has to know of complex numbers, or of numbers of under 16 bits.
+    s = _Stages(to_plain_types(program), debug)
+    results = s.program.written
 
-        # What is small leaves memory, the axes are shared out among the threads, and those get their barriers.
-        kernels = [to_kernel(launch, choice.team) for launch, (choice, _) in zip(launches, chosen, strict=True)]
-        _checked(program, debug, "making kernels", [s for kernel in kernels for s in kernel.as_loops], is_final=True)
+    # Lowering stores values in case they are needed. Dead ones would count as uses in every pass below.
+    s.after("lowering", remove_dead_code(s.body, results))
+    # A copy is easiest to see while it is one statement, and while its source still has the result's layout.
+    s.after("removing copies", remove_copies(s.body, s.local, results))
+    # Rounding is settled before any pass moves or repeats a product, so that it does not depend on the schedule.
+    s.after("contracting products", contract_products(s.body))
+    # What leaves a loop now has no say in the loop's layouts or its schedule.
+    s.after("hoisting invariants", hoist_invariants(s.body, s.local))
+    # This looks for rows along a buffer's first axis, so it comes before the axes are reordered.
+    s.after("dropping rows", keep_last_rows(s.body, s.local))
+    # The schedule chooses its lanes by what is contiguous, so layouts must be final by then.
+    s.after("choosing layouts", put_long_axes_last(s.body, s.local))
+    return s
 
-        source = replace(to_cuda(program, kernels, gave_up), schedule=schedule_text)
-    if debug:
-        print(f"The CUDA:\n{source}")
+
+def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
+    # This suits vectors and not a GPU's threads. Like the layouts above, it must come before the schedule.
+    s.after("transposing invariants", transpose_invariants(s.body))
+    # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.
+    simplified = replace(s.program, body=s.body)
+
+    # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
+    s.body, choices = schedule(s.body, s.local, target)
+    chosen = describe_schedule(choices)
+    s.show(f"The schedule for {target.name}", chosen)
+    # The new loops repeat work that all of their trips have in common.
+    s.after("scheduling", hoist_invariants(s.body, s.local))
+    # Temporaries are small only now, within one lane or one trip. Their stores die once the values are forwarded.
+    s.after("making scalars", remove_dead_code(to_scalars(s.body, s.local), s.program.written))
+    # The passes above see one lane as scalar code. From here on there are vectors and masks, and no axes.
+    s.after("making vectors", vectorise(s.body, s.local, target), is_final=True)
+    # This needs to know which accesses have become masked or scattered.
+    s.after("fitting rows", fit_rows(s.body, s.local, target), is_final=True)
+
+    # Lifetimes are final, so buffers get their memory. Then values are numbered, and the code is cut into functions.
+    source = replace(to_source(simplified, s.body, target, given_bytes), schedule=chosen)
+    s.show("The C++", source)
+    return source
+
+
+def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
+    # Only the end of a launch makes all blocks wait for each other, so launches are settled first.
+    launches = into_launches(s.body, s.local)
+    # Each trip of a launch gets a team of threads. That gives an estimate, before the costly work below.
+    timed = list(map(choose, launches))
+    if sum(seconds for _, seconds in timed) > most_seconds:
+        raise TooSlowError
+    chosen = describe_schedule(choice for choice, _ in timed)
+    s.show("The schedule for a GPU", chosen)
+
+    # What is small leaves memory, the axes are shared out among the threads, and the threads get their barriers.
+    kernels = [to_kernel(launch, choice.team) for launch, (choice, _) in zip(launches, timed, strict=True)]
+    s.after("making kernels", [loop for kernel in kernels for loop in kernel.as_loops], is_final=True)
+    source = replace(to_cuda(s.program, kernels), schedule=chosen)
+    s.show("The CUDA", source)
     return source

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from .. import _keywords
-from .._errors import DerivativeError
-from .._wrapper import Wrapper
+from .._base.errors import DerivativeError
+from .._wrapper import Wrapper, parameters
 from .fitting import Space
 from .linear_map import Flat, LinearMap, close_over
 from .state import without_refs
@@ -122,7 +121,7 @@ def linear(f: Callable[..., Any], transpose: _Rule) -> Callable[..., Any]:
             return list(spaces[0].pick(result))
 
         def backward(arrays: Sequence[Any]) -> list[Any]:
-            returned = transpose(outputs.fill(arrays), **_keywords.accepted(transpose, keywords))
+            returned = transpose(outputs.fill(arrays), **parameters.accepted(transpose, keywords))
             return inputs.fit(f"the transpose of {name}", _per_operand(returned, len(operands)), sums=True)
 
         arrays = inputs.pick(operands)
@@ -150,8 +149,8 @@ def _places(given: int | Iterable[int]) -> tuple[int, ...]:
 
 
 def _rule_keywords(rule: _Rule, keywords: dict[str, Any], result: Any) -> dict[str, Any]:
-    asked = {"result": result} if _keywords.requires(rule, "result", after=2) else {}
-    return asked | _keywords.accepted(rule, keywords)
+    asked = {"result": result} if parameters.requires(rule, "result", after=2) else {}
+    return asked | parameters.accepted(rule, keywords)
 
 
 def _is_zero(tangent: Any) -> bool:

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .. import _compat
-from .._errors import DerivativeError
+from .._base.errors import DerivativeError
 
 # From the values that a map depends on, and those that it is linear in, to its results.
 Flat = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]

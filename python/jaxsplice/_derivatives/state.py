@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from .. import _compat
-from .._errors import DerivativeError
+from .._base.errors import DerivativeError
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def without_refs(f: Callable[..., Any], operands: Sequence[Any]) -> Stateless:
 
     jaxpr, captured = _compat.trace_open(flat, arrays_in(operands))
     refs = [k for k, x in enumerate(captured) if _compat.is_ref(x)]
-    changed = _compat.written_refs(jaxpr)
+    changed = _compat.written_refs(jaxpr.eqns)
     written = [k for k in refs if jaxpr.invars[k] in changed]
 
     def function(state: Sequence[Any], *xs: Any) -> tuple[Any, list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _compat, _kernels, _module
-from .._errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .._kernels.dispatch import OperandType, is_wide
 from .._kernels.images import Entry, Function
 from .._kernels.library import match_functions

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import _module, _native
+from .._base.errors import UnsupportedError
 from .._call import Signature
-from .._errors import UnsupportedError
 from .._kernels.dispatch import OperandType
 from .._kernels.overload import Param
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _module
-from .._errors import Error, LoadError, UnsupportedError
+from .._base.errors import Error, LoadError, UnsupportedError
 from . import reading
 from .code import Code
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .code import needs_python
 
 _F_CONTIGUOUS = 2  # among an array's flags

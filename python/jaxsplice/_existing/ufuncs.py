@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from .. import _call, _module, _native
+from .._base.errors import UnsupportedError
 from .._call.signature import core_shape
-from .._errors import UnsupportedError
 from .._kernels.dispatch import OperandType
 from .._kernels.overload import Kind, Param
 from .code import Code, needs_python, triples

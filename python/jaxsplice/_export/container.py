@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._errors import LoadError
-from .._files import replacing
+from .._base.errors import LoadError
+from .._base.files import replacing
 from .._module import Image
 
 MAGIC = b"JXEXPORT"

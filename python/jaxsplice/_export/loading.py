@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from .. import _call, _compat, _existing, _module, _native, _toolchain
+from .._base.errors import LoadError
 from .._callbacks import ordering, pickles, references, streaming
 from .._callbacks.channel import Channel
-from .._errors import LoadError
 from .._module import CallbackKind
 from . import programs
 from .container import Contents

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .. import _call, _compat, _module
-from .._errors import LoadError, UnsupportedError
+from .._base.errors import LoadError, UnsupportedError
 from .container import Contents
 
 # JAX cannot serialize its own effects, so they are taken out and listed by these names.

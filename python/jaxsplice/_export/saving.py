@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from .. import _call, _compat, _kernels, _module, _toolchain
+from .._base.errors import CompileError
 from .._callbacks import pickles
-from .._errors import CompileError
 from . import programs
 from .container import Contents
 

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from .. import _compat
+from .._base.errors import FallbackWarning, UnsupportedError
+from .._call.registration import PLATFORMS
 from .._callbacks.adapter import name_of
-from .._errors import FallbackWarning, UnsupportedError
 from .._wrapper import Wrapper
-from .primitive import PLATFORMS, fuse_p
+from .primitive import fuse_p
 
 
 class Fused(Wrapper):
@@ -38,6 +39,7 @@ def fuse(
     static_argnames: str | Iterable[str] = (),
     strict: bool = False,
     platforms: Sequence[str] = ("cpu",),
+    debug: bool = False,
 ) -> Any:
     """Compiles a JAX function into one native call. It is used as `jax.jit` is, also as a decorator.
 
@@ -50,11 +52,13 @@ def fuse(
         `FallbackWarning`, what jaxsplice does not compile.
       platforms: where to generate code, of "cpu" and "cuda". Anywhere else, the result is `jax.jit(f)`. "cuda" needs
         the extra `cuda13` or `cuda12`.
+      debug: whether to print each stage of the compiler when the function is compiled: the equations of each piece,
+        the IR after each pass with your source lines beside it, the schedule, and the C++ or CUDA.
 
     Raises:
       UnsupportedError: with `strict`, when the function is compiled, if part of it would be left to XLA.
     """
-    options: dict[str, Any] = {"strict": bool(strict), "platforms": _checked_platforms(platforms)}
+    options: dict[str, Any] = {"strict": bool(strict), "platforms": _checked_platforms(platforms), "debug": bool(debug)}
     if f is None:
         return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, **options)
     if not callable(f):
@@ -86,7 +90,7 @@ def _checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in PLATFORMS if name in names)
 
 
-def _call(function: Callable[[], Any], name: str, strict: bool, platforms: tuple[str, ...]) -> Any:
+def _call(function: Callable[[], Any], name: str, strict: bool, **options: Any) -> Any:
     """The traced values that the function captures become operands. A ref is read before, and written after."""
     trees: list[Any] = []
 
@@ -100,7 +104,7 @@ def _call(function: Callable[[], Any], name: str, strict: bool, platforms: tuple
     if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
         _leave_unfused(name, obstacle, strict)
         return trees[0].unflatten(_compat.evaluate(jaxpr, captured))
-    written = _compat.written_refs(jaxpr)
+    written = _compat.written_refs(jaxpr.eqns)
     refs = [(x, v in written) for x, v in zip(captured, jaxpr.invars, strict=True) if _compat.is_ref(x)]
     count, values = len(jaxpr.outvars), [x[...] if _compat.is_ref(x) else x for x in captured]
     pure, constants = _compat.open_jaxpr(_compat.discharged(jaxpr)) if has_refs else (jaxpr, ())
@@ -109,7 +113,7 @@ def _call(function: Callable[[], Any], name: str, strict: bool, platforms: tuple
     operands = {v: x for v, x in inputs.items() if isinstance(x, jax.core.Tracer)}
     fixed = {v: x for v, x in inputs.items() if v not in operands}
     closed = _compat.closed_like(pure, list(fixed.values()), [*fixed, *operands])
-    results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict, platforms=platforms)
+    results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict, **options)
     for (ref, changes), final in zip(refs, results[count:], strict=True):
         if changes:
             _compat.assign(ref, final)
@@ -118,17 +122,13 @@ def _call(function: Callable[[], Any], name: str, strict: bool, platforms: tuple
 
 def _custom_rule_on_ref(jaxpr: Any) -> Any:
     """Taking the refs out of such an equation would lose its rule."""
-    for eqn in jaxpr.eqns:
-        is_custom = eqn.primitive.name.startswith(("custom_", "call_hi_primitive"))
-        if is_custom and any(_compat.is_ref_aval(v.aval) for v in eqn.invars):
-            return eqn
-        if inner := next(filter(None, map(_custom_rule_on_ref, _compat.jaxprs_in(eqn))), None):
-            return inner
-    return None
+    prefixes = "custom_", "call_hi_primitive"
+    custom = (eqn for eqn in _compat.all_equations(jaxpr.eqns) if eqn.primitive.name.startswith(prefixes))
+    return next((eqn for eqn in custom if any(_compat.is_ref_aval(v.aval) for v in eqn.invars)), None)
 
 
 def _leave_unfused(name: str, eqn: Any, strict: bool) -> None:
-    source = _compat.source_of(eqn) or ("jaxsplice", 0)
+    source = next((frame[:2] for frame in _compat.frames_of(eqn)), ("jaxsplice", 0))
     message = (
         f"jaxsplice cannot fuse {name}, which passes a ref to a function with a custom rule, at "
         f"{source[0]}:{source[1]}. Pass that function the ref's value, or call it outside fuse"

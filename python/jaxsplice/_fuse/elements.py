@@ -22,7 +22,7 @@ def needs_batch(closed: Any, axis: Any) -> bool:
     """Whether the function itself refers to the batch, so that only JAX's batching will do."""
     jaxpr = _compat.open_jaxpr(closed)[0]
     names = ("custom_vmap_call", "shard_map", *(["sharding_constraint"] if axis.spmd_name else []))
-    return axis.name in _compat.named_axes(jaxpr) or any(_compat.has_primitive(jaxpr, name) for name in names)
+    return axis.name in _compat.named_axes(jaxpr) or _compat.has_primitive(jaxpr, *names)
 
 
 def draws_together(closed: Any) -> bool:
@@ -32,7 +32,7 @@ def draws_together(closed: Any) -> bool:
         has_rbg_key = any(_compat.is_key(v.aval) and "rbg" in str(v.aval.dtype) for v in eqn.invars)
         return _compat.name_of(eqn) == "rng_bit_generator" or (has_rbg_key and _compat.name_of(eqn) in _DRAWS)
 
-    return _has(closed, draws)
+    return any(map(draws, _compat.all_equations(closed.eqns)))
 
 
 def map_apart(
@@ -101,11 +101,6 @@ def _all_at_once(*operands: Any, call_jaxpr: Any, mapped: Sequence[bool], size: 
         with contextlib.suppress(NotImplementedError):  # it has met a callback without a vmap_method
             return _compat.evaluate(jax.make_jaxpr(batched)(*operands), operands)
     return _one_by_one(*operands, call_jaxpr=call_jaxpr, mapped=mapped, size=size, mesh_axis=mesh_axis)
-
-
-def _has(closed: Any, test: Any) -> bool:
-    eqns = _compat.open_jaxpr(closed)[0].eqns
-    return any(test(eqn) or any(_has(inner, test) for inner in _compat.jaxprs_in(eqn)) for eqn in eqns)
 
 
 def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **params: Any) -> tuple[Any, Sequence[Any]]:

@@ -9,13 +9,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-from .. import _compat, _compiler, _toolchain
-from .._errors import UnsupportedError
-from .._programs.partition import Partition, Why
+from .. import _compat
+from .._base.errors import UnsupportedError
+from .._call.registration import PLATFORMS
+from .._compiler.target import host
+from .._partition.dividing import Partition, Why
 from . import elements
-from .dependence import Dependence
-
-PLATFORMS = ("cpu", "cuda")
+from .batching import Dependence
 
 fuse_p = Primitive("jaxsplice_fuse")
 fuse_p.multiple_results = True
@@ -33,16 +33,16 @@ def _run(*operands: Any, **params: Any) -> Any:
         raise
 
 
-def partition_of(params: dict[str, Any], platform: str, devices: int) -> Partition:
+def partition_of(params: dict[str, Any], platform: str, devices: int, debug: bool = False) -> Partition:
     """For this machine's CPU, or for a GPU."""
-    target = _compiler.target_for(_toolchain.host_target()) if platform == "cpu" else None
-    return Partition(params["name"].strip("<>"), params["call_jaxpr"], target, devices, for_speed=not params["strict"])
+    name = params["name"].strip("<>")
+    return Partition(name, params["call_jaxpr"], host(platform), devices, not params["strict"], debug)
 
 
 def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     if (platform := _compat.platform_of(ctx)) not in params["platforms"]:
         return _lower_plainly(ctx, *operands, **params)
-    partition = partition_of(params, platform, _compat.automatic_devices(ctx))
+    partition = partition_of(params, platform, _compat.automatic_devices(ctx), params["debug"])
     if params["strict"]:
         _require_one_module(partition)
     # A function and its derivative often have the same cuts, and one warning is enough for a program.

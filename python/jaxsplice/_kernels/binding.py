@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._errors import LoadError
+from .._base.errors import LoadError
 from .._toolchain import elf
 from .loader import file_with_symbol
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _module, _toolchain
-from .._errors import CompileError, DerivativeError
+from .._base.errors import CompileError, DerivativeError
 from .images import Entry, Function, map_image
 from .overload import Overload
 

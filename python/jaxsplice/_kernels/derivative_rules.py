@@ -17,8 +17,8 @@ from jax import lax
 from jax.interpreters import ad, mlir
 
 from .. import _call, _compat
+from .._base.errors import DerivativeError
 from .._call.signature import Shape
-from .._errors import DerivativeError
 from . import state
 from .derivative_calls import Derivative, Group
 from .derivative_code import DerivativeCode

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _module, _native, _toolchain
-from .._errors import LoadError
+from .._base.errors import LoadError
 from .overload import DIFFERENTIABLE, Form, Kind, Meaning, Param
 
 # By an image's digest: how it was built, so that it can be built again for another CPU.

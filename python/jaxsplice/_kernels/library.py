@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _call
-from .._errors import LoadError
+from .._base.errors import LoadError
 from .arguments import Arguments
 from .derivative_code import SUFFIX, Carried, DerivativeCode
 from .images import Function

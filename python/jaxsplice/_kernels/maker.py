@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _call, _native
-from .._errors import Error
+from .._base.errors import Error
 from . import attributes
 from .arguments import Arguments
 from .kernel import Member

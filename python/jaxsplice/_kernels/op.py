@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _call, _compat, _module
-from .._errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .._module import Slice
 from . import checking, state
 from .attributes import Encoded
@@ -30,7 +30,7 @@ class KernelOp(_call.GufuncOp):
         slices = (
             *(updated.get(i, operand) for i, operand in enumerate(operands)),
             *results[len(updated) :],
-            *(Slice(_module.Buffer(dtype, shape, data=data)) for dtype, shape, data in self.attributes),
+            *(Slice(_module.Allocation(dtype, shape, data=data)) for dtype, shape, data in self.attributes),
         )
         return self.launch(ctx, slices)
 

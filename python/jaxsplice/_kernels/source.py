@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _module, _toolchain
-from .._errors import CompileError, LoadError
+from .._base.errors import CompileError, LoadError
 from .binding import check_libraries
 from .derivative_code import ON_DEMAND
 from .images import Entry, map_image

@@ -4,7 +4,7 @@ from .dtypes import DTYPES
 from .model import (
     NATIVE_TRIPLE,
     PTX_TRIPLE,
-    Buffer,
+    Allocation,
     Call,
     Callback,
     CallbackKind,
@@ -36,7 +36,7 @@ __all__ = [
     "DTYPES",
     "NATIVE_TRIPLE",
     "PTX_TRIPLE",
-    "Buffer",
+    "Allocation",
     "Call",
     "Callback",
     "CallbackKind",

@@ -23,7 +23,7 @@ Dim = int | Variable
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class Allocation:
     """An array. Its place in the Module gives its role, unless it has `data` and so is a constant.
 
     One that is `passed` is none of the module's. A routine gives it to a child, at that place in the call.
@@ -37,15 +37,15 @@ class Buffer:
     passed: int | None = None
 
 
-def constant(value: np.ndarray) -> Buffer:
-    return Buffer(value.dtype, value.shape, data=value.tobytes())
+def constant(value: np.ndarray) -> Allocation:
+    return Allocation(value.dtype, value.shape, data=value.tobytes())
 
 
 @dataclass(frozen=True)
 class Slice:
     """All of a buffer, or with `part` = (dtype, dims, byte offset), some of it."""
 
-    buffer: Buffer
+    buffer: Allocation
     written: bool = False
     part: tuple[np.dtype, tuple[int, ...], int] | None = None
     repeated_axes: frozenset[int] = frozenset()
@@ -197,17 +197,17 @@ def walk(thunk: Thunk) -> Iterator[Thunk]:
 
 @dataclass(frozen=True)
 class Module:
-    operands: tuple[Buffer, ...]
-    outputs: tuple[Buffer, ...]
+    operands: tuple[Allocation, ...]
+    outputs: tuple[Allocation, ...]
     root: Thunk
-    scratch: tuple[Buffer, ...] = ()
+    scratch: tuple[Allocation, ...] = ()
 
     @property
-    def aliased(self) -> tuple[Buffer, ...]:
+    def aliased(self) -> tuple[Allocation, ...]:
         return tuple(buffer for buffer in self.outputs if buffer.alias is not None)
 
     @property
-    def results(self) -> tuple[Buffer, ...]:
+    def results(self) -> tuple[Allocation, ...]:
         """The results of the custom call: aliased outputs, fresh outputs, then scratch."""
         fresh = (buffer for buffer in self.outputs if buffer.alias is None)
         return (*self.aliased, *fresh, *self.scratch)

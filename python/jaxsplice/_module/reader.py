@@ -4,11 +4,11 @@ import struct
 import zlib
 from typing import Any
 
-from .._errors import LoadError
+from .._base.errors import LoadError
 from . import records
 from .dtypes import DTYPES
 from .model import (
-    Buffer,
+    Allocation,
     Call,
     Callback,
     CallbackKind,
@@ -98,11 +98,11 @@ class _Reader:
     def _bytes(self, first: int, count: int) -> bytes:
         return bytes(_span(self._sections[Section.BYTES], first, count))
 
-    def _buffer(self, role: int, dtype: int, flags: int, alias: int, *ranges: int) -> tuple[Role, Buffer]:
+    def _buffer(self, role: int, dtype: int, flags: int, alias: int, *ranges: int) -> tuple[Role, Allocation]:
         dims = tuple(Variable(-1 - word) if word < 0 else word for word in _span(self._words, *ranges[:2]))
         if ranges[3] % DTYPES[dtype].itemsize:
             raise ValueError("a constant has data of the wrong size")
-        return Role(role), Buffer(
+        return Role(role), Allocation(
             DTYPES[dtype],
             dims,
             batched=bool(flags & records.BUFFER_BATCHED),
@@ -113,7 +113,7 @@ class _Reader:
     def _slice(self, buffer: int, dtype: int, flags: int, first: int, rank: int, offset: int, axes: int) -> Slice:
         part = (DTYPES[dtype], tuple(_span(self._words, first, rank)), offset)
         return Slice(
-            Buffer(*part[:2], passed=buffer) if flags & records.SLICE_PASSED else self._buffers[buffer][1],
+            Allocation(*part[:2], passed=buffer) if flags & records.SLICE_PASSED else self._buffers[buffer][1],
             written=bool(flags & records.SLICE_WRITTEN),
             part=None if flags & records.SLICE_WHOLE else part,
             repeated_axes=frozenset(axis for axis in range(records.MAX_RANK) if axes >> axis & 1),

@@ -6,7 +6,7 @@ import numpy as np
 
 from .device_code import device_code
 from .model import (
-    Buffer,
+    Allocation,
     Call,
     Copy,
     Dim,
@@ -75,7 +75,7 @@ class _Printer:
             if image.features:
                 yield f"  needs {' '.join(image.features)}"
 
-    def _name(self, buffer: Buffer) -> str:
+    def _name(self, buffer: Allocation) -> str:
         if buffer.passed is not None:
             return f"passed{buffer.passed}"
         return self._names.setdefault(buffer, f"const{len(self._names) - self._num_arrays}")

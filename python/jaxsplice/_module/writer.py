@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from . import records
 from .dtypes import NUMBERS
 from .model import (
-    Buffer,
+    Allocation,
     Call,
     Callback,
     CallbackKind,
@@ -63,7 +63,7 @@ def _pad(data: bytearray) -> None:
 class _Writer:
     def __init__(self) -> None:
         self._sections = {section: bytearray() for section in Section}
-        self._buffers: dict[Buffer, int] = {}
+        self._buffers: dict[Allocation, int] = {}
         self._images: dict[bytes, int] = {}
         self._callbacks: dict[Callback, int] = {}
         self._features = 0
@@ -98,7 +98,7 @@ class _Writer:
             pool += blob
         return self._blobs[blob]
 
-    def add_buffer(self, buffer: Buffer, role: Role) -> None:
+    def add_buffer(self, buffer: Allocation, role: Role) -> None:
         self._buffers[buffer] = self._append(
             Section.BUFFERS,
             role,

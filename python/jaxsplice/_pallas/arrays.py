@@ -7,59 +7,86 @@ import jax
 import numpy as np
 
 from .. import _compat
-from .._compiler.ir import expr
-from .._compiler.ir.expr import FAR, INT32, Buffer, Index
-from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.jaxprs import check_dtype
+from .._compiler.ir import FAR, Buffer, Index, expr
+from .._compiler.lowering import Builder, LazyArray, Ref, Refusal, check_dtypes
 from .._module.records import MAX_RANK
 from .blocks import Array
 
 
-class Arrays:
-    """An input that aliases an output is that output. An operand that is only read stays in its home, if it has one."""
+def symbolic_sizes(avals: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Return the sizes of a call's arrays and grid whose values only an exported function's caller gives."""
+    sizes = [*(size for aval in (*params["out_avals"], *avals) for size in aval.shape), *params["grid_mapping"].grid]
+    return list(dict.fromkeys(filter(jax.export.is_symbolic_dim, sizes)))
 
-    def __init__(
-        self,
-        b: Builder,
-        avals: Sequence[Any],
-        params: dict[str, Any],
-        written: set[int],
-        homes: Sequence[Buffer | None] = (),
-    ) -> None:
-        mapping, self._b = params["grid_mapping"], b
-        for aval in (*avals, *params["out_avals"], *mapping.scratch_avals):
-            check_dtype(b, aval)
-            if len(aval.shape) > MAX_RANK:
-                raise ValueError(f"a Pallas kernel takes arrays of at most {MAX_RANK} dimensions; reshape {aval}")
-        self.symbols: dict[Any, Buffer] = {}  # by symbolic size: a scalar with its value
-        self.aliases = dict(params["input_output_aliases"])
-        self.outputs = [self._array("out", aval, False) for aval in params["out_avals"]]
-        self.bounds = [self._array("bound", aval, True) for aval in avals[: mapping.num_dynamic_grid_bounds]]
-        self.inputs = [
-            self.outputs[self.aliases[k]] if k in self.aliases else self._array("in", aval, k not in written)
-            for k, aval in enumerate(avals[len(self.bounds) :])
-        ]
-        for array, home in zip([*self.bounds, *self.inputs], homes, strict=False):
-            if home and array.buffer.fixed:
-                array.buffer = home
+
+def check_arrays(avals: Sequence[Any], params: dict[str, Any]) -> None:
+    """Refuse a call whose arrays or blocks the compiler cannot take."""
+    from jax.experimental import pallas as pl  # importing Pallas is slow
+
+    mapping = params["grid_mapping"]
+    check_dtypes(mapping.scratch_avals)
+    for aval in (*avals, *params["out_avals"], *mapping.scratch_avals):
+        if len(aval.shape) > MAX_RANK:
+            raise ValueError(f"a Pallas kernel takes arrays of at most {MAX_RANK} dimensions; reshape {aval}")
+        if not _compat.is_static_shape(aval.shape if aval.dtype == bool else aval.shape[1:]):
+            raise Refusal(f"an array of {aval}: only the first axis of a numeric array can be symbolic")
+    prefetched = avals[mapping.num_dynamic_grid_bounds :][: mapping.num_index_operands]
+    if not all(_compat.is_static_shape(aval.shape) for aval in prefetched):
+        raise Refusal("a prefetched array whose size is symbolic")
+    for dimension in (x for block in mapping.block_mappings for x in block.block_shape):
+        if not isinstance(dimension, pl.Blocked | pl.Squeezed | pl.Element | pl.BoundedSlice):
+            raise Refusal(f"a block dimension of the kind {type(dimension).__name__}")
+        if not _compat.is_static_shape([getattr(dimension, "block_size", 1)]):
+            raise Refusal("a block whose size is symbolic")
+
+
+class Arrays:
+    """Gives each operand and result of a call its memory. An input that aliases an output is that output.
+
+    An operand stays where it is if it is a Ref, or if it is in memory that never changes and the kernel only reads it.
+    Any other is copied.
+    """
+
+    def __init__(self, b: Builder, avals: Sequence[Any], operands: Sequence[Any], params: dict[str, Any]) -> None:
+        mapping, symbols = params["grid_mapping"], params.get("symbols", ())
+        count, first = len(operands) - len(symbols), mapping.num_dynamic_grid_bounds
+        self._sizes = {size: _count_in(x.whole) for size, x in zip(symbols, operands[count:], strict=True)}
+        self.aliases, written = dict(params["input_output_aliases"]), written_operands(params)
+        given = [self._array(avals[k], _home(b, operands[k], k in written)) for k in range(count)]
+        self.inputs = given[first:]
         self.prefetched = self.inputs[: mapping.num_index_operands]
-        if any(item.rows for item in self.prefetched):
-            raise b.unsupported("a prefetched array whose size is symbolic")
-        given = iter(self.bounds)
+        aliased = {output: self.inputs[k] for k, output in self.aliases.items()}
+        self.outputs = [aliased.get(k) or self._array(aval) for k, aval in enumerate(params["out_avals"])]
+        bounds = (_count_in(array.buffer) for array in given[:first])
         is_known = lambda size: isinstance(size, int | np.integer) or jax.export.is_symbolic_dim(size)
-        self.grid = [self._size(size) if is_known(size) else _count_in(next(given).buffer) for size in mapping.grid]
+        self.grid = [self._size(size) if is_known(size) else next(bounds) for size in mapping.grid]
 
     def _size(self, size: Any) -> Index:
-        if not jax.export.is_symbolic_dim(size):
-            return Index(size)
-        return _count_in(self.symbols.setdefault(size, Buffer("size", INT32, (), fixed=True)))
+        return self._sizes[size] if jax.export.is_symbolic_dim(size) else Index(size)
 
-    def _array(self, name: str, aval: Any, fixed: bool) -> Array:
+    def _array(self, aval: Any, home: Buffer | None = None) -> Array:
         if _compat.is_static_shape(aval.shape):
-            return Array(Buffer(name, aval.dtype, shape := tuple(map(int, aval.shape)), fixed), shape)
-        if not _compat.is_static_shape(aval.shape[1:]) or aval.dtype == bool:
-            raise self._b.unsupported(f"an array of {aval}: only the first axis of a numeric array can be symbolic,")
-        return Array(Buffer(name, aval.dtype, (FAR, *aval.shape[1:]), fixed), aval.shape, self._size(aval.shape[0]))
+            shape = tuple(map(int, aval.shape))
+            return Array(home or Buffer("out", aval.dtype, shape), shape)
+        return Array(home or Buffer("out", aval.dtype, (FAR, *aval.shape[1:])), aval.shape, self._size(aval.shape[0]))
+
+
+def written_operands(params: dict[str, Any]) -> set[int]:
+    """Return the places of the call's operands that the kernel may write, or that alias an output."""
+    mapping, jaxpr = params["grid_mapping"], params["jaxpr"]
+    refs, written = jaxpr.invars[: mapping.num_index_operands + mapping.num_inputs], _compat.written_refs(jaxpr.eqns)
+    places = {*dict(params["input_output_aliases"]), *(k for k, v in enumerate(refs) if v in written)}
+    return {mapping.num_dynamic_grid_bounds + k for k in places}
+
+
+def _home(b: Builder, operand: LazyArray | Ref, is_written: bool) -> Buffer:
+    if isinstance(operand, Ref):
+        return operand.buffer
+    if operand.whole and operand.whole.fixed and not is_written:
+        return operand.whole
+    copy = Buffer("in", operand.dtype, operand.shape, fixed=not is_written)
+    b.store([(Ref.dense(copy), operand)])
+    return copy
 
 
 def _count_in(scalar: Buffer) -> Index:

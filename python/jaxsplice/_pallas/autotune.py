@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _compat, _toolchain
+from .._base.errors import Error
 from .._callbacks.adapter import name_of
-from .._errors import Error
 from .._toolchain import cache
 
 # Of a candidate that traces. Any other exception would be a bug in the compiler.

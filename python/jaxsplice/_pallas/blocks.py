@@ -10,12 +10,9 @@ import numpy as np
 
 from .. import _compat
 from .._compiler import ir
-from .._compiler.ir import expr
-from .._compiler.ir.algebra import all_of, apply, compare, is_below, negated
-from .._compiler.ir.expr import Access, Buffer, Expr, Index, Point
-from .._compiler.lowering.builder import NUMBER, Builder
-from .._compiler.lowering.jaxprs import lower_jaxpr
-from .._compiler.lowering.tile import Ref, uniform
+from .._compiler.analysis.liveness import blocks_cover, fills_block
+from .._compiler.ir import Access, Buffer, Expr, Index, Point, all_of, apply, compare, expr, is_in_range, negated
+from .._compiler.lowering import NUMBER, Builder, Ref, lower_jaxpr, uniform
 
 
 @dataclass
@@ -42,9 +39,11 @@ class Block:
     """
 
     def __init__(self, b: Builder, array: Array, mapping: Any, indices: Sequence[Any], private: bool) -> None:
+        from jax.experimental import pallas as pl  # importing Pallas is slow
+
         self.array, self.private = array, private
         chosen = mapping.index_map_out_tree.unflatten(map(b.index, lower_jaxpr(b, mapping.index_map_jaxpr, indices)))
-        places = iter(jax.tree.leaves(chosen, is_leaf=lambda x: hasattr(x, "stride")))
+        places = iter(jax.tree.leaves(chosen, is_leaf=lambda x: isinstance(x, _compat.Slice)))
         self._bounded: dict[int, Index] = {}  # by dimension: how much of a pl.BoundedSlice this step has
         self.starts: list[Index] = []
         self.sizes: list[int] = []
@@ -53,32 +52,28 @@ class Block:
         self.keeps_overhang = False  # from one step to the next, as a TPU does for an output that the kernel adds to
         self._kept: list[int] = []
         for axis, (dim, extent) in enumerate(zip(mapping.block_shape, array.shape, strict=True)):
-            kind, size = type(dim).__name__, getattr(dim, "block_size", 1)
-            if kind not in ("Blocked", "Squeezed", "Element", "BoundedSlice"):
-                raise b.unsupported(f"a block dimension of the kind {kind}")
+            size = getattr(dim, "block_size", 1)
             low, high = getattr(dim, "padding", (0, 0))
             place = next(places)
-            if kind == "BoundedSlice":
+            if isinstance(dim, pl.BoundedSlice):
                 place, length = Index() + place.start, Index() + place.size
                 problem = f"the index map of {mapping.origin} chose a slice of {NUMBER}, where at most {size} fit"
-                b.check(is_below(length, size + 1), problem, numbers=[length.expr()])
+                b.check(is_in_range(length, size + 1), problem, numbers=[length.expr()])
                 self._bounded[axis] = length.clamp(0, size)
-            start = place * (size if kind in ("Blocked", "Squeezed") else 1)
-            if not _compat.is_static_shape([size]):
-                raise b.unsupported("a block whose size is symbolic")
+            start = place * (size if isinstance(dim, pl.Blocked | pl.Squeezed) else 1)
             if extent != 0:
                 problem = f"the index map of {mapping.origin} chose a block outside its shape, {array.shape}: "
                 is_empty = compare("eq", self._bounded.get(axis, 1), 0)
-                is_inside = apply("bit_or", is_empty, is_below(start, array.extents[axis] + low + high))
+                is_inside = apply("bit_or", is_empty, is_in_range(start, array.extents[axis] + low + high))
                 b.check(is_inside, f"{problem}it gave {NUMBER} for axis {axis}", numbers=[place.expr()])
             self.starts.append(start - low)
             self.sizes.append(size)
             self.is_padded |= low > 0
             fits = isinstance(extent, int) and (start - low).is_inside(extent - size + 1)
-            fits = fits or (kind != "Element" and size > 0 and extent % size == 0)
+            fits = fits or (not isinstance(dim, pl.Element) and size > 0 and extent % size == 0)
             if not fits or axis in self._bounded or (extent == 0 and size > 0):
                 self.ragged.append(axis)
-            if kind != "Squeezed":
+            if not isinstance(dim, pl.Squeezed):
                 self._kept.append(axis)
         self.stand_in: Buffer | None = None
         if private or self.ragged:
@@ -93,9 +88,13 @@ class Block:
         ]
         return whole.view([self.sizes[k] for k in self._kept], unsqueezed)
 
-    @property
-    def has_fixed_size(self) -> bool:
-        return not self._bounded
+    def is_covered_by(self, kernel: ir.Body, grid: Sequence[ir.Axis]) -> bool:
+        """Whether each step begins by writing its whole block, and the blocks of all steps cover the array."""
+        if self._bounded or self.array.rows is not None:
+            return False
+        corner = [Index()] * len(self.sizes) if self.stand_in else self.starts
+        is_filled = fills_block(kernel, self.stand_in or self.array.buffer, corner, self.sizes)
+        return is_filled and blocks_cover(self.starts, self.sizes, self.array.shape, grid)
 
     def in_array(self, point: Point) -> Access:
         return Access(self.array.buffer, self._locate(point))
@@ -112,7 +111,7 @@ class Block:
     @property
     def is_whole(self) -> Expr:
         """Whether this step's block lies inside the array."""
-        inside = (is_below(self.starts[k], self.array.extents[k] - self.sizes[k] + 1) for k in self.ragged)
+        inside = (is_in_range(self.starts[k], self.array.extents[k] - self.sizes[k] + 1) for k in self.ragged)
         return all_of([*inside, *(compare("eq", length, self.sizes[k]) for k, length in self._bounded.items())])
 
     def length(self, dimension: int) -> Index:

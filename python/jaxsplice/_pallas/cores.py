@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from .. import _compat
-from .._errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .promises import MARK
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from .._compiler import ir
-from .._compiler.axes.shortening import shorten
-from .._compiler.ir import expr
-from .._compiler.ir.algebra import all_of, negated
-from .._compiler.ir.expr import Buffer
-from .._compiler.ir.rewrite import Rewriter, fresh_copy
-from .._compiler.lowering.builder import Builder
+from .._compiler.ir import Buffer, Rewriter, all_of, expr, negated
+from .._compiler.ir.rewrite import fresh_copy
+from .._compiler.lowering import Builder
 from .._compiler.lowering.rules.refs import REMEDY
+from .._compiler.passes.shortening import shorten
 from .blocks import Block
 
 _OVERHANG = " (a block of this step overhangs its array, and reads there as the least integer)"
@@ -33,7 +31,7 @@ def without_overhang(step: ir.Body, blocks: Sequence[Block], whole: Collection[B
 
 def on_copies(b: Builder, step: ir.Body, blocks: Sequence[Block], lasting: Collection[Buffer]) -> ir.Body:
     """The step in place where its blocks are whole, and on copies elsewhere. `lasting` buffers outlive a step."""
-    written = {buffer for s in step for buffer in s.writes}
+    written = ir.written(step)
 
     def with_copies(body: ir.Body, copied: Sequence[Block]) -> ir.Body:
         with b.apart() as result:
@@ -49,15 +47,11 @@ def on_copies(b: Builder, step: ir.Body, blocks: Sequence[Block], lasting: Colle
     is_whole = all_of(block.is_whole for block in blocks)
     if is_whole is expr.TRUE:
         return whole
-    edge = with_copies(_explained(step), list({block.stand_in: block for block in blocks if block.stand_in}.values()))
-    edge = fresh_copy(edge, {buffer for s in edge for buffer in s.writes}.difference(lasting))
+    copied = {block.stand_in: block for block in blocks if block.stand_in}
+    edge = with_copies(ir.transform_leaves(step, _explained), list(copied.values()))
+    edge = fresh_copy(edge, ir.written(edge).difference(lasting))
     return edge if is_whole is expr.FALSE else [ir.If(is_whole, whole), ir.If(negated(is_whole), edge)]
 
 
-def _explained(body: ir.Body) -> ir.Body:
-    def explain(s: ir.Statement) -> ir.Statement:
-        if isinstance(s, ir.Check):
-            return s.replace(message=s.message.replace(REMEDY, REMEDY + _OVERHANG))
-        return s.replace(body=_explained(s.body)) if isinstance(s, ir.Region) else s
-
-    return list(map(explain, body))
+def _explained(s: ir.Statement) -> ir.Body:
+    return [s.replace(message=s.message.replace(REMEDY, REMEDY + _OVERHANG)) if isinstance(s, ir.Check) else s]

@@ -5,26 +5,17 @@ from typing import Any
 
 from .. import _compat
 from .._compiler import ir
-from .._compiler.ir import expr
-from .._compiler.ir.algebra import all_of, compare
-from .._compiler.ir.expr import INT32, Buffer, Expr, Index
-from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.jaxprs import lower_jaxpr
+from .._compiler.analysis.conflicts import Trips
+from .._compiler.analysis.independence import keep_apart
+from .._compiler.analysis.liveness import axes_without_carry
+from .._compiler.ir import INT32, Buffer, Expr, Index, all_of, compare, expr
+from .._compiler.lowering import Builder, Ref, lower_jaxpr, uniform
 from .._compiler.lowering.rules.refs import allocate
-from .._compiler.lowering.tile import Ref, uniform
-from .._compiler.simplifying.dead_code import remove_dead_code
+from .._compiler.passes.dead_code import remove_dead_code
 from . import edges
 from .arrays import Arrays
 from .blocks import Array, Block
-from .coverage import is_covered
-from .independence import axes_without_carry, is_independent
-from .promises import Steps, promised_axes
-
-
-def written_refs(params: dict[str, Any]) -> set[int]:
-    """The places of the refs that the kernel may write."""
-    written = _compat.written_refs(params["jaxpr"])
-    return {k for k, v in enumerate(params["jaxpr"].invars) if v in written}
+from .promises import promised_axes
 
 
 def lower_grid(b: Builder, arrays: Arrays, params: dict[str, Any], log: Buffer | None = None) -> None:
@@ -49,7 +40,7 @@ def _fresh_scalars(b: Builder, arrays: Arrays, axes: Sequence[Expr], promised: l
     refs = [Ref.dense(array.buffer) for array in arrays.prefetched if not array.buffer.fixed]
     if not refs or not any(promised):
         return []
-    originals = [b.copy(ref.tile(), fixed=True).tile() for ref in refs]
+    originals = [b.copy(ref.read(), fixed=True).read() for ref in refs]
     with b.apart() as body:
         for ref, original in zip(refs, originals, strict=True):
             b.store([(ref, original)])
@@ -63,7 +54,7 @@ class _Grid:
         self._b, self._arrays = b, arrays
         self._mapping = mapping = params["grid_mapping"]
         jaxpr = params["jaxpr"]
-        uses = _compat.ref_uses(jaxpr)
+        uses = _compat.ref_uses(jaxpr.eqns)
         self._uses = [uses[v] for v in jaxpr.invars]
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]
         self._changed = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
@@ -71,7 +62,8 @@ class _Grid:
         with b.apart() as self.clearing:
             scratch = [allocate(b, aval) for aval in mapping.scratch_avals]
         self._scratch = [ref.buffer for ref in scratch]
-        outer, b.grid = b.grid, _names(mapping, self.axes, arrays.grid)
+        outer, places = b.grid, axis_names(mapping).items()
+        b.grid = {name: (Index.of(self.axes[k]).expr(), arrays.grid[k].expr()) for name, k in places}
         with b.apart() as self._index_maps:
             self.blocks = list(self._blocks(scalars))
         with b.apart() as body:
@@ -127,25 +119,25 @@ class _Grid:
         """Yield the fresh outputs that may be left unwritten in part, or be read before they are written."""
         arrays, grid = self._arrays, list(zip(self.axes, self._arrays.grid, strict=True))
         for block in self.blocks[len(self.blocks) - len(arrays.outputs) :]:
-            if block.array not in arrays.inputs and not is_covered(block, self._kernel, grid):
+            if block.array not in arrays.inputs and not block.is_covered_by(self._kernel, grid):
                 yield block.array
 
     def proven_axes(self) -> list[bool]:
         """Once the step has been tied to the arrays."""
         free = self._free_of_scratch()
         provable = all(array.buffer.fixed for array in self._arrays.prefetched)  # their accesses are not recorded
-        return [provable and k < free and is_independent(axis, self._changed) for k, axis in enumerate(self.axes)]
+        is_apart = lambda axis: all(keep_apart(array.touched, axis) for array in self._changed)
+        return [provable and k < free and is_apart(axis) for k, axis in enumerate(self.axes)]
 
     def visibly_depends(self, axis: Expr, step: ir.Body) -> bool:
         """Whether steps along it can be seen to share scratch, or a block that they write other than by atomics."""
-        steps = Steps(self.axes)
+        steps = Trips(self.axes)
         written = {store.buffer for s in ir.nested(step) for store in s.own_stores if not store.atomic}
         first = len(self._arrays.prefetched)
         writers = [block for k, block in enumerate(self.blocks, first) if self._uses[k][1]]
         blocks = [block for block in writers if block.array.buffer in written]
-        return any(steps.share_block(axis, block, self._index_maps) for block in blocks) or any(
-            steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch
-        )
+        shares_block = any(steps.share_block(axis, block.starts, block.sizes, self._index_maps) for block in blocks)
+        return shares_block or any(steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch)
 
 
 def _share_or_part(aliased: Block, output: Block) -> None:
@@ -157,9 +149,8 @@ def _share_or_part(aliased: Block, output: Block) -> None:
         aliased.stand_in = aliased.stand_in or aliased.array.buffer.reshaped(aliased.sizes)
 
 
-def _names(mapping: Any, axes: Sequence[Expr], sizes: Sequence[Index]) -> dict[Any, tuple[Expr, Expr]]:
-    """The kernel does not see the axes that vmap added."""
-    every = [(Index.of(axis).expr(), size.expr()) for axis, size in zip(axes, sizes, strict=True)]
-    own = [pair for k, pair in enumerate(every) if k not in mapping.vmapped_dims]
-    names = mapping.grid_names or ()
-    return {**dict(enumerate(own)), **dict(zip(names, every if len(names) == len(axes) else own, strict=False))}
+def axis_names(mapping: Any) -> dict[Any, int]:
+    """Return the place in the grid of each axis, by its number and by its name. An axis of vmap has no number."""
+    every, names = range(len(mapping.grid)), mapping.grid_names or ()
+    own = [k for k in every if k not in mapping.vmapped_dims]
+    return {**dict(enumerate(own)), **dict(zip(names, every if len(names) == len(every) else own, strict=False))}

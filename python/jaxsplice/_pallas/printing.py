@@ -6,36 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from .._compiler.ir import expr
-from .._compiler.ir.algebra import apply
-from .._compiler.ir.expr import INT64, Buffer, Index
-from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.tile import Ref, Tile, elementwise, uniform
+from .._compat import Aval
+from .._compiler.ir import INT64, Buffer, Index, apply, expr
+from .._compiler.lowering import Builder, LazyArray, Ref, elementwise, uniform
 
 WORDS = 1 << 20
+AVAL = Aval((2 * WORDS,), np.dtype(np.int32))  # of a log as JAX sees it, which may have no integers of 64 bits
 
 
 class Log:
     """Two words count those wanted and those kept. An entry is its print's number, then a word for each element."""
 
-    def __init__(self, b: Builder) -> None:
-        self._b = b
+    def __init__(self) -> None:
         self._prints: list[tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]] = []
         self.buffer = Buffer("log", INT64, (WORDS,))
-
-    def __bool__(self) -> bool:
-        return bool(self._prints)
 
     def _words(self, start: Index, shape: Sequence[int] = ()) -> Ref:
         return Ref(tuple(shape), self.buffer, lambda point: (start + expr.flatten(point, shape),))
 
-    def clear(self) -> None:
+    def clear(self, b: Builder) -> None:
         for k in (0, 1):
-            self._b.store([(self._words(Index(k)), uniform(expr.const(2, INT64)))])
+            b.store([(self._words(Index(k)), uniform(expr.const(2, INT64)))])
 
-    def append(self, eqn: Any, tiles: Sequence[Tile]) -> None:
-        b, wanted = self._b, self._words(Index())
-        place = b.index(wanted.tile())
+    def append(self, b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
+        wanted = self._words(Index())
+        place = b.index(wanted.read())
         end = (place + 1 + sum(tile.size for tile in tiles)).expr()
         b.store([(wanted, uniform(end))])
         with b.when(apply("le", end, expr.const(WORDS, INT64))):
@@ -46,6 +41,7 @@ class Log:
                 b.store([(self._words(place, tile.shape), elementwise(widen, [tile], INT64))])
                 place += tile.size
         self._prints.append((eqn, [(tile.shape, tile.dtype) for tile in tiles]))
+        return []
 
     def replay(self, halves: np.ndarray) -> None:
         words, place = halves.view(np.int64), 2

@@ -1,40 +1,57 @@
-"""The compiler's rules for a Pallas kernel inside other code, such as a call_jax."""
+"""The compiler's rules for a Pallas kernel, on its own or inside other code such as a fused function."""
 
+import dataclasses
 import functools
 from typing import Any
 
+from jax.extend.core import Primitive
+
 from .. import _compat
-from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.jaxprs import lower_function, rule
-from .._compiler.lowering.tile import Ref, Tile
-from .arrays import Arrays
+from .._compiler.lowering import Builder, LazyArray, Plan, Ref, Refusal, Setting, defined_as, planner
+from .arrays import Arrays, check_arrays
 from .cores import as_pallas_call
-from .grid import lower_grid, written_refs
+from .grid import axis_names, lower_grid
+
+# A pallas_call that is a whole piece. Its further parameters are the `symbols` that it takes last, and any `log`.
+whole_kernel_p = Primitive("jaxsplice_whole_kernel")
 
 
-@rule("pallas_call", "The grid")
-def _pallas_call(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+@planner("jaxsplice_whole_kernel", "The grid")
+def _plan_kernel(setting: Setting, eqn: Any) -> Plan:
+    mapping = eqn.params["grid_mapping"]
+    check_arrays([v.aval for v in eqn.invars], eqn.params)
+    bodies = [*(block.index_map_jaxpr for block in mapping.block_mappings), eqn.params["jaxpr"]]
+    return Plan(_lower_kernel, bodies, dataclasses.replace(setting, grid_axes=axis_names(mapping)))
+
+
+def _lower_kernel(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[LazyArray]:
+    log = eqn.params.get("log")
+    if log:
+        log.clear(b)
+    arrays = Arrays(b, [v.aval for v in eqn.invars], operands, eqn.params)
+    lower_grid(b, arrays, eqn.params, log and log.buffer)
+    results = [*(array.buffer for array in arrays.outputs), *([log.buffer] if log else [])]
+    b.result_buffers.update(results)
+    return [Ref.dense(buffer).read() for buffer in results]
+
+
+@planner("pallas_call", "The grid")
+def _plan_pallas_call(setting: Setting, eqn: Any) -> Plan:
     if eqn.params["interpret"] or any(_compat.is_ref_aval(v.aval) for v in eqn.invars):
-        raise b.unsupported(f"a pallas_call {'with interpret=True' if eqn.params['interpret'] else 'on refs'}")
-    if b.platform == "cuda":
+        raise Refusal(f"a pallas_call {'with interpret=True' if eqn.params['interpret'] else 'on refs'}")
+    if setting.platform == "cuda":
         from .._compat import pallas  # importing Pallas is slow
 
         if pallas.names_gpu_back_end(eqn.params):
-            raise b.uncallable("a pallas_call for one of JAX's own back ends")
-    # A block of an array that never changes can be read where it is.
-    homes = [x.whole if x.whole and x.whole.fixed else None for x in operands]
-    arrays = Arrays(b, [v.aval for v in eqn.invars], eqn.params, written_refs(eqn.params), homes)
-    for array, operand in zip([*arrays.bounds, *arrays.inputs], operands, strict=True):
-        if array.buffer is not operand.whole:
-            b.store([(Ref.dense(array.buffer), operand)])
-    lower_grid(b, arrays, eqn.params)
-    return [Ref.dense(array.buffer).tile() for array in arrays.outputs]
+            raise Refusal("a pallas_call for one of JAX's own back ends", is_call=True)
+    return _plan_kernel(setting, eqn)
 
 
-@rule("mpmd_map", "The grid")
-def _over_cores(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
-    if eqn.params["interpret"] or len(eqn.params["meshes"]) != 1 or any(isinstance(x, Ref) for x in operands):
-        raise b.unsupported("a pl.kernel that is interpreted, takes refs, or has several meshes,")
-    if b.platform == "cuda":
-        raise b.uncallable("a pl.kernel")
-    return lower_function(b, eqn, functools.partial(as_pallas_call, **eqn.params), operands)
+@planner("mpmd_map", "The grid")
+def _plan_over_cores(setting: Setting, eqn: Any) -> Plan:
+    takes_refs = any(_compat.is_ref_aval(v.aval) for v in eqn.invars)
+    if eqn.params["interpret"] or len(eqn.params["meshes"]) != 1 or takes_refs:
+        raise Refusal("a pl.kernel that is interpreted, takes refs, or has several meshes")
+    if setting.platform == "cuda":
+        raise Refusal("a pl.kernel", is_call=True)
+    return defined_as(setting, eqn, functools.partial(as_pallas_call, **eqn.params))

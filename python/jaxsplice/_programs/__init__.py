@@ -1,3 +1,1 @@
-"""Buffer programs, and JAX functions as their steps: recording, splicing, cutting and assembly."""
-
-from . import callees  # noqa: F401 (importing it registers its rules)
+"""Buffer programs: recording their steps, and running those as a JAX operation."""

@@ -5,33 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from .memory import View
+from .._steps.memory import View
 
 NO_COMPUTING = (
     "computing with a buffer's contents is unsupported in the body of a program, which can only copy them, as in "
     "dst[...] = src[...]. Wrap array operations in thunks.call_jax, and pass it the buffers as arguments. For a C++ "
     "kernel, use thunks.kernel"
 )
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
 _serials = itertools.count()
 
 
-class _Owner(Protocol):
-    """The recorder of the program that a buffer belongs to."""
-
-    @property
-    def scope(self) -> object: ...
-
-    def get(self, buffer: Buffer, key: Any) -> Value: ...
-
-    def assign(self, buffer: Buffer, key: Any, value: Any) -> None: ...
-
-
 class _Shaped:
-    def __init__(self, recorder: _Owner, view: View, scope: object = None) -> None:
+    def __init__(self, recorder: Recorder, view: View, scope: object = None) -> None:
         self._recorder, self._view, self._serial = recorder, view, next(_serials)
         self._scope = scope or recorder.scope  # the branch or loop body that it exists in
 
@@ -75,28 +67,28 @@ class Value(_Shaped):
     reshape = __getitem__ = _Shaped._refuse
 
 
-class Buffer(_Shaped):
+class ProgramBuffer(_Shaped):
     """Memory in a program. `at[...]`, `reshape` and `bitcast` give contiguous views of it, as for a ref."""
 
     @property
     def at(self) -> _Indexer:
         return _Indexer(self)
 
-    def reshape(self, *shape: Any) -> Buffer:
+    def reshape(self, *shape: Any) -> ProgramBuffer:
         is_packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
         return self._viewed(self._view.reshape(shape[0] if is_packed else shape))
 
-    def bitcast(self, dtype: Any) -> Buffer:
+    def bitcast(self, dtype: Any) -> ProgramBuffer:
         return self._viewed(self._view.bitcast(np.dtype(dtype)))
 
     def set(self, value: Any) -> None:
         self[...] = value
 
-    def __iter__(self) -> Iterator[Buffer]:
+    def __iter__(self) -> Iterator[ProgramBuffer]:
         return (self.at[i] for i in range(len(self)))
 
-    def _viewed(self, view: View) -> Buffer:
-        return Buffer(self._recorder, view, self._scope)
+    def _viewed(self, view: View) -> ProgramBuffer:
+        return ProgramBuffer(self._recorder, view, self._scope)
 
     def __getitem__(self, key: Any) -> Value:
         return self._recorder.get(self, key)
@@ -106,8 +98,8 @@ class Buffer(_Shaped):
 
 
 class _Indexer:
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: ProgramBuffer) -> None:
         self._buffer = buffer
 
-    def __getitem__(self, key: Any) -> Buffer:
+    def __getitem__(self, key: Any) -> ProgramBuffer:
         return self._buffer._viewed(self._buffer._view.select(key))

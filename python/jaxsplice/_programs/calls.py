@@ -13,11 +13,11 @@ from .._callbacks.convention import Convention
 from .._callbacks.leaves import Leaf
 from .._callbacks.tracing import check_callable
 from .._kernels.attributes import convert
-from . import memory, steps
-from .buffer import Buffer, Value
-from .memory import Var, View
+from .._steps import memory, steps
+from .._steps.memory import View
+from .._steps.steps import Use, launch_step
+from .buffer import ProgramBuffer, Value
 from .recorder import Recorder, using
-from .steps import Use
 
 # An operand that an elementwise kernel overwrites is copied first if it is small. The runtime stages a larger one.
 _COPIED_BYTES = 4096
@@ -36,18 +36,6 @@ def check_mesh_axes(what: str, names: Iterable[Any]) -> None:
             f"{what} needs the mesh axis {unknown[0]!r}, but has only {known}. Call the program inside a jax.shard_map "
             "over that axis; an axis of vmap will not do"
         )
-
-
-def launch_step(op: _kernels.KernelOp, operands: Sequence[View], results: Sequence[View]) -> steps.Step:
-    """The first results must already hold the operands that are updated in place."""
-    updated = dict(zip(op.in_place, results, strict=False))
-    uses = [Use(updated.get(i, view), i in updated) for i, view in enumerate(operands)]
-    uses += [Use(view, True) for view in results[len(updated) :]]
-    uses += [
-        Use(Var(shape, dtype, memory.ATTRIBUTE, writable=False, data=data).whole)
-        for dtype, shape, data in op.attributes
-    ]
-    return steps.Step(steps.Launch(op), uses)
 
 
 def kernel(recorder: Recorder, f: _kernels.Kernel, refs: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -102,7 +90,7 @@ def callback(recorder: Recorder, fn: Callable[..., Any], refs: Sequence[Any]) ->
     check_callable(fn)
     name = name_of(fn)
     views = [recorder.view(f"argument {i} of {name}", x) for i, x in enumerate(refs)]
-    updated = tuple(k for k, view in enumerate(views) if isinstance(refs[k], Buffer) and view.var.writable)
+    updated = tuple(k for k, view in enumerate(views) if isinstance(refs[k], ProgramBuffer) and view.var.writable)
     written = [views[k] for k in updated]
     check_apart(name, written)
     leaves, result_leaves = (tuple(Leaf(view.dtype) for view in side) for side in (views, written))
@@ -119,9 +107,9 @@ def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) ->
         raise TypeError(f"call_jax takes a function first, but got {type(fn).__name__}")
     tree: Any
     name, (leaves, tree) = name_of(fn), jax.tree.flatten(tuple(args))
-    ours = {k: x for k, x in enumerate(leaves) if isinstance(x, Buffer | Value) or _compat.is_ref(x)}
+    ours = {k: x for k, x in enumerate(leaves) if isinstance(x, ProgramBuffer | Value) or _compat.is_ref(x)}
     # A buffer that is passed twice is one ref, so that the compiler sees its writes.
-    keys = {k: (recorder.view(f"an argument of {name}", x), isinstance(x, Buffer)) for k, x in ours.items()}
+    keys = {k: (recorder.view(f"an argument of {name}", x), isinstance(x, ProgramBuffer)) for k, x in ours.items()}
     inputs = list(dict.fromkeys(keys.values()))
     result_tree: Any = None
 
@@ -130,7 +118,7 @@ def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) ->
         known = dict(zip(inputs, values, strict=True))
         returned = fn(*tree.unflatten(known[keys[k]] if k in keys else x for k, x in enumerate(leaves)))
         results, result_tree = jax.tree.flatten(returned)
-        if any(isinstance(x, Buffer | Value) or _compat.is_ref(x) for x in results):
+        if any(isinstance(x, ProgramBuffer | Value) or _compat.is_ref(x) for x in results):
             raise TypeError(f"{name} returned a ref, but must return arrays. Return ref[...] instead")
         return results
 
@@ -139,7 +127,7 @@ def call_jax(recorder: Recorder, fn: Callable[..., Any], args: Sequence[Any]) ->
         jaxpr, captured, effects = _compat.trace_untyped(_compat.named_like(flat, fn), avals)
     check_mesh_axes(name, _compat.named_axes(jaxpr))
     views = [*(recorder.view(f"a ref that {name} captures", x) for x in captured), *(view for view, _ in inputs)]
-    changed = _compat.written_refs(jaxpr)
+    changed = _compat.written_refs(jaxpr.eqns)
     uses = [Use(view, v in changed) for view, v in zip(views, jaxpr.invars, strict=True)]
     written = [view for view, is_written in uses if is_written]
     for k, (view, is_ref) in enumerate(inputs, len(captured)):

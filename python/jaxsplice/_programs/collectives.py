@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import steps
+from .._steps import steps
+from .._steps.memory import View
+from .._steps.steps import Use
 from .calls import check_apart, check_mesh_axes
-from .memory import View
 from .recorder import current
-from .steps import Use
 
 Groups = Sequence[Sequence[int]] | None
 REASON = "is a collective, and XLA runs those"

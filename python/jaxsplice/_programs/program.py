@@ -8,26 +8,30 @@ from typing import Any
 import jax
 from jax import lax
 
-from .. import _call, _compat, _compiler, _toolchain
+from .. import _call, _compat
 from .._compat import Aval, Effect, LoweringContext
-from . import cutting, gpu, linking, splicing, steps
-from .memory import Var
-from .steps import Block
+from .._compiler.lowering import Plan, Refusal
+from .._compiler.target import Gpu, Target, host
+from .._partition import splicing
+from .._partition.calls import call_out, calling, plan_op, result_avals
+from .._partition.route import TargetSetting
+from .._steps import cutting, gpu, linking, steps
+from .._steps.memory import Var, View
+from .._steps.steps import Block
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Recording:
     arguments: Sequence[Var]
     written: Sequence[Var]  # of the arguments
     steps: Block
-    _spliced: dict[str, Block] = field(default_factory=dict)
+    _spliced: dict[Target, Block] = field(default_factory=dict)
 
-    def spliced(self, platform: str) -> Block:
-        if platform not in self._spliced:
-            target = _compiler.target_for(_toolchain.host_target()) if platform == "cpu" else None
+    def spliced(self, target: Target) -> Block:
+        if target not in self._spliced:
             block = splicing.splice(self.steps, target)
-            self._spliced[platform] = block if platform == "cpu" else gpu.adapt(block)
-        return self._spliced[platform]
+            self._spliced[target] = gpu.adapt(block) if isinstance(target, Gpu) else block
+        return self._spliced[target]
 
     @functools.cached_property
     def effects(self) -> set[Effect]:
@@ -39,7 +43,7 @@ class ProgramOp(_call.Op):
     """Takes the values of the arguments, and returns those of the written ones."""
 
     name: str
-    program: Program
+    program: Recording
     results: Sequence[Aval]
 
     @property
@@ -55,7 +59,7 @@ class ProgramOp(_call.Op):
         return list(lax.map(step, [x if mapped else None for x, mapped in pairs]))
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        block = self.program.spliced(platform := _compat.platform_of(ctx))
+        block = self.program.spliced(host(platform := _compat.platform_of(ctx)))
         # A module's own constants are in the host's memory.
         block, lifted = steps.lift_constants(block, larger_than=-1) if platform == "cuda" else (block, {})
         run_module = functools.partial(linking.run_block, self.name, linking.Linker(ctx, linking.Code(block)))
@@ -63,3 +67,19 @@ class ProgramOp(_call.Op):
         return _compat.lower_untyped(
             ctx, jax.sharding.get_abstract_mesh(), functools.partial(joined, *lifted.values()), operands
         )
+
+
+@plan_op.register
+def _plan_call(op: ProgramOp, setting: TargetSetting, eqn: Any) -> Plan:
+    """Generated code can call a program whose steps are all native."""
+    program = op.program
+
+    def make(operands: list[View], _: list[View]) -> Block:
+        homes = {var: view.var for var, view in zip(program.arguments, operands, strict=True)}
+        return steps.rewrite(program.spliced(setting.target), lambda x: x._replace(var=homes.get(x.var, x.var)))
+
+    aliases = dict(enumerate(map(program.arguments.index, program.written)))
+    plan = calling(setting, eqn, lambda b, eqn, *values: call_out(b, values, result_avals(eqn), make, aliases))
+    if reasons := cutting.reasons(program.spliced(setting.target)):
+        raise Refusal(f"the program {op.name}, in which {reasons[0]}")
+    return plan

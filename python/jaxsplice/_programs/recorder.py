@@ -14,10 +14,10 @@ import numpy as np
 
 from .. import _compat
 from .._module import records
-from . import memory, steps
-from .buffer import Buffer, Value
-from .memory import Var, View
-from .steps import Step, Use
+from .._steps import memory, steps
+from .._steps.memory import Var, View
+from .._steps.steps import Step, Use
+from .buffer import ProgramBuffer, Value
 
 # Each region is two levels of thunks, and a few are left for what call_jax and the runtime add.
 MAX_NESTING = records.MAX_DEPTH // 2 - 8
@@ -85,11 +85,11 @@ class Recorder:
     def scope(self) -> object:
         return self._regions[-1].scope if self._regions else self
 
-    def scratch(self, label: str, spec: Any) -> Buffer:
-        return Buffer(self, Var(*memory.array_type(label, spec), label, loops=self._loops).whole)
+    def scratch(self, label: str, spec: Any) -> ProgramBuffer:
+        return ProgramBuffer(self, Var(*memory.array_type(label, spec), label, loops=self._loops).whole)
 
     def buffer(self, what: str, x: Any) -> View:
-        if isinstance(x, Buffer):
+        if isinstance(x, ProgramBuffer):
             return self.view(what, x)
         remedy = "Pass it to the program as an argument" if _compat.is_ref(x) else "Use a ref argument, or scratch"
         if isinstance(x, Value):
@@ -98,7 +98,7 @@ class Recorder:
 
     def view(self, what: str, x: Any) -> View:
         """Of anything that can be read: a buffer, a buffer's value, or an array from outside."""
-        if isinstance(x, Buffer | Value):
+        if isinstance(x, ProgramBuffer | Value):
             if x._recorder is not self:
                 raise ValueError(f"{what} belongs to another program, or another trace of it. Pass it as an argument")
             if not any(x._scope is region.scope for region in self._regions):
@@ -114,11 +114,11 @@ class Recorder:
             return memory.constant(np.asarray(x, dtype))
         return self.captured.setdefault(id(x), (Var(shape, dtype, "an array", writable=False), x))[0].whole
 
-    def get(self, buffer: Buffer, key: Any) -> Value:
+    def get(self, buffer: ProgramBuffer, key: Any) -> Value:
         recorder = current("reading a buffer that is not an argument")
         return recorder.read(recorder.view("the buffer", buffer).select(key))
 
-    def assign(self, buffer: Buffer, key: Any, value: Any) -> None:
+    def assign(self, buffer: ProgramBuffer, key: Any, value: Any) -> None:
         recorder = current("writing a buffer that is not an argument")
         target = recorder.view("the buffer", buffer).select(key)
         if isinstance(value, bool | int | float | complex):

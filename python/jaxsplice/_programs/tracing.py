@@ -9,10 +9,10 @@ import jax
 
 from .. import _call, _compat
 from .._callbacks.adapter import name_of
-from . import memory, recorder, steps
-from .buffer import NO_COMPUTING, Buffer, Value
-from .memory import Var
-from .program import Program, ProgramOp
+from .._steps import memory, steps
+from . import recorder
+from .buffer import NO_COMPUTING, ProgramBuffer, Value
+from .program import ProgramOp, Recording
 from .recorder import Recorder
 
 # Of each leaf of the arguments: which distinct ref or array it views, the offset, the shape and the dtype.
@@ -39,7 +39,7 @@ def jit(fn: Callable[..., Any], scratch_shapes: Any) -> Callable[..., None]:
         try:
             returned = fn(*args, *scratch, **{key: fresh(key, specs) for key, specs in named.items()})
         except (TypeError, ValueError) as error:
-            if re.search(r"__jax_array__|_programs\.buffer|but got (Value|Buffer)\. Convert", str(error)):
+            if re.search(r"__jax_array__|_programs\.buffer|but got (Value|ProgramBuffer)\. Convert", str(error)):
                 raise ValueError(NO_COMPUTING) from error  # JAX's own advice does not apply
             raise
         if jax.tree.leaves(returned):
@@ -47,14 +47,14 @@ def jit(fn: Callable[..., Any], scratch_shapes: Any) -> Callable[..., None]:
 
     def call(tree: Any, layout: _Layout, *bases: Any) -> None:
         tracer, labels = Recorder(), [[base for base, *_ in layout].index(k) for k in range(len(bases))]
-        arguments = [_variable(f"argument {i} of {name}", x) for i, x in zip(labels, bases, strict=True)]
-        args = tree.unflatten(Buffer(tracer, memory.View(arguments[part[0]], *part[1:])) for part in layout)
+        arguments = [memory.argument(f"argument {i} of {name}", x) for i, x in zip(labels, bases, strict=True)]
+        args = tree.unflatten(ProgramBuffer(tracer, memory.View(arguments[part[0]], *part[1:])) for part in layout)
         with recorder.using(tracer):
             block = tracer.region(name, lambda: run_body(tracer, args))
         used = steps.variables(block)
         given = {var: x for var, x in (*zip(arguments, bases, strict=True), *tracer.captured.values()) if var in used}
         values = {var: x[...] if var.writable else x for var, x in given.items()}
-        program = Program(list(given), [var for var in given if used[var]], block)
+        program = Recording(list(given), [var for var in given if used[var]], block)
         op = ProgramOp(name, program, [jax.typeof(values[var]) for var in program.written])
         for var, result in zip(program.written, _call.bind(op, *values.values()), strict=True):
             _compat.assign(given[var], result)
@@ -74,23 +74,16 @@ def jit(fn: Callable[..., Any], scratch_shapes: Any) -> Callable[..., None]:
         layout = []
         for i, leaf in enumerate(leaves):
             base, transforms = _compat.split_ref(leaf)
-            view = functools.reduce(memory.View.transform, transforms, _variable(f"argument {i} of {name}", base).whole)
+            whole = memory.argument(f"argument {i} of {name}", base).whole
+            view = functools.reduce(memory.View.transform, transforms, whole)
             layout.append((bases.setdefault(id(base), (len(bases), base))[0], *view[1:]))
         compiled(tree, tuple(layout), *(base for _, base in bases.values()))
 
     return program
 
 
-def _variable(label: str, x: Any) -> Var:
-    try:
-        aval = jax.typeof(x)
-    except TypeError:
-        raise TypeError(f"{label} must be a ref or an array, but got {type(x).__name__}") from None
-    return Var(*memory.array_type(label, aval), label, writable=_compat.is_ref_aval(aval), loops=0)
-
-
-def _nested(tracer: Recorder, name: str, x: Any) -> Buffer:
+def _nested(tracer: Recorder, name: str, x: Any) -> ProgramBuffer:
     what = f"an argument of {name}"
     view = tracer.view(what, jax.numpy.asarray(x) if isinstance(x, int | float | complex) else x)
     is_shared = isinstance(x, Value) and view.var.writable  # the program might write its buffer
-    return Buffer(tracer, tracer.copy(view, memory.temporary(view)) if is_shared else view)
+    return ProgramBuffer(tracer, tracer.copy(view, memory.temporary(view)) if is_shared else view)

@@ -14,10 +14,10 @@ import jax
 import numpy as np
 
 from .. import _compat
-from .._errors import Error, LoadError
-from .._locations import cpp_dir
-from .._once import once
-from .._programs.memory import Var
+from .._base.errors import Error, LoadError
+from .._base.locations import cpp_dir
+from .._base.once import once
+from .._steps.memory import Var
 from .._toolchain import discovery, ziglang
 from .building import FREESTANDING
 from .glue import Glue

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _module, _toolchain
-from .._errors import CompileError
-from .._files import replacing
-from .._locations import cpp_dir
+from .._base.errors import CompileError
+from .._base.files import replacing
+from .._base.locations import cpp_dir
 from .._module import reader
 from .._toolchain import Toolchain, cache, elf, hexagon, processes
 from . import manifest

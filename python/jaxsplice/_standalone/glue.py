@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import _module
-from .._programs.memory import Var
+from .._steps.memory import Var
 from .._toolchain import Target
 from .plan import ALIGNMENT, Plan
 

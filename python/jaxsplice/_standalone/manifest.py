@@ -4,7 +4,7 @@ import json
 import struct
 from typing import Any
 
-from .._errors import LoadError
+from .._base.errors import LoadError
 
 VERSION = 1
 _MAGIC = b"\x89JXSPLICE LIBRARY\r\n\x1a"

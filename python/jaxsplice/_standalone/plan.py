@@ -9,13 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _compat, _compiler, _kernels, _module, _toolchain
+from .. import _compat, _kernels, _module, _toolchain
+from .._base.errors import UnsupportedError
 from .._callbacks.adapter import name_of
-from .._errors import UnsupportedError
-from .._programs import assembly, memory, splicing, steps
-from .._programs.linking import generated_sources
-from .._programs.memory import Var, View
-from .._programs.steps import Block, Use
+from .._compiler.passes.allocation import pack
+from .._compiler.target import standalone, target_for
+from .._partition import splicing
+from .._steps import assembly, memory, steps
+from .._steps.images import recipe_for
+from .._steps.linking import generated_sources
+from .._steps.memory import Var, View
+from .._steps.steps import Block, Use
 
 ALIGNMENT = 128
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "reduce_scatter")
@@ -48,7 +52,7 @@ class Plan:
 def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.Target, callbacks_fail: bool) -> Plan:
     input_tree: Any
     leaves, input_tree = jax.tree.flatten(tuple(specs), is_leaf=_compat.is_ref)
-    inputs = [_input(i, leaf) for i, leaf in enumerate(leaves)]
+    inputs = [memory.argument(f"input {i}", leaf) for i, leaf in enumerate(leaves)]
     output_tree: Any = None
 
     def flat(*values: Any) -> list[Any]:
@@ -63,7 +67,7 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.
     _refuse_collectives(jaxpr)
     outputs = [Var(*memory.array_type(f"output {i}", v.aval), loops=0) for i, v in enumerate(jaxpr.outvars)]
     views = [*map(_weight, captured), *(var.whole for var in (*inputs, *outputs))]
-    target = _compiler.standalone(_compiler.target_for(machine))
+    target = standalone(target_for(machine))
     block: Block = splicing.splice([steps.Step(steps.Jax(name_of(fn), jaxpr, effects), list(map(Use, views)))], target)
     for action in steps.actions(block):
         _check(action)
@@ -82,14 +86,6 @@ def make_plan(fn: Callable[..., Any], specs: Sequence[Any], machine: _toolchain.
     return Plan(inputs, written, outputs, input_tree, output_tree, module, blob, units, linker.scratch_bytes)
 
 
-def _input(index: int, spec: Any) -> Var:
-    try:
-        aval = jax.typeof(spec)
-    except TypeError:
-        aval = spec
-    return Var(*memory.array_type(f"input {index}", aval), writable=_compat.is_ref(spec), loops=0)
-
-
 def _weight(x: Any) -> View:
     return memory.constant(np.asarray(x, memory.array_type("a captured array", jax.typeof(x))[1]))
 
@@ -103,20 +99,18 @@ def _refusal(what: str) -> UnsupportedError:
 
 def _refuse_collectives(jaxpr: Any) -> None:
     """They stand inside a shard_map, which is all that the compiler would name."""
-    for eqn in jaxpr.eqns:
+    for eqn in _compat.all_equations(jaxpr.eqns):
         if _compat.name_of(eqn).startswith(_COLLECTIVES):
             raise _refusal(f"{eqn.primitive.name.removesuffix('_invariant')} is a collective")
         for step in steps.walk(getattr(getattr(eqn.params.get("op"), "program", None), "steps", ())):
             _check(step.action)
-        for inner in _compat.jaxprs_in(eqn):
-            _refuse_collectives(inner)
 
 
 def _check(action: steps.Action) -> None:
     if isinstance(action, steps.Xla):
         raise _refusal(action.reason)
     if isinstance(action, steps.Launch) and action.op.tie_to_process:
-        raise UnsupportedError(f"cannot build {action.name} into a standalone library: {action.op.tie_to_process}")
+        raise UnsupportedError(f"cannot build {action.op.name} into a standalone library: {action.op.tie_to_process}")
     if isinstance(action, steps.Handler) and action.name.startswith("lapack_"):
         raise _refusal(f"it calls {action.name}: eig, schur, hessenberg, tridiagonal and QR with pivoting need LAPACK")
     if isinstance(action, steps.Handler):
@@ -126,22 +120,19 @@ def _check(action: steps.Action) -> None:
 
 
 def _failure_for(callback: steps.Callback) -> _module.Raise:
-    place = f", at {os.path.basename(callback.place)}" if callback.place else ""  # the library may leave this machine
+    place = (
+        f", at {os.path.basename(str(callback.line))}" if callback.line else ""
+    )  # the library may leave this machine
     message = f"it reached the callback {callback.name}{place}, which a standalone library cannot run"
     data = message.encode(errors="backslashreplace")
-    return _module.Raise(_module.Slice(_module.Buffer(np.dtype(np.uint8), (len(data),), data=data)), has_effect=False)
+    return _module.Raise(_module.Slice(_module.constant(np.frombuffer(data, np.uint8))), has_effect=False)
 
 
 def _gather_weights(block: Block) -> tuple[Block, Var, bytearray]:
     """Moves large constants out of the module, whose every byte is checked on the first call."""
-    offsets: dict[bytes, int] = {}
-    blob = bytearray()
     is_large = lambda var: len(var.data or b"") > ALIGNMENT and var.label != memory.ATTRIBUTE
-    for var in steps.variables(block):
-        if var.data is not None and is_large(var) and var.data not in offsets:
-            blob += bytes(-len(blob) % ALIGNMENT)
-            offsets[var.data] = len(blob)
-            blob += var.data
+    large = [var.data for var in steps.variables(block) if var.data and is_large(var)]
+    blob, offsets = pack({data: data for data in large}, ALIGNMENT)
     weights = Var((len(blob),), np.dtype(np.uint8), writable=False)
 
     def place(view: View) -> View:
@@ -160,8 +151,8 @@ class _Linker:
         self.units: dict[bytes | None, Unit] = {}
         self.scratch_bytes = 0
         if sources := generated_sources(block):
-            recipe, names = _compiler.recipe_for(sources)
-            self._names = dict(zip(sources, names, strict=True))
+            recipe, names = recipe_for(sources)
+            self._names: dict[Any, str] = dict(zip(sources, names, strict=True))
             self._add(Unit(recipe, None, []))
 
     def _add(self, unit: Unit) -> None:
@@ -175,7 +166,7 @@ class _Linker:
             digest, name = None, self._names[action.source]
         else:
             assert isinstance(action, steps.Launch)
-            digest, name = action.op.image.digest, action.name
+            digest, name = action.op.image.digest, action.op.name
             self.scratch_bytes = max(self.scratch_bytes, action.op.scratch_bytes)
             if digest not in _kernels.recipes:
                 raise UnsupportedError(

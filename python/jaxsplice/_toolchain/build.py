@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from .. import _progress
-from .._errors import CompileError
+from .._base import progress
+from .._base.errors import CompileError
 from . import cache, declarations, fortran, inputs, nvcc, processes, texts, ziglang
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe, is_fortran
@@ -104,8 +104,8 @@ def _compile(
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles, scans = list[Future[Any]](), list[Future[Any]]()
     commands: list[list[Argument]] = []
-    progress = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
-    with _progress.shown(progress), processes.pool() as pool:
+    status = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
+    with progress.shown(status), processes.pool() as pool:
         for i, source in enumerate(sources):
             arguments: list[Argument] = [
                 *recipe.compile_flags(is_c=source.suffix == ".c"),

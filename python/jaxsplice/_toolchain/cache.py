@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from .._errors import Error
-from .._files import replacing
+from .._base.errors import Error
+from .._base.files import replacing
 from .inputs import Inputs
 
 _DEFAULT_MEGABYTES = 512

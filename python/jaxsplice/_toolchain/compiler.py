@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from .runners import Argument, Done, Runner
 
 _MAX_OUTPUT = 50_000

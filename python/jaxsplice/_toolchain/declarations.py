@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from .compiler import Compiler
 from .runners import Argument
 

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from . import ziglang
 from .compiler import Compiler, find_compiler, no_compiler
 from .runners import Container, Runner

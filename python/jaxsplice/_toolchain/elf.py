@@ -8,7 +8,7 @@ import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 
 _SYMBOL_TABLE, _DYNAMIC, _DYNAMIC_SYMBOLS, _GROUP = 2, 6, 11, 17  # kinds of section
 _VARIABLE, _LOCAL, _GLOBAL = 1, 0, 1  # a kind of symbol, and two bindings

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from . import fortran_text, processes
 from .compiler import Compiler, find_tool
 from .recipe import COMPILE_FLAGS, Recipe, is_fortran

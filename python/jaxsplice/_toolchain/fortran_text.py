@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from . import texts
 from .recipe import FIXED_FORM
 

@@ -11,8 +11,8 @@ import shutil
 import warnings
 from pathlib import Path
 
-from .._errors import CompileError
-from .._locations import include_dir
+from .._base.errors import CompileError
+from .._base.locations import include_dir
 from .compiler import Compiler
 from .recipe import COMPILE_FLAGS, Recipe
 

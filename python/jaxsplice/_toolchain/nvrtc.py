@@ -5,9 +5,9 @@ import hashlib
 import os
 from typing import Any
 
-from .. import _progress
-from .._errors import CompileError
-from .._locations import include_dir
+from .._base import progress
+from .._base.errors import CompileError
+from .._base.locations import include_dir
 from . import cache
 from .nvcc import PORTABLE
 
@@ -74,7 +74,7 @@ def _compile(text: str, architecture: str) -> bytes:
 
     flags = [os.fsencode(flag) for flag in (*_FLAGS, f"-arch={architecture}", f"-I{include_dir()}")]
     try:
-        with _progress.shown(lambda: "compiling generated CUDA"):
+        with progress.shown(lambda: "compiling generated CUDA"):
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             said = output("ProgramLog").rstrip(b"\0").decode(errors="replace")

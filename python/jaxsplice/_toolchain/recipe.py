@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._locations import include_dir
+from .._base.locations import include_dir
 from .target import Target
 
 # Nothing here lets the compiler reorder arithmetic or assume that values are finite.

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from . import processes
 
 Done = subprocess.CompletedProcess[bytes]

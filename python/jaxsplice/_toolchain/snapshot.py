@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._errors import CompileError
-from .._locations import include_dir
+from .._base.errors import CompileError
+from .._base.locations import include_dir
 from .build import build_with_inputs
 from .inputs import Inputs, contents_digest
 from .recipe import Recipe

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import _native
-from .._errors import LoadError
+from .._base.errors import LoadError
 
 
 @dataclass(frozen=True)

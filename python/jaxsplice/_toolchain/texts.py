@@ -4,7 +4,7 @@ import codecs
 import os
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 
 # UTF-32 stands first, since its little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = {

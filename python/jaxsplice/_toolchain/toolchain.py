@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._errors import CompileError
-from .._locations import include_dir
+from .._base.errors import CompileError
+from .._base.locations import include_dir
 from . import hexagon
 from .build import source_arguments
 from .compiler import Compiler

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 from . import cache, elf, processes
 from .compiler import Compiler
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from jaxsplice._locations import include_dir
+from jaxsplice._base.locations import include_dir
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O1", "-w", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-builtin"]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from .. import ir
-from ..ir.expr import Buffer
+from ..ir import Buffer
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Barriers:
         for s in body:
             uses = self._uses([s])
             if self._conflict(pending, uses):
-                result.append(ir.Barrier())
+                result.append(ir.Barrier(location=s.location))
                 pending = _Uses()
             if isinstance(s, ir.If) or (isinstance(s, ir.Loop) and not s.independent):
                 s = s.replace(body=self._inside(s))
@@ -66,5 +66,5 @@ class _Barriers:
         body, pending = self.block(region.body, _Uses(tested))
         first_barrier = next((k for k, s in enumerate(body) if isinstance(s, ir.Barrier)), len(body))
         if isinstance(region, ir.Loop) and self._conflict(pending, self._uses(body[:first_barrier])):
-            body.append(ir.Barrier())  # before the next trip
+            body.append(ir.Barrier(location=region.location))  # before the next trip
         return body

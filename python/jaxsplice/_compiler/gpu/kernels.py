@@ -5,30 +5,20 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import ir
-from ..cpp.memory import ALIGNMENT, Arena, find_cells
-from ..ir import expr
-from ..ir.expr import Access, Buffer, Expr, Index
-from ..ir.rewrite import Rewriter
-from ..scheduling.choices import Choice, chooser
-from ..scheduling.options import without_tests_over_axes
-from ..simplifying.dead_code import remove_dead_code
-from ..simplifying.invariants import hoist_invariants
-from ..simplifying.scalars import to_scalars
-from . import cost
+from .. import ir, tuning
+from ..ir import Access, Buffer, Expr, Index, Rewriter, expr
+from ..ir.schedule import Choice, chooser
+from ..passes.allocation import aligned
+from ..passes.buffers import Arena, find_cells
+from ..passes.conditions import reduce_conditions
+from ..passes.dead_code import remove_dead_code
+from ..passes.invariants import hoist_invariants
+from ..passes.scalars import to_scalars
+from . import prices
 from .launches import Launch
 from .sharing import count_points, share_out
 from .teams import FOLDING_BYTES, SHARED_BYTES, TeamCode, for_a_team
 from .threads import for_one_thread
-
-# CUDA sets a thread's stack aside for every thread that the GPU could hold, outside XLA's memory.
-_STACK_BYTES = 2048
-# A grid is cut down until its temporaries take no more than this, but it keeps a block for each multiprocessor.
-_SCRATCH_BYTES, _MULTIPROCESSORS = 4 << 30, 132
-_RESIDENT_THREADS = _MULTIPROCESSORS * 2048
-_BLOCK_OF_TEAMS = 128  # threads, if the teams are no larger than a warp and there are enough to fill the GPU
-# A thread takes this many short trips, so that enough loads are in flight to keep the memory busy.
-_SHORT_TRIPS_PER_THREAD = 4
 
 
 class Stretch(NamedTuple):
@@ -63,17 +53,17 @@ class Kernel:
 def choose(launch: Launch) -> tuple[Choice, float]:
     """Return how many threads run each trip, and the seconds that the launch should then take."""
     extents = tuple(count.most for _, count in launch.loops)
-    body = without_tests_over_axes(launch.body)
-    times = {Choice(extents, team=size): cost.seconds(launch.loops, body, size) for size in cost.team_sizes(body)}
+    body = reduce_conditions(launch.body)
+    times = {Choice(extents, team=size): prices.seconds(launch.loops, body, size) for size in prices.team_sizes(body)}
     choice = chooser.get()(sorted(times, key=times.__getitem__))
-    return choice, cost.LAUNCH_SECONDS + max(times[choice], cost.memory_seconds(launch.loops, body, launch.local))
+    return choice, tuning.LAUNCH_SECONDS + max(times[choice], prices.memory_seconds(launch.loops, body, launch.local))
 
 
 def to_kernel(launch: Launch, team_size: int) -> Kernel:
-    prologue = for_one_thread(without_tests_over_axes(launch.prologue))
-    outside = {x for s in launch.body for x in s.writes} - launch.local
-    temporaries = lambda body: {x for s in body for x in s.writes} - outside
-    body = without_tests_over_axes(launch.body)
+    prologue = for_one_thread(reduce_conditions(launch.prologue))
+    outside = ir.written(launch.body) - launch.local
+    temporaries = lambda body: ir.written(body) - outside
+    body = reduce_conditions(launch.body)
     body = hoist_invariants(body, temporaries(body))
     body = remove_dead_code(to_scalars(body, temporaries(body), in_lanes=team_size == 1), outside)
     member = expr.counter(team_size)
@@ -87,7 +77,9 @@ def to_kernel(launch: Launch, team_size: int) -> Kernel:
     trips = count_points(launch.loops)
     blocks, per_block = _grid(trips, code, team_size, sum(buffer.nbytes for buffer in large))
     team = expr.counter(teams := blocks * per_block)
-    between_trips = [ir.Barrier()] if team_size > 1 and teams < trips.most else []  # they share their temporaries
+    between_trips: ir.Body = []
+    if team_size > 1 and teams < trips.most:  # one team's trips share their temporaries
+        between_trips.append(ir.Barrier(location=launch.body[0].location))
     body = [*prologue, *share_out(launch.loops, [*code.body, *between_trips], Index.of(team), teams)]
 
     # With the threads' axis last, adjacent threads touch adjacent elements.
@@ -97,8 +89,8 @@ def to_kernel(launch: Launch, team_size: int) -> Kernel:
     scratch_bytes = teams * code.overflow.nbytes
     for home in homes.values():
         scratch[home] = Stretch(scratch_bytes)
-        scratch_bytes += math.ceil(home.nbytes / ALIGNMENT) * ALIGNMENT
-    folding = FOLDING_BYTES if team_size > cost.WARP else 0
+        scratch_bytes += aligned(home.nbytes)
+    folding = FOLDING_BYTES if team_size > prices.WARP else 0
     return Kernel(
         Rewriter({}, to_home).body(body) if homes else body,
         team,
@@ -116,23 +108,24 @@ def to_kernel(launch: Launch, team_size: int) -> Kernel:
 
 def _grid(trips: Index, code: TeamCode, team_size: int, bytes_per_thread: int) -> tuple[int, int]:
     """Return the number of blocks, and of teams in each. If those are fewer than the trips, they take turns."""
-    teams = max(min(trips.most, _RESIDENT_THREADS // team_size) if trips.terms else trips.constant, 1)
-    is_short = team_size == 1 and not any(isinstance(s, ir.Loop) for s in ir.nested(code.body))
-    if is_short and teams >= 2 * _RESIDENT_THREADS:
-        teams = math.ceil(teams / _SHORT_TRIPS_PER_THREAD)
+    teams = max(min(trips.most, tuning.RESIDENT_THREADS // team_size) if trips.terms else trips.constant, 1)
+    is_short = team_size == 1 and not ir.has_loop(code.body)
+    if is_short and teams >= 2 * tuning.RESIDENT_THREADS:
+        teams = math.ceil(teams / tuning.SHORT_TRIPS_PER_THREAD)
     per_block = 1
-    if team_size <= cost.WARP:
-        threads = _BLOCK_OF_TEAMS if teams * team_size >= _BLOCK_OF_TEAMS * _MULTIPROCESSORS else cost.WARP
+    if team_size <= prices.WARP:
+        fills_the_gpu = teams * team_size >= tuning.BLOCK_OF_TEAMS * tuning.MULTIPROCESSORS
+        threads = tuning.BLOCK_OF_TEAMS if fills_the_gpu else prices.WARP
         per_block = min(threads // team_size, teams, SHARED_BYTES // max(code.shared.nbytes, 1))
     bytes_per_block = per_block * (code.overflow.nbytes + team_size * bytes_per_thread)
-    affordable = max(_SCRATCH_BYTES // max(bytes_per_block, 1), _MULTIPROCESSORS)
+    affordable = max(tuning.GPU_SCRATCH_BYTES // max(bytes_per_block, 1), tuning.MULTIPROCESSORS)
     return min(math.ceil(teams / per_block), affordable), per_block
 
 
 def _too_large_for_the_stack(body: ir.Body, private: Set[Buffer]) -> list[Buffer]:
     """Return the arrays that are left when the smallest have filled it."""
     arrays = sorted(expr.in_order(private - find_cells(body, private).keys()), key=lambda buffer: buffer.nbytes)
-    room = _STACK_BYTES
+    room = tuning.GPU_STACK_BYTES
     while arrays and arrays[0].nbytes <= room:
         room -= arrays.pop(0).nbytes
     return arrays

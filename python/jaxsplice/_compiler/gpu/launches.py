@@ -15,16 +15,11 @@ import itertools
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 
-from .. import ir
-from ..axes.loops import as_loops, trips, work
-from ..axes.nests import flatten_nest
-from ..ir import expr
-from ..ir.expr import Buffer, Expr
-
-# Operations on single elements. One block gets through fewer than this in the time that a launch takes.
-_WORTH_A_LAUNCH = 50_000
-# A prologue may take this many operations and a share of those of one trip, up to a limit.
-_FREE_PROLOGUE, _PROLOGUE_SHARE, _MAX_PROLOGUE = 32, 0.25, 4096
+from .. import ir, tuning
+from ..analysis.cost import trips, work
+from ..analysis.nests import flatten_nest
+from ..ir import Buffer, Expr, expr
+from ..passes.axis_loops import as_loops
 
 
 @dataclass(frozen=True)
@@ -38,16 +33,17 @@ class Launch:
 
 
 def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
-    shared = {buffer for s in body for buffer in s.writes} - temporaries
+    shared = ir.written(body) - temporaries
     body = as_loops(body, temporaries, is_outermost=True)
-    temporaries = {buffer for s in body for buffer in s.writes} - shared
+    temporaries = ir.written(body) - shared
     nests: dict[ir.Statement, tuple[list[ir.Axis], ir.Body]] = {
         s: flatten_nest(s, own)
         for s, own in ir.with_locals(body, temporaries)
         if isinstance(s, ir.Loop) and (len(body) == 1 or _is_worth_a_launch(s)) and s.independent
     }
     lightest = min((work(inside) for _, inside in nests.values()), default=0)
-    repeated = _repeatable(body, temporaries, min(_FREE_PROLOGUE + _PROLOGUE_SHARE * lightest, _MAX_PROLOGUE))
+    budget = min(tuning.FREE_PROLOGUE + tuning.PROLOGUE_SHARE * lightest, tuning.MAX_PROLOGUE)
+    repeated = _repeatable(body, temporaries, budget)
 
     runs = [list(run) for _, run in itertools.groupby(body, lambda s: s if s in nests else None)]
     parts = []  # the prologue and the statements of each launch
@@ -68,8 +64,8 @@ def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
 
 
 def _is_worth_a_launch(loop: ir.Loop) -> bool:
-    has_unknown_count = loop.count is not None and trips(loop) < loop.count.most
-    return has_unknown_count or work([loop]) > _WORTH_A_LAUNCH
+    has_unknown_count = loop.count is not None and trips(loop.count) < loop.count.most
+    return has_unknown_count or work([loop]) > tuning.WORTH_A_LAUNCH
 
 
 def _repeatable(body: ir.Body, temporaries: Set[Buffer], budget: float) -> set[ir.Statement]:
@@ -109,7 +105,7 @@ def _with_variables_passed(parts: Collection[tuple[ir.Body, ir.Body]]) -> Iterat
     homes: dict[Expr, Buffer] = {}
     for prologue, run in parts:
         wanted = taken(prologue, run)
-        loads = [ir.Let(v, expr.load(home)) for v, home in homes.items() if v in wanted]
-        given = [s.variable for s in run if isinstance(s, ir.Let) and s.variable in passed]
+        loads = [ir.Let(v, expr.load(home), location=run[0].location) for v, home in homes.items() if v in wanted]
+        given = {s.variable: s.location for s in run if isinstance(s, ir.Let) and s.variable in passed}
         homes |= {v: Buffer("passed", v.dtype, ()) for v in given}
-        yield [*loads, *prologue], [*run, *(ir.assign(homes[v], v) for v in given)]
+        yield [*loads, *prologue], [*run, *(ir.assign(homes[v], v).replace(location=given[v]) for v in given)]

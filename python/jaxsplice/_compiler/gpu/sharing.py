@@ -13,15 +13,9 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import ir
-from ..ir import expr
-from ..ir.algebra import apply, compare
-from ..ir.expr import Expr, Index
-from ..ir.rewrite import Rewriter
-from ..scheduling.cost import size_in_lines
-
-# A short body is written twice, so that only its last turn is under a test. The loads of the others then overlap.
-_MAX_PEELED_LINES = 100
+from .. import ir, tuning
+from ..analysis.cost import size_in_lines
+from ..ir import Expr, Index, Rewriter, apply, compare, expr
 
 
 class Turns(NamedTuple):
@@ -80,7 +74,7 @@ def _divided(position: Index, size: Index, op: str) -> Index:
 
 def share_out(axes: Sequence[ir.Axis], body: ir.Body, place: Index, width: int) -> ir.Body:
     """Return what the one at `place` runs, so that together they run `body` once for each point."""
-    is_short = size_in_lines(body) <= _MAX_PEELED_LINES and not any(isinstance(s, ir.Loop) for s in ir.nested(body))
+    is_short = size_in_lines(body) <= tuning.MAX_PEELED_LINES and not ir.has_loop(body)
     result: ir.Body = []
     for turns in take_turns(axes, place, width, peels=is_short):
         fresh = {v: expr.var(v.dtype, v.bounds) for s in body for v in s.defines}

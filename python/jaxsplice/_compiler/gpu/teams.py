@@ -16,27 +16,23 @@ A temporary is kept in the first of these that suits it:
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
-from .. import ir
-from ..axes.nests import flatten_nest
-from ..cpp.memory import Arena, plan_memory
-from ..ir import expr
-from ..ir.algebra import all_of, apply, compare
-from ..ir.expr import Access, Buffer, Expr, Index
-from ..ir.folds import Fold
-from ..ir.rewrite import Rewriter
-from . import cost
+from .. import ir, tuning
+from ..analysis.nests import flatten_nest
+from ..ir import Access, Buffer, Expr, Index, Rewriter, all_of, apply, compare, expr
+from ..passes.buffers import Arena, plan_memory
+from ..passes.folds import Fold
+from . import prices
 from .barriers import with_barriers
 from .sharing import Turns, share_out, take_turns
 from .threads import for_one_thread
 
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for more
 FOLDING_BYTES = 256  # at the start of shared memory, which `across` in detail/gpu/threads.h uses
-_MAX_COPIED_BYTES = 128  # of a temporary that every thread has a copy of
-_MAX_OWNED = 16  # elements of one temporary that a thread keeps in registers
 
 
 @dataclass(frozen=True)
@@ -50,14 +46,13 @@ class TeamCode:
 
 def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> TeamCode:
     """`thread` numbers the team's `size` threads. Only this body uses the `local` buffers."""
-    body = _arranged(body, size)
+    body = ir.transform(body, functools.partial(_arranged, size))
     steps = list(_steps(body, local))
     copied = _computed_by_all([s for s, _ in steps], local)
     owned = _touched_by_one([s for s, _ in steps], local - copied, size)
     private = copied | owned | {x for s, own in steps if isinstance(s, ir.Loop) for x in own}
-    shared, overflow = _place(
-        body, local - private, room=SHARED_BYTES * min(size, cost.WARP) // cost.WARP - FOLDING_BYTES
-    )
+    room = SHARED_BYTES * min(size, prices.WARP) // prices.WARP - FOLDING_BYTES
+    shared, overflow = _place(body, local - private, room)
     places = {x: range(offset, offset + x.nbytes) for x, offset in shared.offsets.items()}
     places |= {x: range(SHARED_BYTES + at, SHARED_BYTES + at + x.nbytes) for x, at in overflow.offsets.items()}
     body = _Distributor(Index.of(thread), size, copied).block(with_barriers(body, private, places))
@@ -67,23 +62,16 @@ def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> Te
     return TeamCode(Rewriter({}, to_part).body(body), shared, overflow)
 
 
-def _arranged(body: ir.Body, size: int) -> ir.Body:
+def _arranged(size: int, s: ir.Statement) -> ir.Body:
     """Settles what the threads share out. Afterwards, they share the trips of every loop that is still independent."""
-    result: ir.Body = []
-    for s in body:
-        if isinstance(s, ir.Loop) and not cost.shares_trips(s, size):
-            result.append(s.replace(body=_arranged(s.body, size), independent=False))
-        elif isinstance(s, ir.If):
-            result.append(s.replace(body=_arranged(s.body, size)))
-        elif isinstance(s, ir.Map) and not s.ordered:
-            result.append(s.replace(axes=cost.adjacent_last(s.axes, s)))
-        elif isinstance(s, ir.Reduce):
-            s = s.replace(axes=cost.adjacent_last(s.axes, s), inner=cost.adjacent_last(s.inner, s))
-            is_whole = cost.threads_per_result(s, size) == size
-            result += ir.in_loops(s.axes, [s.replace(axes=[])]) if is_whole else [s]
-        else:
-            result.append(s)
-    return result
+    if isinstance(s, ir.Loop) and not prices.shares_trips(s, size):
+        return [s.replace(body=ir.transform(s.body, functools.partial(_arranged, size)), independent=False)]
+    if isinstance(s, ir.If):
+        return [s.replace(body=ir.transform(s.body, functools.partial(_arranged, size)))]
+    if isinstance(s, ir.Reduce):
+        s = s.replace(axes=prices.adjacent_last(s.axes, s), inner=prices.adjacent_last(s.inner, s))
+        return ir.in_loops(s.axes, [s.replace(axes=[])]) if prices.threads_per_result(s, size) == size else [s]
+    return [s.replace(axes=prices.adjacent_last(s.axes, s)) if isinstance(s, ir.Map) and not s.ordered else s]
 
 
 def _steps(body: ir.Body, local: Set[Buffer]) -> Iterator[tuple[ir.Statement, set[Buffer]]]:
@@ -103,13 +91,13 @@ def _computed_by_all(steps: Sequence[ir.Statement], local: Set[Buffer]) -> set[B
     def stores_one_element(s: ir.Statement) -> bool:
         return isinstance(s, ir.Map | ir.Reduce) and not s.axes and [x.atomic for x in s.own_stores] == [None]
 
-    small = {buffer for buffer in local if buffer.nbytes <= _MAX_COPIED_BYTES}
+    small = {buffer for buffer in local if buffer.nbytes <= tuning.MAX_COPIED_BYTES}
     return small.difference(*(s.writes for s in steps if not stores_one_element(s)))
 
 
 def _touched_by_one(steps: Sequence[ir.Statement], local: Set[Buffer], size: int) -> set[Buffer]:
     """Return the buffers whose element `p` is only touched at point `p` of a statement, and so always by one thread."""
-    found = {buffer for buffer in local if buffer.size <= _MAX_OWNED * size}
+    found = {buffer for buffer in local if buffer.size <= tuning.MAX_OWNED * size}
     for s in steps:
         is_plain_map = isinstance(s, ir.Map) and not s.ordered and not any(store.atomic for store in s.stores)
         is_whole_reduction = isinstance(s, ir.Reduce) and not s.axes
@@ -136,7 +124,7 @@ class _Distributor:
         self._thread, self._size, self._copied = thread, size, copied
 
     def block(self, body: ir.Body) -> ir.Body:
-        return [new for s in body for new in self._statement(s)]
+        return ir.transform(body, self._statement)
 
     def _statement(self, s: ir.Statement) -> ir.Body:
         if isinstance(s, ir.Loop) and s.independent:
@@ -154,7 +142,7 @@ class _Distributor:
 
     def _reduction(self, s: ir.Reduce) -> ir.Body:
         """Each result has a group of adjacent threads. A group without a result still takes part in the shuffles."""
-        width = cost.threads_per_result(s, self._size) if s.axes else self._size
+        width = prices.threads_per_result(s, self._size) if s.axes else self._size
         group, member = self._thread.divmod(width)
         if width < self._size:  # as a difference, the remainder would not show that it is below `width`
             member = Index.of(apply("rem", self._thread.expr(), Index(width).expr()))

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from .. import tuning
 from . import expr
 from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
 
@@ -24,9 +25,8 @@ MATH = {
     **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
     **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
 }
-_ZERO_SEARCH_DEPTH = 8  # of the operations that are searched for a proof that a value is not -0
-_MAX_TERMS = 6  # of a sum of integers that is kept as an Index
-_FOLDED: dict[str, Any] = {
+# The operations that are folded when their operands are constants.
+IN_NUMPY: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -63,7 +63,7 @@ def apply(op: str, *args: Expr) -> Expr:
 
 def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
     dtype = args[0].dtype
-    function = np.divide if op == "div" and dtype.kind == "f" else _FOLDED.get("mul" if op == UNROUNDED else op)
+    function = np.divide if op == "div" and dtype.kind == "f" else IN_NUMPY.get("mul" if op == UNROUNDED else op)
     if function is None or expr.is_half(dtype):
         return None
     with np.errstate(all="ignore"):
@@ -85,7 +85,7 @@ def _is(x: Expr, number: int) -> bool:
     return x.op == "const" and x.value == number
 
 
-def _may_be_negative_zero(x: Expr, depth: int = _ZERO_SEARCH_DEPTH) -> bool:
+def _may_be_negative_zero(x: Expr, depth: int = tuning.ZERO_SEARCH_DEPTH) -> bool:
     if x.op == "const":
         return bool(x.value == 0 and np.signbit(x.value))
     if x.op in ("abs", "exp") or (x.op == "convert" and x.args[0].dtype.kind in "iub"):
@@ -175,8 +175,8 @@ def _without_overflow(op: str, args: Sequence[Expr]) -> Expr | None:
     else:
         return None
     result = index.expr()
-    is_plain = len(index.terms) <= _MAX_TERMS and expr.is_modest(result) and expr.within(index.bounds, args[0].dtype)
-    return result if is_plain else None
+    is_in_type = expr.is_modest(result) and expr.within(index.bounds, args[0].dtype)
+    return result if is_in_type and len(index.terms) <= tuning.MAX_INDEX_TERMS else None
 
 
 def _exact_bounds(op: str, args: Sequence[Expr]) -> Bounds | None:
@@ -225,8 +225,7 @@ def compare(op: str, a: Index | int, b: Index | int) -> Expr:
     return apply(op, (Index() + a).expr(), (Index() + b).expr())
 
 
-def is_below(index: Index, limit: Index | int) -> Expr:
-    """And not negative."""
+def is_in_range(index: Index, limit: Index | int) -> Expr:
     return all_of([compare("le", 0, index), compare("lt", index, limit)])
 
 

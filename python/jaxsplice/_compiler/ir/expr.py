@@ -13,11 +13,15 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from .location import Location
+
 BOOL, INT32, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 FAR = 2**40  # outside any array, but safe to multiply by a stride. It also stands for a length that only the call knows
 NARROW_INTEGERS = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4"))
 _FLOAT8S = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz"
 NARROW_FLOATS = frozenset(np.dtype(name) for name in ("float4_e2m1fn", *(f"float8_{x}" for x in _FLOAT8S.split())))
+_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+DTYPES = frozenset([*map(np.dtype, _PLAIN.split()), *NARROW_INTEGERS, *NARROW_FLOATS])
 COMPARISONS = ("eq", "ne", "lt", "le")
 Bounds = tuple[int, int]
 _serials = itertools.count()
@@ -69,9 +73,10 @@ class Expr:
     `data` is a constant's bytes, an Index, a load's Access, an operation to fold with, or a variable's Lanes. On a GPU,
     "across" folds over adjacent threads, and its data is the operation and their number.
     `bounds` are those of an integer, inclusive. `lane` is the variable that numbers the lanes, if this is a vector.
+    `location` is that of the first equation that computed it, and is no part of its identity.
     """
 
-    __slots__ = ("__weakref__", "args", "bounds", "data", "depth", "dtype", "lane", "op", "reads", "variables")
+    __slots__ = "__weakref__ args bounds data depth dtype lane location op reads variables".split()  # noqa: SIM905
 
     def __init__(self, op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any, bounds: Bounds | None) -> None:
         self.op, self.dtype, self.args, self.data, self.bounds = op, dtype, args, data, bounds
@@ -79,6 +84,7 @@ class Expr:
         self.reads: frozenset[Buffer] = frozenset([data.buffer] if op == "load" else ())
         self.lane: Expr | None = None
         self.depth: int = 0
+        self.location: Location | None = None
         for arg in args:
             self.variables, self.reads = _union(self.variables, arg.variables), _union(self.reads, arg.reads)
             self.lane, self.depth = self.lane or arg.lane, max(self.depth, arg.depth + 1)
@@ -88,6 +94,17 @@ class Expr:
     @property
     def value(self) -> Any:
         return np.frombuffer(self.data, self.dtype)[0]
+
+
+def locate(root: Expr, location: Location | None) -> Expr:
+    """Give the location to those operations of an expression that have none yet, and return the expression."""
+    pending = [root] if location else []
+    while pending:
+        x = pending.pop()
+        if x.location is None and x.args and (x.variables or x.reads):  # any other may be shared between programs
+            x.location = location
+            pending += x.args
+    return root
 
 
 def _union(a: frozenset[Any], b: frozenset[Any]) -> frozenset[Any]:
@@ -162,7 +179,7 @@ def computed_in(dtype: np.dtype) -> np.dtype:
 
 
 def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
-    """From or to a complex or a narrow type, in the few steps that numbers/plain.py knows."""
+    """From or to a complex or a narrow type, in the few steps that passes/plain_types.py knows."""
     if is_narrow(x.dtype):
         return convert(node("convert", computed_in(x.dtype), (x,)), dtype)
     if dtype.kind == "c":
@@ -219,6 +236,18 @@ class Access(NamedTuple):
     @property
     def terms(self) -> tuple[Expr, ...]:
         return tuple(dict.fromkeys(term for index in self.point for term in index.terms))
+
+    def stride(self, variable: Expr | None) -> int | None:
+        """Return how many elements it moves when the variable grows by one, or None if that follows no pattern."""
+        terms = self.offset.terms
+        if any(term is not variable and variable in term.variables for term in terms):
+            return None
+        return terms.get(variable, 0) if variable else 0
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is a vector's, and the elements of the lanes are not side by side."""
+        return any(x.lane and (x.lane is not x or factor != 1) for x, factor in self.offset.terms.items())
 
     @property
     def is_inside(self) -> bool:

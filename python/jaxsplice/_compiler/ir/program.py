@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .expr import Buffer
-from .statements import Body
+from .statements import Body, written
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Program:
     body: Body
     read: Sequence[Buffer]
     written: Sequence[Buffer]
+    gave_up: Buffer | None = None  # among those written, if the program may give up: an int32 that says whether it did
 
     def temporaries(self, body: Body) -> set[Buffer]:
-        return {buffer for statement in body for buffer in statement.writes}.difference(self.written)
+        return written(body).difference(self.written)

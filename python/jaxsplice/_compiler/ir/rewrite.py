@@ -1,11 +1,12 @@
 """Copies of expressions and statements, with variables or buffers replaced. The copies are simplified again."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from . import expr
 from . import statements as ir
 from .algebra import apply
 from .expr import FALSE, TRUE, Access, Buffer, Expr, Index
+from .location import current_location
 
 
 class Rewriter:
@@ -38,7 +39,8 @@ class Rewriter:
         if root not in self._done:
             for x in expr.walk([root], self._done):
                 new = self._rebuilt(x)
-                self._done[x] = self._replace(x, new) if self._replace else new
+                new = self._replace(x, new) if self._replace else new
+                self._done[x] = expr.locate(new, x.location or current_location.get())
         return self._done[root]
 
     def _rebuilt(self, x: Expr) -> Expr:
@@ -72,9 +74,16 @@ class Rewriter:
         return [(self.expr(variable), self.index(extent)) for variable, extent in kept]
 
     def body(self, body: Iterable[ir.Statement]) -> ir.Body:
-        return [new for statement in body for new in self.statement(statement)]
+        return ir.transform(body, self._statement)
 
     def statement(self, s: ir.Statement) -> ir.Body:
+        return self.body([s])
+
+    def where_used(self, body: ir.Body, buffers: Collection[Buffer]) -> ir.Body:
+        """Rewrite only the statements that use one of the buffers, which saves time."""
+        return ir.transform(body, lambda s: [s] if s.buffers.isdisjoint(buffers) else self._statement(s))
+
+    def _statement(self, s: ir.Statement) -> ir.Body:
         match s:
             case ir.Map():
                 stores = [store for store in map(self.store, s.stores) if store.mask is not FALSE]
@@ -113,3 +122,8 @@ def fresh_copy(body: ir.Body, local: Iterable[Buffer]) -> ir.Body:
     variables = {v: expr.var(v.dtype, v.bounds) for statement in body for v in statement.defines}
     buffers = {buffer: buffer.reshaped(buffer.shape) for buffer in expr.in_order(local)}
     return Rewriter(variables, renaming(buffers)).body(body)
+
+
+def with_new_axes(s: ir.Statement) -> ir.Body:
+    """Return a copy of a statement whose axes have variables of their own, so that it can stand beside the original."""
+    return Rewriter({v: expr.var(v.dtype, v.bounds) for v, _ in s.all_axes}).statement(s)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from . import expr
 from .expr import Access, Buffer, Expr, Index, Point
+from .location import Location, current_location, located
 
 Axis = tuple[Expr, Index]  # a variable, and how many values it takes
 
@@ -31,12 +32,24 @@ class Store:
         return [Access(self.buffer, self.point), *filter(None, [self.old_to])]
 
 
+@dataclass(frozen=True, eq=False)
 class Statement:
     """`all_axes`, `own_stores`, `roots` and `accesses` are those of the statement itself. The sets include its body."""
 
+    location: Location | None = dataclasses.field(default_factory=current_location.get, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.location is None and self._inside:  # a loop or a branch that a pass has put around other statements
+            object.__setattr__(self, "location", self._inside[0].location)
+
     @property
+    def locations(self) -> list[Location]:
+        """Its own location, and then those of the equations whose operations were fused into it."""
+        return list(filter(None, dict.fromkeys([self.location, *(x.location for x in self.nodes)])))
+
+    @cached_property
     def all_axes(self) -> Sequence[Axis]:
-        return ()
+        return [*getattr(self, "axes", ()), *getattr(self, "inner", ())]
 
     @property
     def own_stores(self) -> Sequence[Store]:
@@ -48,10 +61,10 @@ class Statement:
 
     @property
     def _inside(self) -> Sequence[Statement]:
-        return ()
+        return getattr(self, "body", ())
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        return dataclasses.replace(self, **changes)
 
     @cached_property
     def roots(self) -> list[Expr]:
@@ -113,10 +126,6 @@ class Map(Statement):
     ordered: bool = False
 
     @property
-    def all_axes(self) -> Sequence[Axis]:
-        return self.axes
-
-    @property
     def own_stores(self) -> Sequence[Store]:
         return self.stores
 
@@ -129,10 +138,6 @@ class Reduce(Statement):
     inner: Sequence[Axis]
     op: str
     store: Store
-
-    @property
-    def all_axes(self) -> Sequence[Axis]:
-        return [*self.axes, *self.inner]
 
     @property
     def own_stores(self) -> Sequence[Store]:
@@ -153,10 +158,6 @@ class Let(Statement):
 class _Test(Statement):
     condition: Expr
     axes: Sequence[Axis] = ()
-
-    @property
-    def all_axes(self) -> Sequence[Axis]:
-        return self.axes
 
     @property
     def _operands(self) -> Iterable[Expr]:
@@ -209,10 +210,6 @@ class Loop(Statement):
     def _operands(self) -> Iterable[Expr]:
         return self.count.terms if self.count else ()
 
-    @property
-    def _inside(self) -> Sequence[Statement]:
-        return self.body
-
 
 @dataclass(frozen=True, eq=False)
 class If(Statement):
@@ -222,10 +219,6 @@ class If(Statement):
     @property
     def _operands(self) -> Iterable[Expr]:
         return [self.condition]
-
-    @property
-    def _inside(self) -> Sequence[Statement]:
-        return self.body
 
 
 Region = Loop | If
@@ -291,8 +284,36 @@ class Call(Statement):
         return [Store(*x.corner, expr.const(0, x.buffer.dtype)) for x in written]
 
 
+def is_opaque(s: Statement) -> bool:
+    """Whether it touches memory in a way that its accesses do not show in full, so that they cannot be rearranged."""
+    return isinstance(s, Matmul | Call) or any(store.atomic for store in s.own_stores)
+
+
+def written(body: Iterable[Statement]) -> set[Buffer]:
+    return {buffer for s in body for buffer in s.writes}
+
+
+def transform(body: Iterable[Statement], rewrite: Callable[[Statement], Body]) -> Body:
+    """Replace each statement of a body by what `rewrite` returns. New statements get the old one's location."""
+    result: Body = []
+    for s in body:
+        with located(s.location):
+            result += rewrite(s)
+    return result
+
+
+def transform_leaves(body: Iterable[Statement], rewrite: Callable[[Statement], Body]) -> Body:
+    """Do as `transform` does, at any depth, to each statement that is not a loop or a branch."""
+    entered = lambda region: [region.replace(body=transform_leaves(region.body, rewrite))]
+    return transform(body, lambda s: entered(s) if isinstance(s, Region) else rewrite(s))
+
+
 def has_call(body: Iterable[Statement]) -> bool:
     return any(isinstance(s, Call) for s in nested(body))
+
+
+def has_loop(body: Iterable[Statement]) -> bool:
+    return any(isinstance(s, Loop) for s in nested(body))
 
 
 def has_check(body: Iterable[Statement]) -> bool:
@@ -337,6 +358,11 @@ def in_loops(axes: Sequence[Axis], body: Body, independent: bool = False) -> Bod
     for variable, count in reversed(axes):
         body = [Loop(variable, count, body, independent)]
     return body
+
+
+def as_plain_loops(s: Statement) -> Body:
+    """Return a statement that is no reduction, with a loop in place of each of its axes."""
+    return in_loops(s.all_axes, [s.replace(axes=())]) if s.all_axes else [s]
 
 
 def first_use(buffer: Buffer, body: Iterable[Statement]) -> Statement | None:

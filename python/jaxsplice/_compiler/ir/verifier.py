@@ -38,6 +38,7 @@ class _Verifier:
             )
             _require(s.defines.isdisjoint(scope), "a variable is defined within its own scope")
             _require(can_break or not isinstance(s, ir.Break), "a break is not in the body of a loop that can end")
+            _require(s.location or (isinstance(s, ir.Region) and not s.body), f"a {type(s).__name__} has no location")
             self._statement(s)
             if isinstance(s, ir.Let):
                 scope.add(s.variable)

@@ -11,8 +11,6 @@ from ..ir import expr
 
 # MLIR gives NumPy arrays of these.
 _NATIVE = [np.dtype(name) for name in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
-_OTHERS = [np.dtype(name) for name in ("bool", "bfloat16", "complex64", "complex128")]
-_DTYPES = [*_NATIVE, *_OTHERS, *expr.NARROW_INTEGERS, *expr.NARROW_FLOATS]
 
 
 class UnreadableError(Exception):
@@ -20,7 +18,7 @@ class UnreadableError(Exception):
 
 
 def dtype_of(element_type: Any) -> np.dtype:
-    for dtype in _DTYPES:
+    for dtype in expr.DTYPES:
         if mlir.dtype_to_ir_type(dtype) == element_type:
             return dtype
     raise UnreadableError(f"a value of type {element_type}")

@@ -3,122 +3,59 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ... import _compat
-from ..._errors import UnsupportedError
-from .. import ir
-from ..ir import expr
-from ..ir.expr import Buffer, Expr, Index, Point
-from ..target import Target
-from .tile import Ref, Tile, uniform
+from .. import ir, tuning
+from ..ir import Buffer, Expr, Index, Point, expr
+from ..ir.location import at, current_line
+from .registry import Lower
+from .values import LazyArray, Ref, uniform
 
-# An update of a smaller array copies it, which is free once both are in registers.
-_IN_PLACE_SIZE = 32
 NUMBER = "\1"  # in the message of a check, as in message.h
-_INDEX_DEPTH, _INDEX_NODES = 12, 8  # of an array of indices, before and after it is simplified
 
 
-class UncompilableError(UnsupportedError):
-    """For a caller that has another remedy, it names `what` is in the way, and the outermost `equation` around it."""
-
-    what: str
-    obstacle: str  # with its place
-    source: tuple[str, int] | None
-    equation: Any
-    is_call = False  # of a kernel, a callback or a handler
-
-
-class Calls(NamedTuple):
-    """Says that the code may hold Calls. What those call may itself be generated, for this target."""
-
-    target: Target
-
-
-def _is_index(tile: Tile) -> bool:
+def _is_index(tile: LazyArray) -> bool:
     """Arithmetic on positions stays visible, so that bounds can be proven and loads can be contiguous."""
     if tile.reads or tile.dtype.kind not in "iub":
         return False
     if tile.size == 1:
         return True
-    return tile.depth <= _INDEX_DEPTH and len(list(expr.walk([tile.at(ir.new_axes(tile.shape)[1])]))) <= _INDEX_NODES
+    nodes = lambda: list(expr.walk([tile.at(ir.new_axes(tile.shape)[1])]))
+    return tile.depth <= tuning.INDEX_DEPTH and len(nodes()) <= tuning.INDEX_NODES
 
 
 class Builder:
-    """For several `devices`, an axis that they could share is kept in a form that can be cut.
+    """`plans` has the function that lowers each equation. An axis that the `devices` could share is kept whole."""
 
-    Code that `matches_libraries` stands in for XLA's without being able to call its libraries. So it refuses a result
-    that each library is free to choose, such as the sign of an eigenvector.
-    """
-
-    def __init__(
-        self,
-        place: str,
-        calls: Calls | None = None,
-        devices: int = 1,
-        platform: str = "cpu",
-        matches_libraries: bool = False,
-    ) -> None:
-        self.calls, self._devices, self.platform, self.matches_libraries = calls, devices, platform, matches_libraries
-        self.may_give_up = False  # whether the caller can run the program again in some other way
-        self._branches = 0  # around the statement that is being appended
-        self._jaxprs: dict[Any, Any] = {}
+    def __init__(self, plans: Mapping[Any, Lower], devices: int) -> None:
+        self.plans, self._devices = plans, devices
         self.body: ir.Body = []
         self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
-        self.equations: list[Any] = []  # that are being lowered, from the outermost in
-        self.used_results: Sequence[bool] = ()  # of the equation whose rule has just been called
         self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
-        self.on_debug: Callable[[Any, Sequence[Tile]], None] | None = None
-        self.place = place  # for messages, if no equation has a line of the user's
+        self.result_buffers: set[Buffer] = set()  # that can be results of the whole piece just as they are
+        self.gave_up: Buffer | None = None
         self._constants: dict[tuple[Any, ...], Buffer] = {}
         self._own: set[Buffer] = set()  # that nothing reads but the tiles in `frames`
         self._of_values: set[Buffer] = set()
 
-    @property
-    def location(self) -> str:
-        return next(filter(None, map(_compat.user_line, reversed(self.equations))), self.place)
-
-    def remembered(self, kind: Hashable, eqn: Any, make: Callable[[], Any]) -> Any:
-        """What `make` gave for an equal equation before, or else gives now."""
-        key = kind, eqn.primitive, tuple(sorted(eqn.params.items())), tuple(v.aval for v in eqn.invars), eqn.ctx
-        if key not in self._jaxprs:
-            self._jaxprs[key] = make()
-        return self._jaxprs[key]
-
     def may_shard(self, *sizes: int) -> bool:
         return any(size > 0 and math.gcd(size, self._devices) > 1 for size in sizes)
-
-    def unsupported(self, what: str) -> UncompilableError:
-        processor = "the CPU" if self.platform == "cpu" else "a GPU"
-        error = UncompilableError(
-            f"jaxsplice cannot compile {what} for {processor}, at {self.location}. Write it with other operations, or "
-            "pass interpret=True"
-        )
-        error.what, error.equation = what.removesuffix(","), next(iter(self.equations), None)
-        error.obstacle = f"{error.what}, at {self.location}"
-        error.source = next(filter(None, map(_compat.source_of, reversed(self.equations))), None)
-        return error
-
-    def uncallable(self, what: str) -> UncompilableError:
-        """Return the error for code that is someone else's to run, and that this program cannot call."""
-        error = self.unsupported(what)
-        error.is_call = True
-        return error
 
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
         self._own.add(buffer := Buffer("tmp", dtype, tuple(map(int, shape)), fixed))
         self._of_values.add(buffer)
         return Ref.dense(buffer)
 
-    def constant(self, value: np.ndarray) -> Tile:
+    def constant(self, value: np.ndarray) -> LazyArray:
         data = value.tobytes()
         if value.size <= 1 or data == value.flat[0].tobytes() * value.size:
             return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
         fresh = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
-        return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), fresh)).tile()
+        return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), fresh)).read()
 
     def let(self, value: Expr) -> Expr:
         """The value as it is now, whatever happens to memory later."""
@@ -128,25 +65,25 @@ class Builder:
         self.body.append(ir.Let(variable, value))
         return variable
 
-    def index(self, tile: Tile) -> Index:
+    def index(self, tile: LazyArray) -> Index:
         """A scalar as an index. Arithmetic on loop variables stays visible, for the sake of proofs."""
         return Index.of(self.let(tile.scalar()) if tile.reads else tile.scalar())
 
-    def materialize(self, tile: Tile) -> Tile:
+    def materialize(self, tile: LazyArray) -> LazyArray:
         is_scalar = tile.size == 1
-        stored = uniform(self.let(tile.scalar()), tile.shape) if is_scalar else self.copy(tile, fixed=True).tile()
+        stored = uniform(self.let(tile.scalar()), tile.shape) if is_scalar else self.copy(tile, fixed=True).read()
         return dataclasses.replace(stored, is_mask=tile.is_mask)
 
-    def cheap(self, tile: Tile, limit: int = 0) -> Tile:
+    def cheap(self, tile: LazyArray, limit: int = 0) -> LazyArray:
         """For a tile whose elements are each needed many times."""
         return self.materialize(tile) if tile.cost > limit and not _is_index(tile) else tile
 
-    def copy(self, tile: Tile, fixed: bool = False) -> Ref:
+    def copy(self, tile: LazyArray, fixed: bool = False) -> Ref:
         ref = self.temporary(tile.shape, tile.dtype, fixed)
         self.store([(ref, tile)])
         return ref
 
-    def in_memory(self, tile: Tile) -> Buffer:
+    def in_memory(self, tile: LazyArray) -> Buffer:
         """A buffer that holds just the tile, for now."""
         return tile.whole or self.copy(tile, fixed=True).buffer
 
@@ -161,11 +98,11 @@ class Builder:
 
     def can_take(self, tile: Any) -> bool:
         """Whether it is all of a large temporary that no other value stands for."""
-        if not isinstance(tile, Tile) or tile.whole not in self._own or tile.size < _IN_PLACE_SIZE:
+        if not isinstance(tile, LazyArray) or tile.whole not in self._own or tile.size < tuning.IN_PLACE_SIZE:
             return False
         return not any(value is tile for frame in self.frames for value in frame.values())
 
-    def take(self, tile: Tile, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
+    def take(self, tile: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
         """Memory that holds the tile, to be changed: its own if it dies here. Also the `others`, safe from that."""
         if not self.can_take(tile) or tile.whole is None:
             return self.copy(tile), list(others)
@@ -179,7 +116,7 @@ class Builder:
         self._of_values.discard(ref.buffer)
         return ref
 
-    def is_computed(self, tile: Tile) -> bool:
+    def is_computed(self, tile: LazyArray) -> bool:
         """Whether it reads a value that was stored on the way."""
         return not tile.reads.isdisjoint(self._of_values)
 
@@ -189,20 +126,22 @@ class Builder:
 
     def settle(self, changes: Callable[[Buffer], bool]) -> None:
         """Stores each tile that is still needed, if it reads memory that is about to change."""
-        done: dict[Tile, Tile] = {}
+        done: dict[LazyArray, LazyArray] = {}
         for frame in self.frames:
             for name, value in frame.items():
-                if isinstance(value, Tile) and any(map(changes, value.reads)):
+                if isinstance(value, LazyArray) and any(map(changes, value.reads)):
                     frame[name] = done[value] = done.get(value) or self.materialize(value)
 
-    def store(self, pairs: Sequence[tuple[Ref, Tile]], mask: Tile | None = None, ordered: bool = False) -> None:
+    def store(
+        self, pairs: Sequence[tuple[Ref, LazyArray]], mask: LazyArray | None = None, ordered: bool = False
+    ) -> None:
         """Writes tiles of one shape in one pass. All are read before any is written."""
         if 0 in pairs[0][0].shape:
             return
         axes, point = ir.new_axes(pairs[0][0].shape)
         places = {ref.buffer: ref.locate(point) for ref, _ in pairs}
 
-        def safe(tile: Tile) -> Expr:
+        def safe(tile: LazyArray) -> Expr:
             value = tile.at(point)
             if axes and not value.reads.isdisjoint(places):
                 loads = (x.data for x in expr.walk([value]) if x.op == "load")
@@ -229,16 +168,12 @@ class Builder:
         step = [place for axis, (place, _) in self.grid.items() if isinstance(axis, int)]
         when = f"in step ({', '.join([NUMBER] * len(step))}) of the grid, " if step else ""
         used = [axis for axis in axes if any(axis[0] in x.variables for x in (condition, *numbers))]
-        self.body.append(ir.Check(condition, used, f"{when}{problem}, at {self.location}", [*step, *numbers]))
+        self.body.append(ir.Check(condition, used, f"{when}{problem}{at(current_line())}", [*step, *numbers]))
 
-    def give_up(self) -> bool:
-        """In a branch, which may well never be taken, ends the program so that the caller runs it in another way.
-
-        Returns whether that is possible here.
-        """
-        if is_possible := self.may_give_up and self._branches > 0:
-            self.body.append(ir.Check(expr.FALSE))
-        return is_possible
+    def give_up(self) -> None:
+        """End the program here, so that its caller runs it again in another way."""
+        self.gave_up = self.gave_up or Buffer("gave_up", expr.INT32, ())
+        self.body.append(ir.Check(expr.FALSE))
 
     @contextlib.contextmanager
     def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
@@ -252,10 +187,8 @@ class Builder:
 
     @contextlib.contextmanager
     def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:
-        self._branches += 1
         with self.apart(own) as body:
             yield
-        self._branches -= 1
         self.body.append(ir.If(condition, body))
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from jax import lax
 from ... import _compat
 from ..._compat import hlo, ir
 from .attributes import UnreadableError, constant_of, spec_of, to_keyword
+from .definitions.ordering import total_order
 
 _DIALECTS = ("stablehlo", "func", "sdy")
 _PYTHON_CALLBACK = "xla_ffi_python_cpu_callback"
@@ -132,8 +133,7 @@ class Reader:
         if op.compare_type is not None and hlo.ComparisonTypeAttr(op.compare_type).value == "TOTALORDER":
             if x.dtype.itemsize == 1:  # some of these have their NaN in the place of -0
                 raise UnreadableError(f"the total order of {x.dtype}")
-            x, y = (lax.bitcast_convert_type(z, np.dtype(f"i{z.dtype.itemsize}")) for z in (x, y))
-            x, y = (jnp.where(z < 0, z ^ jnp.iinfo(z.dtype).max, z) for z in (x, y))
+            x, y = total_order(x), total_order(y)
         return _COMPARISONS[direction](x, y)
 
     def read_broadcast_in_dim(self, op: Any, x: Any) -> Any:

@@ -12,17 +12,16 @@ import numpy as np
 from jax import lax
 
 from .... import _compat
-
-UNROLLED = 12  # steps, at most
+from ... import tuning
 
 
 def is_small(shape: Sequence[int]) -> bool:
     """Whether factorising a matrix takes less time here than a call of LAPACK does. A thin one may be long."""
-    return min(shape[-2:]) <= UNROLLED and shape[-2] * shape[-1] <= 4 * UNROLLED**2
+    return min(shape[-2:]) <= tuning.UNROLLED_FACTORS and shape[-2] * shape[-1] <= 4 * tuning.UNROLLED_FACTORS**2
 
 
 def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    if count > UNROLLED:
+    if count > tuning.UNROLLED_FACTORS:
         return lax.fori_loop(np.int32(0), np.int32(count), step, state)
     for k in range(count):
         state = step(k, state)
@@ -69,7 +68,7 @@ def cholesky(a: Any) -> Any:
 def _pivot(column: Any, k: Any) -> Any:
     """The place of the first largest element from `k` on."""
     sizes = _size(column)
-    if not isinstance(k, int) or len(column) > 2 * UNROLLED:
+    if not isinstance(k, int) or len(column) > 2 * tuning.UNROLLED_FACTORS:
         return jnp.argmax(jnp.where(places(len(column)) >= k, sizes, -1)).astype(np.int32)
     best, place = line(sizes, k), jnp.asarray(k, np.int32)
     for i in range(k + 1, len(column)):
@@ -81,7 +80,7 @@ def _pivot(column: Any, k: Any) -> Any:
 def _exchanged(a: Any, k: Any, later: Any) -> Any:
     """Two of its rows."""
     rows = places(len(a)).reshape(-1, *[1] * (a.ndim - 1))
-    if isinstance(k, int) and len(a) <= 2 * UNROLLED:
+    if isinstance(k, int) and len(a) <= 2 * tuning.UNROLLED_FACTORS:
         other = line(a, k)
         for i in range(k + 1, len(a)):
             other = jnp.where(later == i, line(a, i), other)
@@ -109,7 +108,7 @@ def _small_lu(a: Any) -> tuple[Any, Any, Any]:
 
 def lu(a: Any) -> tuple[Any, Any, Any]:
     """Also the pivots, and the permutation that they make."""
-    if 0 < min(a.shape) <= UNROLLED:
+    if 0 < min(a.shape) <= tuning.UNROLLED_FACTORS:
         return _small_lu(a)
     rows, columns, count = places(a.shape[0])[:, None], places(a.shape[1]), min(a.shape)
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_RADIX = 32  # a longer transform is split, if its length has a factor
-_LONGEST_PRIME = 128  # beyond this, Bluestein's convolution takes less work than the matrix
+from ... import tuning
+
 _Pair = tuple[Any, Any]
 
 
@@ -46,13 +46,13 @@ def _by_matrix(x: _Pair) -> _Pair:
 def _first_factor(n: int) -> int:
     """The largest up to the radix, and up to about the square root, or else the smallest of all."""
     factors = [k for k in range(2, int(n**0.5) + 1) if n % k == 0]
-    return max((k for k in factors if k <= _RADIX), default=min(factors, default=n))
+    return max((k for k in factors if k <= tuning.FFT_RADIX), default=min(factors, default=n))
 
 
 def _forward(x: _Pair) -> _Pair:
     n, rest = len(x[0]), x[0].shape[1:]
     first = _first_factor(n)
-    if n <= _RADIX or first == n <= _LONGEST_PRIME:
+    if n <= tuning.FFT_RADIX or first == n <= tuning.FFT_LONGEST_PRIME:
         return _by_matrix(x)
     if first == n:
         return _by_convolution(x)

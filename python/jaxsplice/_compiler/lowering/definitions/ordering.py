@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import tuning
 from .factors import places
-
-_BY_RANK = 96  # up to this length, comparing all pairs in vectors is quicker than merging
-_BY_PASSES = 64  # up to this many, the largest elements are found one after another
 
 
 def _ordinal(x: Any) -> Any:
     """For floats, the order is IEEE's total one."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x if x.dtype.itemsize >= 4 else x.astype(np.int32)
-    x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+    return total_order(x if x.dtype.itemsize >= 4 else x.astype(np.float32))
+
+
+def total_order(x: Any) -> Any:
+    """Return integers that are in the order that IEEE 754 calls total for these floats."""
     bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
@@ -70,7 +72,7 @@ def _by_merging(keys: Sequence[Any]) -> Any:
 
 
 def _order(keys: Sequence[Any]) -> Any:
-    return _by_rank(keys) if len(keys[0]) <= _BY_RANK else _by_merging(keys)
+    return _by_rank(keys) if len(keys[0]) <= tuning.SORT_BY_RANK else _by_merging(keys)
 
 
 def _taken(x: Any, order: Any) -> Any:
@@ -92,7 +94,7 @@ def top_k(row: Any, k: int, largest: bool = True) -> list[Any]:
         place = jnp.where(is_left & (key == least), own, len(row)).min()
         return (least, place), place
 
-    if k <= _BY_PASSES and 4 * k <= len(row):
+    if k <= tuning.TOP_K_BY_PASSES and 4 * k <= len(row):
         order = lax.scan(following, (np.array(jnp.iinfo(key.dtype).min, key.dtype), np.int32(-1)), length=k)[1]
     else:
         order = _order([key])[:k]

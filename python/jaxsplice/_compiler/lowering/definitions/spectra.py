@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import tuning
 from . import factors
 from .factors import line, places
 
-UNROLLED = 4  # the size up to which a sweep has no loop
 _MAX_SWEEPS = 60  # it takes about six
 _Rotate = Callable[[Any, Any, Any], Any]
 
@@ -47,7 +47,7 @@ def _sweeps(size: int, rotate: _Rotate, arrays: Any) -> Any:
 
     def sweep(outer: tuple[Any, Any, Any]) -> tuple[Any, ...]:
         state = outer[1], np.False_
-        if size <= UNROLLED:
+        if size <= tuning.UNROLLED_SPECTRUM:
             for p, q in itertools.combinations(range(size), 2):
                 state = one(p, q, state)
         else:

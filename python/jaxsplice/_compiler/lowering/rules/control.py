@@ -1,76 +1,89 @@
 """Calls, branches and loops."""
 
+import dataclasses
 import itertools
-import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import Literal
 
 from .... import _compat
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import apply, compare, negated
-from ...ir.expr import Index
+from ... import ir, tuning
+from ...ir import Index, apply, compare, expr, negated
 from ..builder import Builder
-from ..jaxprs import check_dtype, lower_jaxpr, rule
-from ..tile import Ref, Tile, elementwise, uniform
+from ..expansion import inlined
+from ..jaxprs import lower_equations, lower_jaxpr
+from ..registry import InXla, Plan, Refusal, Setting, check_dtypes, planner, rule
+from ..values import LazyArray, Ref, elementwise, uniform
 from .refs import allocate
 
 _GROUP = "Control flow"
-_CHEAP = 3
 
 
-@rule(_compat.CALLS, _GROUP, fuses=True, takes_keys=True)
-def _call(b: Builder, eqn: Any, *operands: Any) -> list[Any]:
-    return lower_jaxpr(
-        b, next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params), operands
-    )
+@planner(_compat.CALLS, _GROUP, fuses=True, takes_keys=True)
+def _call(setting: Setting, eqn: Any) -> Plan:
+    return inlined(next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params))
 
 
-@rule("run_scoped", _GROUP)
+def _check_scoped(setting: Setting, eqn: Any) -> None:
+    check_dtypes(v.aval for v in _compat.open_jaxpr(eqn.params["jaxpr"])[0].invars)
+
+
+@rule("run_scoped", _GROUP, plan=_check_scoped)
 def _run_scoped(b: Builder, eqn: Any, *captured: Any) -> list[Any]:
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
     fresh = [*jaxpr.constvars, *jaxpr.invars][len(captured) :]
-    for v in fresh:
-        check_dtype(b, v.aval)
     return lower_jaxpr(b, jaxpr, [*captured, *(allocate(b, v.aval) for v in fresh)])
 
 
 @rule("run_state", _GROUP, takes_keys=True)
-def _run_state(b: Builder, eqn: Any, *initial: Tile | Ref) -> list[Tile | Ref]:
+def _run_state(b: Builder, eqn: Any, *initial: LazyArray | Ref) -> list[LazyArray | Ref]:
     """Each value is copied to a new ref. An operand that is a ref already, captured from outside, is used as it is."""
     given = iter(initial)
     pairs = zip(eqn.params["is_initialized"], eqn.outvars, strict=True)
     starts = [next(given) if initialized else allocate(b, v.aval) for initialized, v in pairs]
     refs = [x if isinstance(x, Ref) else b.lend(b.copy(x)) for x in starts]
     lower_jaxpr(b, eqn.params["jaxpr"], refs)
-    return [ref if _compat.is_ref_aval(v.aval) else ref.tile() for ref, v in zip(refs, eqn.outvars, strict=True)]
+    return [ref if _compat.is_ref_aval(v.aval) else ref.read() for ref, v in zip(refs, eqn.outvars, strict=True)]
 
 
-@rule("program_id num_programs axis_index", "The grid", fuses=True)
-def _grid(b: Builder, eqn: Any) -> Tile:
+@planner("program_id num_programs axis_index", "The grid", fuses=True)
+def _grid(setting: Setting, eqn: Any) -> Plan:
     axis = eqn.params.get("axis", eqn.params.get("axis_name"))
-    if axis not in b.grid:
-        raise b.unsupported(f"{eqn.primitive.name} of {axis!r}, which is not an axis of the grid,")
-    return uniform(expr.convert(b.grid[axis][eqn.primitive.name == "num_programs"], eqn.outvars[0].aval.dtype))
+    if axis not in setting.grid_axes:
+        raise Refusal(f"{eqn.primitive.name} of {axis!r}, which is not an axis of the grid")
+
+    def lower(b: Builder, eqn: Any) -> LazyArray:
+        position, size = b.grid[axis]
+        chosen = size if eqn.primitive.name == "num_programs" else position
+        return uniform(expr.convert(chosen, eqn.outvars[0].aval.dtype))
+
+    return Plan(lower)
 
 
-@rule("dce_sink debug_barrier delay free_ref", "Without effect on a CPU")
-def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+@rule("dce_sink debug_barrier delay free_ref", "Without effect on a CPU", in_xla=InXla.FUSED)
+def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     return []
 
 
-@rule("platform_index", _GROUP)
-def _platform(b: Builder, eqn: Any) -> Tile:
-    index = next(k for k, names in enumerate(eqn.params["platforms"]) if names is None or b.platform in names)
-    return uniform(expr.const(index, eqn.outvars[0].aval.dtype))
+def _place_among(platforms: Sequence[Any], setting: Setting) -> int:
+    return next(k for k, names in enumerate(platforms) if names is None or setting.platform in names)
 
 
-@rule("check", "Debugging")
-def _debug_check(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
+@planner("platform_index", _GROUP)
+def _platform(setting: Setting, eqn: Any) -> Plan:
+    index = expr.const(_place_among(eqn.params["platforms"], setting), eqn.outvars[0].aval.dtype)
+    return Plan(lambda *_: uniform(index))
+
+
+def _refuse_checkify(setting: Setting, eqn: Any) -> None:
     if not eqn.params["debug"]:
-        raise b.unsupported("checkify.check")
+        raise Refusal("checkify.check")
+
+
+@rule("check", "Debugging", plan=_refuse_checkify)
+def _debug_check(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     for failed in _compat.failed_debug_checks(eqn, operands):
         b.check(negated(failed.scalar()), "a pl.debug_check failed")
     return []
@@ -83,16 +96,16 @@ def _capture(b: Builder, eqn: Any, operands: Sequence[Any], repeated: bool) -> l
         b.settle(changes)
 
     def ready(value: Any) -> Any:
-        if not isinstance(value, Tile):
+        if not isinstance(value, LazyArray):
             return value
         if any(map(changes, value.reads)):
             return b.materialize(value)
-        return b.cheap(value, 0 if value.reads else _CHEAP) if repeated else value
+        return b.cheap(value, 0 if value.reads else tuning.RECOMPUTED_COST) if repeated else value
 
     return list(map(ready, operands))
 
 
-def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[Tile]) -> None:
+def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[LazyArray]) -> None:
     """All at once. Those of one shape share a pass, and so their common parts."""
     changed = [(ref, tile) for ref, tile in zip(refs, tiles, strict=True) if tile.whole is not ref.buffer]
     pairs = sorted(changed, key=lambda pair: (-pair[1].size, pair[1].shape))
@@ -105,8 +118,18 @@ def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[Tile]) -> None:
         b.store(group)
 
 
-@rule("cond", _GROUP, takes_keys=True)
-def _cond(b: Builder, eqn: Any, index: Tile, *operands: Any) -> list[Any]:
+@planner("cond", _GROUP, takes_keys=True)
+def _plan_cond(setting: Setting, eqn: Any) -> Plan:
+    """A branch that is known not to be taken may hold anything, such as another platform's primitives."""
+    branches, index = eqn.params["branches"], eqn.invars[0]
+    if platforms := eqn.params.get("branches_platforms"):
+        return inlined(branches[_place_among(platforms, setting)], skipped=1)
+    if isinstance(index, Literal):
+        return inlined(branches[int(np.clip(index.val, 0, len(branches) - 1))], skipped=1)
+    return Plan(_cond, branches, dataclasses.replace(setting, in_branch=True))
+
+
+def _cond(b: Builder, eqn: Any, index: LazyArray, *operands: Any) -> list[Any]:
     branches = eqn.params["branches"]
     choice = b.index(index).clamp(0, len(branches) - 1)
     if not choice.terms:
@@ -120,11 +143,11 @@ def _cond(b: Builder, eqn: Any, index: Tile, *operands: Any) -> list[Any]:
         else:
             taken[k], values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
             results.append(taken[k])
-    values = [taken[k].tile() if k in taken else value for k, value in enumerate(values)]
+    values = [taken[k].read() if k in taken else value for k, value in enumerate(values)]
     for k, branch in enumerate(branches):
         with b.when(compare("eq", choice, k), own=[ref.buffer for ref in taken.values()]):
             _assign(b, results, lower_jaxpr(b, branch, values))
-    return [ref.tile() for ref in results]
+    return [ref.read() for ref in results]
 
 
 def _carry(b: Builder, operands: Sequence[Any], carried: Sequence[int]) -> tuple[list[Ref], list[Any]]:
@@ -144,10 +167,10 @@ def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
     return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
 
 
-def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: int) -> dict[int, Tile]:
+def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: int) -> dict[int, LazyArray]:
     """By their places from `first` on, those that every trip would stack the same, as some residuals are."""
     jaxpr, constants = _compat.open_jaxpr(closed)
-    given = {v: x for v, x in zip(jaxpr.invars, consts, strict=False) if isinstance(x, Tile)}
+    given = {v: x for v, x in zip(jaxpr.invars, consts, strict=False) if isinstance(x, LazyArray)}
     known, eqns = {*jaxpr.constvars, *given}, []
     is_known = lambda v: isinstance(v, Literal) or v in known
     for eqn in jaxpr.eqns:
@@ -157,17 +180,15 @@ def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: i
     chosen = {k: v for k, v in enumerate(jaxpr.outvars) if k >= first and is_known(v)}
     if not chosen:
         return {}
-    part = types.SimpleNamespace(
-        constvars=jaxpr.constvars, invars=list(given), outvars=list(chosen.values()), eqns=eqns
-    )
+    given |= {v: b.constant(_compat.constant_data(x, v.aval)) for v, x in zip(jaxpr.constvars, constants, strict=True)}
     with b.apart() as body:  # so that nothing that the loop needs is updated in place
-        results = lower_jaxpr(b, types.SimpleNamespace(jaxpr=part, consts=constants), list(given.values()))
+        results = lower_equations(b, eqns, given, list(chosen.values()))
     b.body += body
     return dict(zip(chosen, map(b.cheap, results), strict=True))
 
 
 @rule("scan", _GROUP, takes_keys=True)
-def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+def _scan(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     (num_consts, num_carries), length = _compat.scan_counts(eqn), eqn.params["length"]
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
     initial = operands[num_consts : num_consts + num_carries]
@@ -186,14 +207,14 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
     repeated = _unchanging_results(b, eqn.params["jaxpr"], consts, num_carries) if length > 1 else {}
     ys = {k: b.result(v.aval) for k, v in enumerate(eqn.outvars) if k >= num_carries and k not in repeated}
 
-    def carried(trip: Index) -> list[Tile]:
-        def counter(k: int) -> Tile:
+    def carried(trip: Index) -> list[LazyArray]:
+        def counter(k: int) -> LazyArray:
             dtype = origins[k].dtype
             return uniform(
                 apply("add", origins[k], apply("mul", expr.convert(trip.expr(), dtype), expr.const(steps[k], dtype)))
             )
 
-        return [carries[k].tile() if k in carries else counter(k) for k in range(num_carries)]
+        return [carries[k].read() if k in carries else counter(k) for k in range(num_carries)]
 
     if length > 0:
         with b.loop(length, own=[ref.buffer for ref in refs], independent=not refs and not eqn.effects) as trip:
@@ -203,12 +224,12 @@ def _scan(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
             results = lower_jaxpr(b, eqn.params["jaxpr"], [*consts, *carried(trip), *rows])
             targets = [*carries.values(), *(y.view(y.shape[1:], of_row) for y in ys.values())]
             _assign(b, targets, [results[k] for k in (*carries, *ys)])
-    stacks = {k: y.tile() for k, y in ys.items()} | {k: x.broadcast((length, *x.shape)) for k, x in repeated.items()}
+    stacks = {k: y.read() for k, y in ys.items()} | {k: x.broadcast((length, *x.shape)) for k, x in repeated.items()}
     return [*carried(Index(length)), *(stacks[k] for k in sorted(stacks))]
 
 
 @rule("jaxsplice_each", _GROUP, takes_keys=True)
-def _each(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
+def _each(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     pairs = zip(operands, eqn.params["mapped"], strict=True)
     values = [_capture(b, eqn, [x], repeated=not is_mapped)[0] for x, is_mapped in pairs]
     results = [b.result(v.aval) for v in eqn.outvars]
@@ -217,14 +238,20 @@ def _each(b: Builder, eqn: Any, *operands: Tile) -> list[Tile]:
             pairs = zip(values, eqn.params["mapped"], strict=True)
             rows = [x.part(0, row, []) if is_mapped else x for x, is_mapped in pairs]
             _assign(b, [y.part(0, row, []) for y in results], lower_jaxpr(b, eqn.params["call_jaxpr"], rows))
-    return [y.tile() for y in results]
+    return [y.read() for y in results]
 
 
-@rule("while", _GROUP, takes_keys=True)
-def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+def _check_while(setting: Setting, eqn: Any) -> None:
+    is_batched = eqn.params["cond_jaxpr"].out_avals[0].size > 1
+    if is_batched and _compat.written_refs([eqn]):
+        raise Refusal("a vmap of a loop that writes to a ref, and whose length differs within the batch")
+
+
+@rule("while", _GROUP, plan=_check_while, takes_keys=True)
+def _while(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     carries, values = _carry(b, operands, range(second, len(operands)))
-    consts, tiles = _capture(b, eqn, values[:second], repeated=True), [ref.tile() for ref in carries]
+    consts, tiles = _capture(b, eqn, values[:second], repeated=True), [ref.read() for ref in carries]
     with b.apart() as test:
         (going,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:first], *tiles])
         going = b.materialize(going)
@@ -241,7 +268,5 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
                 for new, old in zip(results, tiles, strict=True)
             ]
         _assign(b, carries, results)
-    b.body.append(loop := ir.Loop(expr.counter(expr.FAR), None, [*test, *step]))
-    if is_batched and any(operand.buffer in loop.writes for operand in operands if isinstance(operand, Ref)):
-        raise b.unsupported("a vmap of a loop that writes to a ref, and whose length differs within the batch,")
+    b.body.append(ir.Loop(expr.counter(expr.FAR), None, [*test, *step]))
     return tiles

@@ -8,19 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import apply, term_of_sum
-from ...numbers import complexes
+from ... import ir, tuning
+from ...ir import apply, complexes, expr
+from ...ir.algebra import term_of_sum
 from ..builder import Builder
-from ..jaxprs import rule
-from ..tile import Tile, elementwise
+from ..registry import InXla, rule
+from ..values import LazyArray, elementwise
 from .reductions import reduce
 
-# A sum of up to this many products is one expression, which fuses with whatever uses it. The second figure holds if a
-# side is computed, because the product then cannot join those of other blocks in one long sum.
-_SHALLOW, _SHALLOW_IF_COMPUTED = 4, 8
-_MAX_PARTS = 16
 _Axes = tuple[Sequence[int], Sequence[int]]  # of the left side, and of the right
 
 
@@ -38,23 +33,25 @@ def _exact_depth(left: np.dtype, right: np.dtype) -> int:
     return 2**24 // (largest[left] * largest[right]) if left in largest and right in largest else 0
 
 
-def _arranged(x: Tile, batch: Sequence[int], summed: Sequence[int]) -> Tile:
+def _arranged(x: LazyArray, batch: Sequence[int], summed: Sequence[int]) -> LazyArray:
     """With the batch axes first, and one last axis to sum over."""
     kept = [*batch, *(k for k in range(len(x.shape)) if k not in (*batch, *summed))]
     return x.transpose([*kept, *summed]).reshape([*(x.shape[k] for k in kept), math.prod(x.shape[k] for k in summed)])
 
 
-@rule("dot_general", "Products")
-def _dot(b: Builder, eqn: Any, left: Tile, right: Tile) -> Tile:
+@rule("dot_general", "Products", in_xla=InXla.FUSED)
+def _dot(b: Builder, eqn: Any, left: LazyArray, right: LazyArray) -> LazyArray:
     summed, batch = eqn.params["dimension_numbers"]
     return dot(b, left, right, summed, batch, eqn.outvars[0].aval.dtype)
 
 
-def _complex_dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result: np.dtype) -> Tile:
+def _complex_dot(
+    b: Builder, left: LazyArray, right: LazyArray, summed: _Axes, batch: _Axes, result: np.dtype
+) -> LazyArray:
     """As four real products, which the micro-kernels can take."""
     part = complexes.part_dtype(result)
 
-    def parts(x: Tile) -> list[Tile]:
+    def parts(x: LazyArray) -> list[LazyArray]:
         x = b.cheap(x.astype(result))
         return [elementwise(functools.partial(apply, name), [x], part) for name in ("real", "imag")]
 
@@ -63,7 +60,7 @@ def _complex_dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axe
     return elementwise(combine, products, result)
 
 
-def dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result: np.dtype) -> Tile:
+def dot(b: Builder, left: LazyArray, right: LazyArray, summed: _Axes, batch: _Axes, result: np.dtype) -> LazyArray:
     if result.kind == "c":
         return _complex_dot(b, left, right, summed, batch, result)
     dtype, exact = working_dtype(left.dtype, right.dtype, result), _exact_depth(left.dtype, right.dtype)
@@ -71,7 +68,7 @@ def dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result
     size = math.prod(n for k, n in enumerate(left.shape) if k not in summed[0])
     size *= math.prod(n for k, n in enumerate(right.shape) if k not in (*summed[1], *batch[1]))
 
-    def product(working: np.dtype, start: int, length: int) -> Tile:
+    def product(working: np.dtype, start: int, length: int) -> LazyArray:
         sides = []
         for x, own_batch, own_summed in zip((left, right), batch, summed, strict=True):
             x = x.astype(working)
@@ -82,14 +79,14 @@ def dot(b: Builder, left: Tile, right: Tile, summed: _Axes, batch: _Axes, result
             sides.append(_arranged(x, own_batch, own_summed))
         return _sum_of_products(b, sides[0], sides[1], shared=len(batch[0]))
 
-    if dtype.kind == "i" and len(summed[0]) == 1 and _SHALLOW < depth <= _MAX_PARTS * exact:
+    if dtype.kind == "i" and len(summed[0]) == 1 and tuning.SHALLOW_DOT < depth <= tuning.MAX_EXACT_PARTS * exact:
         # In floats, which a CPU multiplies twice as fast as integers.
         parts = [product(expr.FLOAT32, k, min(exact, depth - k)).astype(dtype) for k in range(0, depth, exact)]
         return functools.reduce(lambda x, y: elementwise(_add, [x, y], dtype), parts).astype(result)
     return product(dtype, 0, depth).astype(result)
 
 
-def _stored(b: Builder, x: Tile) -> Tile:
+def _stored(b: Builder, x: LazyArray) -> LazyArray:
     """As it is, if that is a matter of strides in memory."""
     element = x.at(ir.new_axes(x.shape)[1])
     is_strided = (
@@ -106,13 +103,13 @@ def _add(x: expr.Expr, y: expr.Expr) -> expr.Expr:
     return apply("add", x, y)
 
 
-def _sum_of_products(b: Builder, left: Tile, right: Tile, shared: int) -> Tile:
+def _sum_of_products(b: Builder, left: LazyArray, right: LazyArray, shared: int) -> LazyArray:
     """Over their last axes. The first `shared` axes are common to both."""
     shape, depth = (*left.shape[:-1], *right.shape[shared:]), left.shape[-1]
     last, columns = len(shape) - 1, len(left.shape) - 1
     left = left.broadcast(shape, [*range(columns), last])
     right = right.broadcast(shape, [*range(shared), *range(columns, last + 1)])
-    shallow = _SHALLOW_IF_COMPUTED if b.is_computed(left) or b.is_computed(right) else _SHALLOW
+    shallow = tuning.SHALLOW_COMPUTED_DOT if b.is_computed(left) or b.is_computed(right) else tuning.SHALLOW_DOT
     if not 0 < depth <= shallow or b.may_shard(depth):
         return reduce(b, "add", elementwise(term_of_sum, [left, right], left.dtype), [last])
 

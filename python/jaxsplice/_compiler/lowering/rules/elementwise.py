@@ -3,47 +3,50 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .... import _compat
-from ...ir import expr
-from ...ir.algebra import apply
-from ...ir.expr import Expr, Point, const
-from ...numbers import complexes
+from ... import tuning
+from ...ir import Expr, Point, apply, complexes, expr
+from ...ir.expr import const
 from ..builder import Builder
-from ..expansion import formula_of_xla
-from ..jaxprs import RULES, lower_function, lower_jaxpr, rule
-from ..tile import Tile, derive, elementwise
+from ..expansion import defined_as, formula_of_xla, inlined
+from ..registry import InXla, Plan, Refusal, Setting, planner, rule
+from ..values import LazyArray, derive, elementwise
 from .shortcuts import as_cast_of, shortcut
 
 _ARITHMETIC, _VECTOR, _SCALAR = "Arithmetic, logic and casts", "Vectorised math", "Math of one element at a time"
 _OF_BITS = "shift_right_logical population_count clz mulhi nextafter eq_to lt_to le_to reduce_precision"
 _ONLY_BY_STEPS = ("polygamma", "zeta")
-_COSTS = {_ARITHMETIC: 1, _VECTOR: 12, _SCALAR: 40}
+_COSTS = {_ARITHMETIC: 1, _VECTOR: tuning.VECTOR_MATH_COST, _SCALAR: tuning.SCALAR_MATH_COST}
 
 
 def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: str) -> None:
-    @rule(name, group, fuses=True)
-    def lower(b: Builder, eqn: Any, *tiles: Tile) -> Tile:
+    def plan(setting: Setting, eqn: Any) -> Plan | None:
+        dtype = _compat.physical(eqn.invars[0].aval).dtype
+        if name in _OF_BITS.split() and (expr.is_narrow(dtype) or dtype.kind == "c"):
+            raise Refusal(f"{name} of {dtype}")
+        if _follows_xla(name, group, dtype):
+            if steps := formula_of_xla(setting, eqn):
+                return inlined(steps)
+            if name in _ONLY_BY_STEPS or (dtype.kind == "c" and name not in complexes.FUNCTIONS):
+                raise Refusal(f"{name} of {dtype}")
+        return None
+
+    @rule(name, group, plan=plan, in_xla=InXla.OTHER if group == _SCALAR else InXla.FUSED, fuses=True)
+    def lower(b: Builder, eqn: Any, *tiles: LazyArray) -> LazyArray:
         result = eqn.outvars[0].aval
-        if name in _OF_BITS.split() and (expr.is_narrow(tiles[0].dtype) or tiles[0].dtype.kind == "c"):
-            raise b.unsupported(f"{name} of {tiles[0].dtype}")
-        if _follows_xla(name, group, tiles[0].dtype):
-            if steps := formula_of_xla(b, eqn, RULES):
-                return cast(Tile, lower_jaxpr(b, steps, tiles)[0])
-            if name in _ONLY_BY_STEPS or (tiles[0].dtype.kind == "c" and name not in complexes.FUNCTIONS):
-                raise b.unsupported(f"{name} of {tiles[0].dtype}")
         if all(tile.dtype == result.dtype for tile in tiles) and (simpler := shortcut(b, name, tiles, result.shape)):
             return simpler
         options = {key: eqn.params[key] for key in parameters}
         if eqn.params.get("out_dtype") is not None:
             tiles = tuple(tile.astype(result.dtype) for tile in tiles)
         operands = [tile if tile.size == result.size else b.cheap(tile) for tile in tiles]
-        cost = 4 if name in ("div", "rem") else _COSTS[group]
+        cost = tuning.DIVISION_COST if name in ("div", "rem") else _COSTS[group]
         cost += _COSTS[_VECTOR] * any(tile.dtype == np.float16 for tile in tiles)  # to decode it
         computed = elementwise(functools.partial(formula, **options), operands, result.dtype, cost)
         return as_cast_of(tiles[0], computed) if name == "convert_element_type" else computed
@@ -240,12 +243,12 @@ _define(
 )
 
 
-@rule("bitcast_convert_type", _ARITHMETIC, fuses=True)
-def _bitcast(b: Builder, eqn: Any, x: Tile) -> Tile:
+@rule("bitcast_convert_type", _ARITHMETIC, in_xla=InXla.FUSED, fuses=True)
+def _bitcast(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     return bitcast(x, eqn.outvars[0].aval.dtype, eqn.outvars[0].aval.shape)
 
 
-def bitcast(x: Tile, dtype: np.dtype, shape: Sequence[int]) -> Tile:
+def bitcast(x: LazyArray, dtype: np.dtype, shape: Sequence[int]) -> LazyArray:
     """The narrower type has a further last axis."""
     old, new = (np.dtype(f"u{each.itemsize}") for each in (x.dtype, dtype))
     old_bits, new_bits = map(jax.dtypes.itemsize_bits, (x.dtype, dtype))
@@ -266,6 +269,6 @@ def bitcast(x: Tile, dtype: np.dtype, shape: Sequence[int]) -> Tile:
     return derive(shape, dtype, at, [x])
 
 
-@rule(_compat.DECOMPOSED, "Math that JAX defines in simpler operations")
-def _decomposed(b: Builder, eqn: Any, *tiles: Tile) -> list[Any]:
-    return lower_function(b, eqn, _compat.decomposition(eqn), tiles)
+@planner(_compat.DECOMPOSED, "Math that JAX defines in simpler operations")
+def _decomposed(setting: Setting, eqn: Any) -> Plan:
+    return defined_as(setting, eqn, _compat.decomposition(eqn))

@@ -1,5 +1,6 @@
 """Indexing values with other values. As in XLA, an index out of range is clamped, filled or dropped."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,44 +8,42 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import all_of, apply, compare, is_below
-from ...ir.expr import Expr, Index, Point
+from ... import ir, tuning
+from ...ir import Expr, Index, Point, all_of, apply, compare, expr, is_in_range
 from ..builder import Builder
-from ..jaxprs import lower_jaxpr, rule
-from ..tile import Tile, derive
+from ..jaxprs import lower_jaxpr
+from ..registry import InXla, rule
+from ..values import LazyArray, derive
 
-_GROUP = "Indexing values"
-_MAX_SELECTED = 8  # elements to choose among, so that a small array need not leave its registers
+_rule = functools.partial(rule, group="Indexing values", in_xla=InXla.FUSED)
 
 
-def _window(b: Builder, starts: Sequence[Tile], whole: Sequence[int], part: Sequence[int]) -> Any:
+def _window(b: Builder, starts: Sequence[LazyArray], whole: Sequence[int], part: Sequence[int]) -> Any:
     origin = [b.index(start).clamp(0, a - c) for start, a, c in zip(starts, whole, part, strict=True)]
     return lambda point: [start + i for start, i in zip(origin, point, strict=True)]
 
 
-@rule("dynamic_slice", _GROUP, fuses=True)
-def _dynamic_slice(b: Builder, eqn: Any, x: Tile, *starts: Tile) -> Tile:
+@_rule("dynamic_slice", fuses=True)
+def _dynamic_slice(b: Builder, eqn: Any, x: LazyArray, *starts: LazyArray) -> LazyArray:
     return x.remap(eqn.params["slice_sizes"], _window(b, starts, x.shape, eqn.params["slice_sizes"]))
 
 
-@rule("dynamic_update_slice", _GROUP)
-def _dynamic_update(b: Builder, eqn: Any, x: Tile, update: Tile, *starts: Tile) -> Tile:
+@_rule("dynamic_update_slice")
+def _dynamic_update(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
     window = _window(b, starts, x.shape, update.shape)
     result, (update,) = b.take(x, [update])
     b.store([(result.view(update.shape, window), update)])
-    return result.tile()
+    return result.read()
 
 
 def _locate(
-    point: Point, shape: Sequence[int], sizes: Sequence[int], indices: Tile, numbers: Sequence[Any]
+    point: Point, shape: Sequence[int], sizes: Sequence[int], indices: LazyArray, numbers: Sequence[Any]
 ) -> tuple[list[Index], Expr]:
     """For a point of a gather's result or a scatter's updates: the operand's point, and if it needed no clamping."""
     window_axes, dropped, mapped, operand_batch, indices_batch = numbers
     outer = tuple(i for k, i in enumerate(point) if k not in window_axes)
     starts = {axis: Index.of(indices.at((*outer, Index(k)))) for k, axis in enumerate(mapped)}
-    inside = all_of([is_below(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
+    inside = all_of([is_in_range(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
     place = [starts[k].clamp(0, shape[k] - sizes[k]) if k in starts else Index() for k in range(len(shape))]
     kept = [k for k in range(len(shape)) if k not in (*dropped, *operand_batch)]
     for axis, i in [
@@ -55,9 +54,9 @@ def _locate(
     return place, inside
 
 
-def _by_selects(x: Tile, place: Sequence[Index]) -> Expr:
+def _by_selects(x: LazyArray, place: Sequence[Index]) -> Expr:
     """Picks among the elements along each short axis whose index depends on data."""
-    is_loaded = lambda k: x.shape[k] <= _MAX_SELECTED and any(term.reads for term in place[k].terms)
+    is_loaded = lambda k: x.shape[k] <= tuning.MAX_SELECTED and any(term.reads for term in place[k].terms)
     if (k := next(filter(is_loaded, range(len(place))), None)) is None:
         return x.at(tuple(place))
     result, *others = (_by_selects(x, [*place[:k], Index(i), *place[k + 1 :]]) for i in range(x.shape[k]))
@@ -66,12 +65,12 @@ def _by_selects(x: Tile, place: Sequence[Index]) -> Expr:
     return result
 
 
-@rule("gather", _GROUP, fuses=True)
-def _gather(b: Builder, eqn: Any, x: Tile, indices: Tile) -> Tile:
+@_rule("gather", fuses=True)
+def _gather(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray) -> LazyArray:
     x, fills = b.cheap(x), eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
 
     mapped = eqn.params["dimension_numbers"].start_index_map
-    is_in_registers = b.is_computed(x) and math.prod(x.shape[k] for k in mapped) <= _MAX_SELECTED
+    is_in_registers = b.is_computed(x) and math.prod(x.shape[k] for k in mapped) <= tuning.MAX_SELECTED
 
     def at(point: Point) -> Expr:
         place, inside = _locate(point, x.shape, eqn.params["slice_sizes"], indices, eqn.params["dimension_numbers"])
@@ -82,11 +81,11 @@ def _gather(b: Builder, eqn: Any, x: Tile, indices: Tile) -> Tile:
             else value
         )
 
-    return derive(eqn.outvars[0].aval.shape, x.dtype, at, [x, indices], 4)
+    return derive(eqn.outvars[0].aval.shape, x.dtype, at, [x, indices], tuning.GATHER_COST)
 
 
-@rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _GROUP)
-def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Tile:
+@_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+def _scatter(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray, updates: LazyArray) -> LazyArray:
     op, numbers = eqn.primitive.name[len("scatter-") :], eqn.params["dimension_numbers"]
     result, (indices, updates) = b.take(x, [indices, updates])
     lengths = iter(updates.shape[k] for k in numbers[0])
@@ -94,7 +93,7 @@ def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Til
 
     def stores(point: Point) -> list[ir.Store]:
         place, inside = _locate(point, x.shape, sizes, indices, numbers)
-        value = apply(op, result.tile().at(tuple(place)), updates.at(point)) if op else updates.at(point)
+        value = apply(op, result.read().at(tuple(place)), updates.at(point)) if op else updates.at(point)
         mask = None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside
         return [ir.Store(result.buffer, result.locate(tuple(place)), value, None if mask is expr.TRUE else mask)]
 
@@ -105,7 +104,7 @@ def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Til
         place, inside = _locate(point, x.shape, sizes, indices, numbers)
         with b.when(expr.TRUE if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside):
             cell = result.view((), lambda _: place)
-            operands = [*(b.constant(np.asarray(c)) for c in eqn.params["update_consts"]), b.materialize(cell.tile())]
+            operands = [*(b.constant(np.asarray(c)) for c in eqn.params["update_consts"]), b.materialize(cell.read())]
             (value,) = lower_jaxpr(b, eqn.params["update_jaxpr"], [*operands, updates.remap((), lambda _: point)])
             return b.store([(cell, value)])
 
@@ -113,4 +112,4 @@ def _scatter(b: Builder, eqn: Any, x: Tile, indices: Tile, updates: Tile) -> Til
         b.each(updates.shape, stores, ordered=True)
     elif updates.size:
         apply_at(())
-    return result.tile()
+    return result.read()

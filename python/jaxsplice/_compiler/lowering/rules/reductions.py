@@ -3,29 +3,24 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import apply, neutral
-from ...ir.expr import Expr, Point
+from ... import ir, tuning
+from ...ir import Expr, Point, apply, expr, neutral
 from ..builder import Builder
-from ..jaxprs import lower_function, rule
-from ..tile import Ref, Tile, elementwise, uniform
+from ..expansion import defined_as
+from ..registry import InXla, Plan, Setting, rule
+from ..values import LazyArray, Ref, elementwise, uniform
 
 _GROUP = "Reductions"
-# A running sum is a tree with runs of this length, as XLA's is, because its error grows with the terms added in order.
-_RUN = 32
-# A longer reduction is first done in parts of this length, which threads can share.
-_PART = 4096
 _OPS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "bit_and", "or": "bit_or", "xor": "bit_xor"}
 
 
-def _widened(x: Tile) -> Tile:
+def _widened(x: LazyArray) -> LazyArray:
     return x.astype(expr.computed_in(x.dtype))
 
 
@@ -33,23 +28,24 @@ def _without(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
     return tuple(item for k, item in enumerate(items) if k not in axes)
 
 
-def reduce(b: Builder, op: str, tile: Tile, axes: Sequence[int]) -> Tile:
+def reduce(b: Builder, op: str, tile: LazyArray, axes: Sequence[int]) -> LazyArray:
     x, shape = _widened(tile), _without(tile.shape, axes)
     if x.dtype == expr.BOOL:
         op = {"max": "bit_or", "min": "bit_and"}.get(op, op)
     if x.size == 0:
         return uniform(neutral(op, tile.dtype), shape)
-    if math.prod(x.shape[k] for k in axes) > 4 * _PART and not b.may_shard(*(x.shape[k] for k in axes)):
+    sizes = [x.shape[k] for k in axes]
+    if math.prod(sizes) > tuning.MIN_REDUCTION_PARTS * tuning.REDUCTION_PART and not b.may_shard(*sizes):
         return _in_parts(b, op, x, axes).astype(tile.dtype)
     result, (loops, point) = b.temporary(shape, x.dtype, fixed=True), ir.new_axes(x.shape)
     long = dict(zip((k for k, size in enumerate(x.shape) if size > 1), loops, strict=True))
     kept, inner = [long[k] for k in long if k not in axes], [long[k] for k in long if k in axes]
     b.body.append(ir.Reduce(kept, inner, op, ir.Store(result.buffer, _without(point, axes), x.at(point))))
-    return result.tile().astype(tile.dtype)
+    return result.read().astype(tile.dtype)
 
 
-def _in_parts(b: Builder, op: str, x: Tile, axes: Sequence[int]) -> Tile:
-    most = _PART
+def _in_parts(b: Builder, op: str, x: LazyArray, axes: Sequence[int]) -> LazyArray:
+    most = tuning.REDUCTION_PART
     for axis in sorted(axes, reverse=True):
         if x.shape[axis] > most:
             break
@@ -63,8 +59,8 @@ def _in_parts(b: Builder, op: str, x: Tile, axes: Sequence[int]) -> Tile:
     return elementwise(functools.partial(apply, op), [total, last], x.dtype)
 
 
-@rule(" ".join(f"reduce_{name}" for name in _OPS), _GROUP)
-def _reduce(b: Builder, eqn: Any, x: Tile) -> Tile:
+@rule(" ".join(f"reduce_{name}" for name in _OPS), _GROUP, in_xla=InXla.FUSED)
+def _reduce(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     axes = eqn.params["axes"]
     if all(x.shape[k] == 1 for k in axes):  # XLA does not start from the identity then, so -0 keeps its sign
         return x.reshape(_without(x.shape, axes))
@@ -72,7 +68,7 @@ def _reduce(b: Builder, eqn: Any, x: Tile) -> Tile:
 
 
 @rule("argmax argmin", _GROUP)
-def _arg(b: Builder, eqn: Any, x: Tile) -> Tile:
+def _arg(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     """The first place that holds the extreme, or the first NaN."""
     (axis,), x = eqn.params["axes"], b.cheap(_widened(x))
     best = reduce(b, eqn.primitive.name[3:], x, [axis])
@@ -83,7 +79,7 @@ def _arg(b: Builder, eqn: Any, x: Tile) -> Tile:
         found = apply("bit_or", apply("eq", value, best.at(_without(point, [axis]))), apply("ne", value, value))
         return apply("select", found, expr.convert(point[axis].expr(), counter), neutral("min", counter))
 
-    return reduce(b, "min", Tile(x.shape, counter, place), [axis]).astype(eqn.outvars[0].aval.dtype)
+    return reduce(b, "min", LazyArray(x.shape, counter, place), [axis]).astype(eqn.outvars[0].aval.dtype)
 
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:
@@ -92,14 +88,19 @@ def _logaddexp(x: Expr, y: Expr) -> Expr:
     return apply("select", apply("ne", gap, gap), apply("add", x, y), total)
 
 
-@rule("cumsum cumprod cummax cummin cumlogsumexp", _GROUP)
-def _cumulative(b: Builder, eqn: Any, x: Tile) -> Tile:
+def _plan_cumulative(setting: Setting, eqn: Any) -> Plan | None:
+    """The formula of a complex logsumexp also wraps the angle, so JAX's own is used."""
+    aval, axis = eqn.invars[0].aval, eqn.params["axis"]
+    if eqn.primitive.name != "cumlogsumexp" or aval.dtype.kind != "c" or aval.shape[axis] == 1:
+        return None
+    return defined_as(setting, eqn, lambda x: lax.associative_scan(jnp.logaddexp, x, eqn.params["reverse"], axis))
+
+
+@rule("cumsum cumprod cummax cummin cumlogsumexp", _GROUP, plan=_plan_cumulative)
+def _cumulative(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     axis, name, terms = eqn.params["axis"], eqn.primitive.name[3:], _widened(x)
     if x.shape[axis] == 1:
         return x
-    if name == "logsumexp" and x.dtype.kind == "c":  # its formula also wraps the angle
-        scan = functools.partial(lax.associative_scan, jnp.logaddexp, reverse=eqn.params["reverse"], axis=axis)
-        return cast(Tile, lower_function(b, eqn, scan, [x])[0])
     if name in ("sum", "logsumexp"):  # every total starts from +0, so none is -0
         terms = elementwise(lambda term: apply("add", term, expr.const(0, term.dtype)), [terms], terms.dtype)
     result = b.copy(terms)
@@ -108,31 +109,31 @@ def _cumulative(b: Builder, eqn: Any, x: Tile) -> Tile:
     ordered = result.view(x.shape, backwards) if eqn.params["reverse"] else result
     is_rounded = name not in ("max", "min") and result.dtype.kind in "fc"
     (_accumulate_by_runs if is_rounded else _accumulate)(b, ordered, axis, combine)
-    return result.tile().astype(x.dtype)
+    return result.read().astype(x.dtype)
 
 
-def _combine_into(b: Builder, ref: Ref, before: Tile, combine: Callable[..., Expr]) -> None:
-    stores = lambda point: [ir.Store(ref.buffer, ref.locate(point), combine(before.at(point), ref.tile().at(point)))]
+def _combine_into(b: Builder, ref: Ref, before: LazyArray, combine: Callable[..., Expr]) -> None:
+    stores = lambda point: [ir.Store(ref.buffer, ref.locate(point), combine(before.at(point), ref.read().at(point)))]
     b.each(ref.shape, stores)
 
 
 def _accumulate(b: Builder, ref: Ref, axis: int, combine: Callable[..., Expr]) -> None:
     if ref.shape[axis] > 1:
         with b.loop(ref.shape[axis] - 1) as i:
-            _combine_into(b, ref.part(axis, i + 1, []), ref.tile().part(axis, i, []), combine)
+            _combine_into(b, ref.part(axis, i + 1, []), ref.read().part(axis, i, []), combine)
 
 
 def _accumulate_by_runs(b: Builder, ref: Ref, axis: int, combine: Callable[..., Expr]) -> None:
     """Within each run, and then adds to each run the total of those before it."""
-    if ref.shape[axis] <= 2 * _RUN:
+    if ref.shape[axis] <= 2 * tuning.SUM_RUN:
         return _accumulate(b, ref, axis, combine)
-    count, rest = divmod(ref.shape[axis], _RUN)
-    runs, last = ref.part(axis, 0, [count, _RUN]), ref.part(axis, count * _RUN, [rest])
+    count, rest = divmod(ref.shape[axis], tuning.SUM_RUN)
+    runs, last = ref.part(axis, 0, [count, tuning.SUM_RUN]), ref.part(axis, count * tuning.SUM_RUN, [rest])
     with b.loop(count, independent=True) as run:
         _accumulate(b, runs.part(axis, run, []), axis, combine)
     _accumulate(b, last, axis, combine)
-    totals = b.copy(runs.tile().part(axis + 1, _RUN - 1, [1]))
+    totals = b.copy(runs.read().part(axis + 1, tuning.SUM_RUN - 1, [1]))
     _accumulate_by_runs(b, totals, axis, combine)
     later = runs.part(axis, 1, [count - 1])
-    _combine_into(b, later, totals.tile().part(axis, 0, [count - 1]).broadcast(later.shape), combine)
-    _combine_into(b, last, totals.tile().part(axis, count - 1, []).broadcast(last.shape), combine)
+    _combine_into(b, later, totals.read().part(axis, 0, [count - 1]).broadcast(later.shape), combine)
+    _combine_into(b, last, totals.read().part(axis, count - 1, []).broadcast(last.shape), combine)

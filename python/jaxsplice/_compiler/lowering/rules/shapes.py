@@ -1,19 +1,17 @@
 """Operations that move elements. Most only change how an index is read."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import apply, compare, negated
-from ...ir.expr import Expr, Index, Point
+from ... import ir, tuning
+from ...ir import Expr, Index, Point, apply, compare, expr, negated
 from ..builder import Builder
-from ..jaxprs import MAX_DEPTH, rule
-from ..tile import Tile, derive, uniform
+from ..registry import InXla, rule
+from ..values import LazyArray, derive, uniform
 
-_GROUP = "Shapes"
-_LARGE_ROLL = 4096  # elements
+_rule = functools.partial(rule, group="Shapes", in_xla=InXla.FUSED)
 
 
 def _shape(eqn: Any) -> tuple[int, ...]:
@@ -24,66 +22,67 @@ def _shape(eqn: Any) -> tuple[int, ...]:
     "copy stop_gradient name stage multiple_of max_contiguous optimization_barrier pvary reshard sharding_constraint "
     "with_memory_space_constraint pallas_tangent random_wrap random_unwrap random_clone device_put",
     "Without effect on a CPU",
+    in_xla=InXla.FUSED,
     fuses=True,
     takes_keys=True,
 )
-def _identity(b: Builder, eqn: Any, *tiles: Tile) -> list[Tile]:
+def _identity(b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
     return list(tiles)
 
 
-@rule("empty empty2", _GROUP, fuses=True)
-def _empty(b: Builder, eqn: Any) -> Tile:
+@_rule("empty empty2", fuses=True)
+def _empty(b: Builder, eqn: Any) -> LazyArray:
     return uniform(expr.const(0, eqn.outvars[0].aval.dtype), _shape(eqn))
 
 
-@rule("iota", _GROUP, fuses=True)
-def _iota(b: Builder, eqn: Any) -> Tile:
+@_rule("iota", fuses=True)
+def _iota(b: Builder, eqn: Any) -> LazyArray:
     dtype, axis = eqn.outvars[0].aval.dtype, eqn.params["dimension"]
     return derive(_shape(eqn), dtype, lambda point: expr.convert(point[axis].expr(), dtype), [], 0)
 
 
-@rule("broadcast_in_dim broadcast_to", _GROUP, fuses=True)
-def _broadcast(b: Builder, eqn: Any, x: Tile) -> Tile:
-    x = b.cheap(x, 0 if x.reads else 3) if eqn.outvars[0].aval.size > x.size else x
+@_rule("broadcast_in_dim broadcast_to", fuses=True)
+def _broadcast(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
+    x = b.cheap(x, 0 if x.reads else tuning.RECOMPUTED_COST) if eqn.outvars[0].aval.size > x.size else x
     return x.broadcast(_shape(eqn), eqn.params.get("broadcast_dimensions"))
 
 
-@rule("reshape squeeze", _GROUP, fuses=True)
-def _reshape(b: Builder, eqn: Any, x: Tile) -> Tile:
+@_rule("reshape squeeze", fuses=True)
+def _reshape(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
     result = (x if order is None else x.transpose(order)).reshape(_shape(eqn))
     if [size for size in x.shape if size != 1] == [size for size in result.shape if size != 1]:
         return result
     # Each such reshape multiplies the terms of an index, so only a few may follow each other unstored.
-    return dataclasses.replace(result, depth=result.depth + MAX_DEPTH // 3)
+    return dataclasses.replace(result, depth=result.depth + tuning.MAX_LAZY_DEPTH // 3)
 
 
-@rule("transpose", _GROUP, fuses=True)
-def _transpose(b: Builder, eqn: Any, x: Tile) -> Tile:
+@_rule("transpose", fuses=True)
+def _transpose(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     return x.transpose(eqn.params["permutation"])
 
 
-@rule("rev", _GROUP, fuses=True)
-def _reverse(b: Builder, eqn: Any, x: Tile) -> Tile:
+@_rule("rev", fuses=True)
+def _reverse(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     axes = eqn.params["dimensions"]
     return x.remap(x.shape, lambda point: [i * -1 + (x.shape[k] - 1) if k in axes else i for k, i in enumerate(point)])
 
 
-@rule("slice", _GROUP, fuses=True)
-def _slice(b: Builder, eqn: Any, x: Tile) -> Tile:
+@_rule("slice", fuses=True)
+def _slice(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     starts, strides = eqn.params["start_indices"], eqn.params["strides"] or [1] * len(x.shape)
     return x.remap(_shape(eqn), lambda point: [i * int(strides[k]) + int(starts[k]) for k, i in enumerate(point)])
 
 
-@rule("tile", _GROUP, fuses=True)
-def _tile(b: Builder, eqn: Any, x: Tile) -> Tile:
+@_rule("tile", fuses=True)
+def _tile(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     return b.cheap(x).remap(
         _shape(eqn), lambda point: [i.divmod(size)[1] for i, size in zip(point, x.shape, strict=True)]
     )
 
 
-@rule("roll", _GROUP, fuses=True)
-def _roll(b: Builder, eqn: Any, x: Tile, shift: Tile) -> Tile:
+@_rule("roll", fuses=True)
+def _roll(b: Builder, eqn: Any, x: LazyArray, shift: LazyArray) -> LazyArray:
     axis, stride, across = (eqn.params[key] for key in ("axis", "stride", "stride_axis"))
     size = x.shape[axis]
     by = Index.of(apply("rem", b.index(shift).expr(), expr.const(size, expr.INT64)))
@@ -99,8 +98,8 @@ def _roll(b: Builder, eqn: Any, x: Tile, shift: Tile) -> Tile:
     return x.remap(x.shape, source)
 
 
-@rule("split unstack", _GROUP, fuses=True)
-def _split(b: Builder, eqn: Any, x: Tile) -> list[Tile]:
+@_rule("split unstack", fuses=True)
+def _split(b: Builder, eqn: Any, x: LazyArray) -> list[LazyArray]:
     axis, start, parts = int(eqn.params["axis"]), 0, []
     for v, size in zip(eqn.outvars, eqn.params.get("sizes", [1] * x.shape[axis]), strict=True):
         parts.append(x.part(axis, start, [int(size)]).reshape(v.aval.shape))
@@ -108,8 +107,8 @@ def _split(b: Builder, eqn: Any, x: Tile) -> list[Tile]:
     return parts
 
 
-@rule("concatenate stack", _GROUP)
-def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
+@_rule("concatenate stack")
+def _concatenate(b: Builder, eqn: Any, *parts: LazyArray) -> LazyArray:
     axis, start = eqn.params.get("dimension", eqn.params.get("axis")), 0
     if eqn.primitive.name == "concatenate" and _is_large_roll(parts):
         return _joined(parts[0], parts[1], axis)
@@ -119,22 +118,22 @@ def _concatenate(b: Builder, eqn: Any, *parts: Tile) -> Tile:
             part = part.reshape((*part.shape[:axis], 1, *part.shape[axis:]))
         b.store([(result.part(axis, start, [part.shape[axis]]), part)])
         start += part.shape[axis]
-    return result.tile()
+    return result.read()
 
 
-def _is_large_roll(parts: Sequence[Tile]) -> bool:
+def _is_large_roll(parts: Sequence[LazyArray]) -> bool:
     """Whether they are two pieces of one array, as `jnp.roll` makes, and copying them would cost more than choosing."""
     if len(parts) != 2 or parts[0].reads != parts[1].reads or any(part.cost or not part.size for part in parts):
         return False
     elements = [part.at(ir.new_axes(part.shape)[1]) for part in parts]
     is_plain = all(x.op == "load" and all(arg.op == "var" for arg in x.args) for x in elements)
-    return is_plain and parts[0].size + parts[1].size >= _LARGE_ROLL
+    return is_plain and parts[0].size + parts[1].size >= tuning.LARGE_ROLL
 
 
-def _joined(first: Tile, second: Tile, axis: int) -> Tile:
+def _joined(first: LazyArray, second: LazyArray, axis: int) -> LazyArray:
     length = first.shape[axis]
 
-    def element(part: Tile, point: Point, is_chosen: Expr) -> Expr:
+    def element(part: LazyArray, point: Point, is_chosen: Expr) -> Expr:
         x = part.at(point)
         return expr.load(x.data.buffer, x.data.point, is_chosen) if x.op == "load" else x
 
@@ -146,12 +145,12 @@ def _joined(first: Tile, second: Tile, axis: int) -> Tile:
     return derive(shape, first.dtype, at, [first, second], 2)
 
 
-@rule("pad", _GROUP)
-def _pad(b: Builder, eqn: Any, x: Tile, value: Tile) -> Tile:
+@_rule("pad")
+def _pad(b: Builder, eqn: Any, x: LazyArray, value: LazyArray) -> LazyArray:
     return pad(b, x, value, [tuple(map(int, entry)) for entry in eqn.params["padding_config"]])
 
 
-def pad(b: Builder, x: Tile, value: Tile, padding: Sequence[Sequence[int]]) -> Tile:
+def pad(b: Builder, x: LazyArray, value: LazyArray, padding: Sequence[Sequence[int]]) -> LazyArray:
     """`padding` has the numbers of elements before, after and between, for each axis."""
     lows, steps = [low for low, _, _ in padding], [interior + 1 for _, _, interior in padding]
     pairs = zip(x.shape, padding, strict=True)
@@ -166,4 +165,4 @@ def pad(b: Builder, x: Tile, value: Tile, padding: Sequence[Sequence[int]]) -> T
     b.store(
         [(result.view(kept, lambda point: [(i + firsts[k]) * steps[k] + lows[k] for k, i in enumerate(point)]), source)]
     )
-    return result.tile()
+    return result.read()

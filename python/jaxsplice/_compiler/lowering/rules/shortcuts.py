@@ -7,20 +7,20 @@ with a mask into a choice.
 import dataclasses
 from collections.abc import Sequence
 
-from ...ir.algebra import apply
-from ...ir.expr import BOOL, Expr, const
+from ...ir import BOOL, Expr, apply
+from ...ir.expr import const
 from ..builder import Builder
-from ..tile import Tile, elementwise
+from ..values import LazyArray, elementwise
 
 
-def as_cast_of(source: Tile, result: Tile) -> Tile:
+def as_cast_of(source: LazyArray, result: LazyArray) -> LazyArray:
     """Return the result of a cast, marked if it is a mask. XLA folds a constant mask into plain numbers first."""
     is_constant = source.constant is not None or (source.whole is not None and source.whole.value is not None)
     is_mask = (source.dtype == BOOL or (source.is_mask and source.dtype == result.dtype)) and not is_constant
     return dataclasses.replace(result, is_mask=True) if is_mask else result
 
 
-def shortcut(b: Builder, name: str, tiles: Sequence[Tile], shape: tuple[int, ...]) -> Tile | None:
+def shortcut(b: Builder, name: str, tiles: Sequence[LazyArray], shape: tuple[int, ...]) -> LazyArray | None:
     """Return the result of `x + 0`, `x - 0`, `x * 1` or `x * mask`, or None for any other operation."""
     if name not in ("add", "add_any", "sub", "mul"):
         return None

@@ -4,21 +4,35 @@ from typing import Any
 
 from .... import _compat
 from ... import ir
-from ...ir import expr
-from ...ir.algebra import all_of, apply, compare
+from ...ir import all_of, apply, compare, expr
 from ..builder import Builder
-from ..jaxprs import rule
-from ..tile import Tile, elementwise, uniform
-from .refs import Selection, select, through_bitcasts
+from ..registry import Refusal, Setting, rule
+from ..values import LazyArray, elementwise, uniform
+from .refs import Selection, check_view, select, through_bitcasts
 
 _GROUP = "DMAs and semaphores"
 
 
-@rule("dma_start", _GROUP)
-def _copy(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
-    source, target, _, _, device = eqn.params["tree"].unflatten(operands)
+def _check_copy(setting: Setting, eqn: Any) -> None:
+    source, target, _, _, device = eqn.params["tree"].unflatten(eqn.invars)
     if device is not None:
-        raise b.unsupported("a DMA to another device or core")
+        raise Refusal("a DMA to another device or core")
+    for end in (source, target):
+        check_view(_compat.split_ref(end)[1], may_bitcast=True)
+
+
+def _check_semaphore(setting: Setting, eqn: Any) -> None:
+    _, transforms, *others = eqn.params["args_tree"].unflatten(eqn.invars)
+    if _compat.is_dma_semaphore(eqn.invars[0].aval):
+        raise Refusal(f"{eqn.primitive.name} of a DMA's semaphore")
+    if eqn.primitive.name == "semaphore_signal" and any(x is not None for x in others[1:]):
+        raise Refusal("a signal to another device or core")
+    check_view(transforms)
+
+
+@rule("dma_start", _GROUP, plan=_check_copy)
+def _copy(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
+    source, target, *_ = eqn.params["tree"].unflatten(operands)
     with (
         through_bitcasts(b, *_compat.split_ref(source), writes=False) as read,
         through_bitcasts(b, *_compat.split_ref(target), writes=True) as written,
@@ -28,7 +42,7 @@ def _copy(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
         b.check(all_of(compare("eq", *pair) for pair in sizes), "the two ends of a DMA differ in size")
         values = origin.read()
         if origin.base.buffer is home.base.buffer:
-            values = b.temporary(origin.shape, values.dtype, fixed=True).tile()
+            values = b.temporary(origin.shape, values.dtype, fixed=True).read()
             b.each(origin.lengths, lambda point: [ir.Store(values.whole, point, origin.read().at(point))])  # type: ignore[arg-type]
         b.settle(lambda buffer: buffer is home.base.buffer)
 
@@ -41,39 +55,35 @@ def _copy(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
 
 
 @rule("dma_wait", _GROUP)
-def _wait_for_copy(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+def _wait_for_copy(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     return []
 
 
 def _counter(b: Builder, eqn: Any, operands: Any) -> tuple[Selection, list[Any]]:
     """A semaphore, and the operation's other arguments."""
     ref, transforms, *others = eqn.params["args_tree"].unflatten(operands)
-    if "dma" in str(eqn.invars[0].aval.dtype):
-        raise b.unsupported(f"{eqn.primitive.name} of a DMA's semaphore")
     return select(b, ref, transforms)[0], others
 
 
-def _change(b: Builder, counter: Selection, op: str, amount: Tile) -> None:
+def _change(b: Builder, counter: Selection, op: str, amount: LazyArray) -> None:
     b.settle(lambda buffer: buffer is counter.base.buffer)
     b.store([(counter.ref, elementwise(lambda *xs: apply(op, *xs), [counter.read(), amount], expr.INT32))])
 
 
-@rule("semaphore_read", _GROUP)
-def _read(b: Builder, eqn: Any, *operands: Any) -> Tile:
+@rule("semaphore_read", _GROUP, plan=_check_semaphore)
+def _read(b: Builder, eqn: Any, *operands: Any) -> LazyArray:
     return _counter(b, eqn, operands)[0].read()
 
 
-@rule("semaphore_signal", _GROUP)
-def _signal(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
-    counter, (amount, *elsewhere) = _counter(b, eqn, operands)
-    if any(x is not None for x in elsewhere):
-        raise b.unsupported("a signal to another device or core")
+@rule("semaphore_signal", _GROUP, plan=_check_semaphore)
+def _signal(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
+    counter, (amount, *_) = _counter(b, eqn, operands)
     _change(b, counter, "add", amount)
     return []
 
 
-@rule("semaphore_wait", _GROUP)
-def _wait(b: Builder, eqn: Any, *operands: Any) -> list[Tile]:
+@rule("semaphore_wait", _GROUP, plan=_check_semaphore)
+def _wait(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     counter, (amount, *given) = _counter(b, eqn, operands)
     problem = "a semaphore is waited for before it has been signalled enough, and nothing else can signal it"
     b.check(apply("le", amount.scalar(), counter.read().scalar()), problem)

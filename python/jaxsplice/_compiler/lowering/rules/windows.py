@@ -4,31 +4,27 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ... import ir
-from ...ir import expr
-from ...ir.algebra import neutral, term_of_sum
-from ...ir.expr import Index, Point
+from ... import ir, tuning
+from ...ir import Index, Point, expr, neutral
+from ...ir.algebra import term_of_sum
 from ..builder import Builder
 from ..definitions.folds import Windows
-from ..jaxprs import rule
-from ..tile import Tile, elementwise, uniform
+from ..registry import InXla, rule
+from ..values import LazyArray, elementwise, uniform
 from .dot import dot, working_dtype
 from .reductions import reduce
 from .shapes import pad
 
 _GROUP = "Convolutions and windows"
-_MIN_FILTERS = (
-    8  # of a group, for a product of matrices. With fewer, a copy of each window would cost more than its use
-)
 
 
-def _padded(b: Builder, x: Tile, value: expr.Expr, padding: Sequence[tuple[int, int, int]]) -> Tile:
+def _padded(b: Builder, x: LazyArray, value: expr.Expr, padding: Sequence[tuple[int, int, int]]) -> LazyArray:
     """Its elements are cheap, since windows overlap."""
     return pad(b, x, uniform(value), padding) if any(map(any, padding)) else b.cheap(x)
 
 
-@rule("reduce_window_sum reduce_window_max reduce_window_min", _GROUP)
-def _reduce_window(b: Builder, eqn: Any, x: Tile) -> Tile:
+@rule("reduce_window_sum reduce_window_max reduce_window_min", _GROUP, in_xla=InXla.LIBRARY)
+def _reduce_window(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     op, rank = eqn.primitive.name.rpartition("_")[2].replace("sum", "add"), len(x.shape)
     windows = Windows.of(eqn.params, eqn.outvars[0].aval.shape)
 
@@ -41,8 +37,8 @@ def _reduce_window(b: Builder, eqn: Any, x: Tile) -> Tile:
     return reduce(b, op, spread, range(rank, 2 * rank))
 
 
-@rule("conv_general_dilated", _GROUP)
-def _convolve(b: Builder, eqn: Any, x: Tile, kernel: Tile) -> Tile:
+@rule("conv_general_dilated", _GROUP, in_xla=InXla.LIBRARY)
+def _convolve(b: Builder, eqn: Any, x: LazyArray, kernel: LazyArray) -> LazyArray:
     """Inside, features come last. The result's axes are the batch, the places, the group and the filter."""
     params, result = eqn.params, eqn.outvars[0].aval
     (batch, feature, *space), (filters, inputs, *taps), (result_batch, result_feature, *places) = params[
@@ -69,13 +65,13 @@ def _convolve(b: Builder, eqn: Any, x: Tile, kernel: Tile) -> Tile:
 
     windows = x.remap([*outer, groups, *sizes, depth], source)
     kernel = kernel.part(rank + 1, 0, [groups, width // groups])
-    multiply = _as_matrices if width // groups >= _MIN_FILTERS or result.dtype.kind == "c" else _directly
+    multiply = _as_matrices if width // groups >= tuning.MIN_FILTERS or result.dtype.kind == "c" else _directly
     total = multiply(b, windows, kernel, result.dtype).reshape([*outer, width])
     order = [result_batch, *places, result_feature]
     return total.transpose([order.index(k) for k in range(rank + 2)])
 
 
-def _as_matrices(b: Builder, windows: Tile, kernel: Tile, dtype: Any) -> Tile:
+def _as_matrices(b: Builder, windows: LazyArray, kernel: LazyArray, dtype: Any) -> LazyArray:
     """Each window is copied to a row. The schedule then does that for a few rows at a time, just before their use."""
     *inner, groups, width = kernel.shape
     rows, depth = math.prod(windows.shape[: -len(inner) - 1]), math.prod(inner)
@@ -83,11 +79,11 @@ def _as_matrices(b: Builder, windows: Tile, kernel: Tile, dtype: Any) -> Tile:
     if depth > inner[-1]:
         place = lambda point: (*point[:2], expr.flatten(point[2:], inner))
         b.each(windows.shape, lambda point: [ir.Store(matrix.buffer, place(point), windows.at(point))])
-    left = matrix.tile() if depth > inner[-1] else windows.reshape(matrix.shape)
+    left = matrix.read() if depth > inner[-1] else windows.reshape(matrix.shape)
     return dot(b, left, kernel.reshape([depth, groups, width]), ([2], [0]), ([1], [1]), dtype).transpose([1, 0, 2])
 
 
-def _directly(b: Builder, windows: Tile, kernel: Tile, dtype: Any) -> Tile:
+def _directly(b: Builder, windows: LazyArray, kernel: LazyArray, dtype: Any) -> LazyArray:
     count, working = len(kernel.shape) - 2, working_dtype(windows.dtype, kernel.dtype, dtype)
     shape, kept = [*windows.shape, kernel.shape[-1]], len(windows.shape) - count
     left = windows.astype(working).broadcast(shape, range(len(windows.shape)))

@@ -1,0 +1,1 @@
+"""Small things that any folder may use: errors, files, locations, progress and the native extension."""

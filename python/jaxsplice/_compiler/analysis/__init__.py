@@ -1,0 +1,1 @@
+"""Facts about the IR. Each file answers one question, and none rewrites anything."""

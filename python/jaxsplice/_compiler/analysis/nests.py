@@ -1,0 +1,27 @@
+"""Finds the nests of independent loops."""
+
+from collections.abc import Set
+
+from .. import ir
+from ..ir import Buffer, Expr, expr
+
+
+def flatten_nest(outermost: ir.Loop, local: Set[Buffer]) -> tuple[list[ir.Axis], ir.Body]:
+    """Return the independent loops that stand directly inside each other, and the body of the last.
+
+    Their counts do not depend on each other. The loop whose results are closest together in memory comes last.
+    """
+    loops: list[ir.Axis] = []
+    body: ir.Body = [outermost]
+    while len(body) == 1 and isinstance(loop := body[0], ir.Loop) and loop.independent and loop.count:
+        if any(variable in loop.count.variables for variable, _ in loops):
+            break
+        loops.append((loop.variable, loop.count))
+        body = loop.body
+    return sorted(loops, key=lambda loop: -distance(loop[0], body, local)), body
+
+
+def distance(variable: Expr, body: ir.Body, local: Set[Buffer]) -> int:
+    """Return how many elements lie between the results of one trip and those of the next."""
+    stores = (store for s in ir.leaves(body) for store in s.own_stores if store.buffer not in local)
+    return max((abs(store.targets[0].offset.terms.get(variable, 0)) for store in stores), default=0) or expr.FAR

@@ -1,1 +1,0 @@
-"""Writes the final IR as C++."""

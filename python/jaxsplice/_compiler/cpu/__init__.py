@@ -1,0 +1,1 @@
+"""Schedules a program for a CPU: its lanes, tiles and threads."""

@@ -1,0 +1,1 @@
+"""Writes the final IR as the source text of C++ or CUDA."""

@@ -1,0 +1,1 @@
+"""Rewrites of the IR that suit any target, one to a file."""

@@ -1,1 +1,0 @@
-"""Rewrites that leave less to do, one to a file."""

@@ -1,1 +1,0 @@
-"""Turns loops over lanes into operations on vectors, and all other axes into plain loops."""

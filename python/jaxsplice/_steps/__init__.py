@@ -1,0 +1,1 @@
+"""From steps to a module: liveness, scratch, linking and assembly."""

@@ -1,0 +1,1 @@
+"""Tools for people to look at jaxsplice with: `describe`, `inspect` and `doctor`."""
