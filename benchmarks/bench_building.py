@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from bench_compiler import in_kernel, in_program
-from harness import costs, peak_mib, row
+from harness import Row, costs, peak_mib
 
 
 def chain(x: jax.Array, equations: int) -> jax.Array:
@@ -62,7 +62,7 @@ def _measure(name: str, equations: int) -> None:
     print(json.dumps([*seconds, memory]))
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     for name, equations in [
         ("chain", 1000),
         ("chain", 3000),
@@ -77,7 +77,7 @@ def rows() -> Iterator[str]:
             output = subprocess.check_output([sys.executable, __file__, name, str(equations)], env=environment)
         ours, theirs, memory = json.loads(output)
         yield costs(f"Compiling {equations:,} equations, {name}", ours, theirs, 3)
-        yield row("  the largest process", f"{memory:.0f} MiB", "", "", "< 1000 MiB", memory < 1000)
+        yield Row("  the largest process", sizes=[f"{memory:.0f} MiB"], target="< 1000 MiB", met=memory < 1000)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import costs, faster, per_step, race
+from harness import Row, costs, faster, per_step, race
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
@@ -34,7 +34,7 @@ def both(step: Callable[..., Any], ours: Any, theirs: Any, their_count: int = 30
     return per_step((lambda x: step(ours, x), 20_000), (lambda x: step(theirs, x), their_count))
 
 
-def small_calls() -> Iterator[str]:
+def small_calls() -> Iterator[Row]:
     ours, theirs = both(lambda call, x: call(increment, x, x), js.pure_callback, jax.pure_callback)
     yield faster("pure_callback / JAX's", ours, theirs, target=20)
     bare = min(timeit.repeat("f(x)", globals={"f": increment, "x": np.ones(16, "f4")}, number=20_000)) / 20_000
@@ -47,7 +47,7 @@ def small_calls() -> Iterator[str]:
     yield faster("buffer_callback / JAX's", *times, target=1.5)
 
 
-def large_calls() -> Iterator[str]:
+def large_calls() -> Iterator[Row]:
     x = jnp.ones(16 << 20, jnp.float32)
 
     def timed(*steps: Callable[[jax.Array], Any]) -> list[float]:
@@ -61,7 +61,7 @@ def large_calls() -> Iterator[str]:
     )
 
 
-def sends() -> Iterator[str]:
+def sends() -> Iterator[Row]:
     """Either way, Python ends up with every item."""
     kept: collections.deque[Any] = collections.deque(maxlen=1)
     with js.Channel("benchmark") as channel:
@@ -73,7 +73,7 @@ def sends() -> Iterator[str]:
     yield faster("send to a thread / JAX's ordered io_callback", *times, target=50)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     yield from small_calls()
     yield from large_calls()
     yield from sends()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import program_workloads as w
-from harness import faster, race
+from harness import Row, faster, race
 from jax import lax
 
 import jaxsplice as js
@@ -41,7 +41,7 @@ def in_program(function: Function) -> Function:
     return call
 
 
-def against_xla(name: str, ours: Function, theirs: Function, arrays: Sequence[Any], target: float | None) -> str:
+def against_xla(name: str, ours: Function, theirs: Function, arrays: Sequence[Any], target: float | None) -> Row:
     with js.pallas.enable():
         functions = [jax.jit(function).lower(*arrays).compile() for function in (ours, theirs)]
     actual, expected = (np.asarray(function(*arrays)) for function in functions)
@@ -67,7 +67,7 @@ def decay(x: jax.Array) -> jax.Array:
     return lax.scan(lambda y, _: (jnp.tanh(y) * 0.9 + x, None), x, length=200)[0]
 
 
-def _library_kernels() -> Iterator[str]:
+def _library_kernels() -> Iterator[Row]:
     from jax.experimental.pallas.ops.tpu.random import philox
 
     shape, key = (8, 512, 512), jnp.array([7, 11], jnp.uint32)
@@ -90,14 +90,14 @@ def _library_kernels() -> Iterator[str]:
         yield against_xla("JAX's rms_norm kernel", rms_norm.rms_norm, rms_norm.rms_norm_reference, arrays, 0.8)
 
 
-def _batched_workloads() -> Iterator[str]:
+def _batched_workloads() -> Iterator[Row]:
     for workload in w.WORKLOADS:
         if workload.name in ("ode_ensemble", "uneven_newton", "jointed_arm"):
             name, function = f"{workload.name} in a Pallas call", workload.function
             yield against_xla(name, in_kernel(function), function, w.arguments(workload), workload.target / 2)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     yield from _batched_workloads()
     for name, wrap, function, shapes in [
         ("40,000 updates in place", in_kernel, running_table, [(40_000,)]),

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import HERE, costs, faster, peak_mib, race, row
+from harness import HERE, Row, costs, faster, peak_mib, race
 
 import jaxsplice as js
 
@@ -53,7 +53,7 @@ def timed(args: Any, *functions: Callable[..., Any]) -> list[float]:
     return race(*calls)
 
 
-def elementwise(lib: js.cpp.Library, peers: js.cpp.Library, name: str) -> Iterator[str]:
+def elementwise(lib: js.cpp.Library, peers: js.cpp.Library, name: str) -> Iterator[Row]:
     kernel = lib[name]
     by_rule = lambda rule: js.with_derivatives(kernel, vjp=lambda primals, cotangent: rule(*primals, cotangent))
     gradient = lambda f: jax.grad(lambda *xs: f(*xs).sum(), (0, 1, 2))
@@ -74,7 +74,7 @@ def bytes_per_input(size: int) -> float:
         return (peak_mib() - before) * 2**20 / size
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     if not EIGEN.is_dir():
         sys.exit("this group needs Eigen; install libeigen3-dev")
     lib = js.cpp.load(SOURCE)
@@ -99,8 +99,13 @@ def rows() -> Iterator[str]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         small, large = pool.map(bytes_per_input, [1_000_000, 10_000_000])
     growth = large / small
-    name = "memory for each of 10M inputs / of 1M"
-    yield row(name, f"{large:.0f} B", f"{small:.0f} B", f"{growth:.2f}x as much", "<= 1.2x", growth <= 1.2)
+    yield Row(
+        "memory for each of 10M inputs / of 1M",
+        sizes=[f"{large:.0f} B", f"{small:.0f} B"],
+        result=f"{growth:.2f}x as much",
+        target="<= 1.2x",
+        met=growth <= 1.2,
+    )
 
     fresh = itertools.count()
     load = lambda: js.cpp.load(SOURCE, defines={"BUILD": next(fresh)}).ringdown

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import plain_ffi
 import scipy.special
-from harness import costs, faster, per_step, race
+from harness import Row, costs, faster, per_step, race
 
 import jaxsplice as js
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     libm = ctypes.CDLL(ctypes.util.find_library("m"))
     fabs, ldexp = libm.fabsf, libm.ldexpf
     ldexp.argtypes, ldexp.restype = [ctypes.c_float, ctypes.c_int], ctypes.c_float

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 from bench_pallas import prepare
-from harness import HERE, costs, race
+from harness import HERE, Row, costs, race
 from pallas_workloads import WORKLOADS
 
 import jaxsplice as js
@@ -18,7 +18,7 @@ OPERATIONS = {"matmul": 1024**3, "causal_attention": 4 * 2048**2 * 64, "mandelbr
 _TRIPS = 20_000
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     floors = js.cpp.load(HERE / "floors.cpp")
     tasks = jnp.ones(16 * len(os.sched_getaffinity(0)))
     peak = functools.partial(jax.jit(lambda x: floors.multiply_add(x, trips=_TRIPS)), tasks)

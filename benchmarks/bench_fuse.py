@@ -8,7 +8,7 @@ import jax
 import large_programs
 import numpy as np
 import program_workloads as w
-from harness import costs, faster, per_step, race
+from harness import Row, costs, faster, per_step, race
 
 import jaxsplice as js
 
@@ -37,10 +37,11 @@ def against_jit(
     return Race(*race(*(lambda each=each: each(*arguments) for each in functions), rounds=7), *firsts)
 
 
-def _workload(label: str, workload: w.Workload, share: float = 1, dtype: Any = np.float32) -> str:
+def _workload(label: str, workload: w.Workload, share: float = 1, dtype: Any = np.float32) -> Row:
     with jax.enable_x64(dtype == np.float64):
         timed = against_jit(workload.function, [x.astype(dtype) for x in w.arguments(workload)])
-    return faster(f"{workload.name}{label}", timed.ours, timed.theirs, share * workload.target)
+    target = None if workload.target is None else share * workload.target
+    return faster(f"{workload.name}{label}", timed.ours, timed.theirs, target)
 
 
 VARIATIONS = [
@@ -67,7 +68,7 @@ VARIATIONS = [
 ]
 
 
-def _calls() -> Iterator[str]:
+def _calls() -> Iterator[Row]:
     source = """
         #include <jaxsplice/kernel.h>
         void f(float x, float& y) { y = 0.5f * x + 1; }
@@ -79,9 +80,10 @@ def _calls() -> Iterator[str]:
     yield faster("a C++ kernel in a fused loop / under jit", ours / count, unfused)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     for workload in w.WORKLOADS:
         yield _workload("", workload)
+    yield _workload("", w.ode_trajectories(256, 10_000))
     for label, workload in VARIATIONS:
         yield _workload(f", {label}", workload, share=0.5)
     for workload in w.WORKLOADS[:9]:

@@ -10,7 +10,7 @@ import gpu_workloads
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import HERE, costs, faster, per_step, race
+from harness import HERE, Row, costs, faster, per_step, race
 
 import jaxsplice as js
 from jaxsplice._toolchain.nvcc import find_nvcc
@@ -31,7 +31,7 @@ def plain_handlers() -> list[Function]:
     return [register("GpuIncrement"), register("GpuCopy")]
 
 
-def against_xla(workload: gpu_workloads.Workload) -> str:
+def against_xla(workload: gpu_workloads.Workload) -> Row:
     """Checks the result too. A solver's steps depend on rounding, so a few elements may be further off."""
     arrays = [jax.random.normal(jax.random.key(k), shape) for k, shape in enumerate(workload.shapes)]
     with jax.default_matmul_precision("highest"):  # XLA would otherwise multiply floats with 10 bits
@@ -43,7 +43,7 @@ def against_xla(workload: gpu_workloads.Workload) -> str:
     return faster(f"{workload.name} / XLA", *times, target=workload.target)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     jax.devices("cuda")
     yield from map(against_xla, gpu_workloads.WORKLOADS)
     ours, (increment, copy) = js.cpp.load(HERE / "small.cu").increment, plain_handlers()

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import jax
 from bench_pallas import prepare
-from harness import faster, race
+from harness import Row, faster, race
 from jax.experimental import pallas as pl
 from pallas_workloads import WORKLOADS
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     for workload in WORKLOADS:
         ours = prepare(workload)[0][0]
         theirs = jax.jit(functools.partial(workload.tiled, functools.partial(pl.pallas_call, interpret=True)))

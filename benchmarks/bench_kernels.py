@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain_ffi
-from harness import HERE, costs, faster, race
+from harness import HERE, Row, costs, faster, race
 
 import jaxsplice as js
 
 
-def _checked_stencil(name: str, x: jax.Array) -> str:
+def _checked_stencil(name: str, x: jax.Array) -> Row:
     checked, unchecked = (jax.jit(js.cpp.load(HERE / "stencils.cpp", checked=on)[name]) for on in (None, False))
     np.testing.assert_array_equal(checked(x), unchecked(x))
     times = race(lambda: checked(x), lambda: unchecked(x), rounds=101)
     return costs(f"stencil on {'x'.join(map(str, x.shape))}, checked / not", *times, target=1.3)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     rng = np.random.default_rng(0)
     m, e = (jnp.asarray(rng.uniform(0, top, 1_000_000), jnp.float32) for top in (2 * np.pi, 0.95))
     ours = jax.jit(js.cpp.load(HERE.parent / "examples/kepler.cpp").kepler)

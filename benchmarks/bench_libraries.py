@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Iterator
 
 from bench_fuse import against_jit
-from harness import costs, faster, row
+from harness import Row, costs, faster
 from library_programs import PROGRAMS
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     ratios = []
     for name, make in PROGRAMS.items():
         timed = against_jit(*make(), error=2e-2)  # adaptive steps and chains amplify rounding
@@ -16,4 +16,4 @@ def rows() -> Iterator[str]:
         yield faster(name, timed.ours, timed.theirs, 0.9)
         yield costs("  its first call", timed.our_first_call, timed.their_first_call, 3)
     mean = statistics.geometric_mean(ratios)
-    yield row("their geometric mean", "", "", f"{mean:.2f}x faster", ">= 3x", mean >= 3)
+    yield Row("their geometric mean", result=f"{mean:.2f}x faster", target=">= 3x", met=mean >= 3)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import plain_ffi
-from harness import HERE, row
+from harness import HERE, Row
 
 import jaxsplice as js
 
@@ -30,12 +30,13 @@ def growth(work: Callable[[], Any]) -> float:
     return resident_mib() - before
 
 
-def compare(name: str, ours: float, peer: float) -> str:
+def compare(name: str, ours: float, peer: float) -> Row:
     flat = ours - max(peer, 0) < FLAT_MIB
-    return row(name, f"{ours:+.1f} MiB", f"{peer:+.1f} MiB", f"{ours - peer:+.1f} MiB", f"< {FLAT_MIB} MiB", flat)
+    sizes = f"{ours:+.1f} MiB", f"{peer:+.1f} MiB"
+    return Row(name, sizes=sizes, result=f"{ours - peer:+.1f} MiB", target=f"< {FLAT_MIB} MiB", met=flat)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     x = jnp.ones(16, jnp.float32)
     kernel = js.cpp.load(HERE / "small.cpp").increment
     steps = (lambda x: js.pure_callback(lambda x: x - 1, x, kernel(x)), lambda x: plain_ffi.call("Increment", x))

@@ -1,6 +1,8 @@
 """Neural networks as standalone libraries, at batch 1 on one core, against jax.jit and ONNX Runtime on that core."""
 
 import ctypes
+import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import jax
 import numpy as np
 import onnxruntime
 from flax import linen as nn
-from harness import HERE, faster, race
+from harness import HERE, Row, faster, race
 from huggingface_hub import hf_hub_download
 
 import jaxsplice as js
@@ -65,12 +67,12 @@ def as_library(function: Callable[..., jax.Array], *inputs: np.ndarray) -> Calla
     return call
 
 
-def against(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], target: float) -> str:
+def against(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], target: float) -> Row:
     np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
     return faster(name, *race(ours, theirs, rounds=51), target)
 
 
-def flax_model(name: str) -> str:
+def flax_model(name: str) -> Row:
     model, shape = MODELS[name]
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     weights, on_device = jax.jit(model.init)(jax.random.key(0), x), jax.device_put(x)
@@ -78,7 +80,7 @@ def flax_model(name: str) -> str:
     return against(f"{name} / jax.jit", as_library(jitted, x), lambda: jitted(on_device), 1)
 
 
-def pretrained(length: int) -> str:
+def pretrained(length: int) -> Row:
     weights, (tokens, mask) = minilm.load_weights(), minilm.tokenize("A man is playing the guitar. " * 20, length)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -94,13 +96,13 @@ def pretrained(length: int) -> str:
     return against(f"MiniLM, {length} tokens / ONNX Runtime", ours, theirs, 0.7)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     core = str(min(os.sched_getaffinity(0)))  # XLA sizes its pool by the cores that its process starts with
-    yield from subprocess.check_output(["taskset", "-c", core, sys.executable, __file__], text=True).splitlines()
+    output = subprocess.check_output(["taskset", "-c", core, sys.executable, __file__])
+    for fields in json.loads(output):
+        yield Row(**fields)
 
 
 if __name__ == "__main__":
-    for name in MODELS:
-        print(flax_model(name), flush=True)
-    for length in 32, 128:
-        print(pretrained(length), flush=True)
+    measured = [*map(flax_model, MODELS), *map(pretrained, (32, 128))]
+    print(json.dumps([dataclasses.asdict(row) for row in measured]))

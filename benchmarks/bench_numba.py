@@ -7,7 +7,7 @@ import jax
 import numba
 import numpy as np
 import program_workloads as w
-from harness import faster, race
+from harness import Row, faster, race
 
 import jaxsplice as js
 
@@ -66,7 +66,7 @@ def uneven_newton(u: np.ndarray, v: np.ndarray) -> np.ndarray:
     return anomalies
 
 
-def against_numba(workload: w.Workload, peer: Callable[..., np.ndarray]) -> str:
+def against_numba(workload: w.Workload, peer: Callable[..., np.ndarray]) -> Row:
     arrays, fused = w.arguments(workload), js.fuse(workload.function)
     on_host = jax.tree.map(np.array, arrays)
     expected = peer(*on_host)
@@ -74,7 +74,7 @@ def against_numba(workload: w.Workload, peer: Callable[..., np.ndarray]) -> str:
     return faster(f"{workload.name} / numba", *race(lambda: fused(*arrays), lambda: peer(*on_host), rounds=7))
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     yield against_numba(w.ode_ensemble(256, 10_000), ode_ensemble)
     yield against_numba(w.hidden_markov(20_000, 12), hidden_markov)
     yield against_numba(w.uneven_newton(500_000), uneven_newton)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import faster, race, row
+from harness import Row, faster, race
 from pallas_workloads import WORKLOADS, Workload
 
 import jaxsplice as js
@@ -35,8 +35,8 @@ def prepare(workload: Workload) -> tuple[list[functools.partial[Any]], float]:
     return [functools.partial(function, *arrays) for function in (ours, theirs)], seconds
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     for workload in WORKLOADS:
         (functions, seconds), limit = prepare(workload), 3 if "attention" in workload.name else 1
         yield faster(f"Pallas {workload.name} / XLA", *race(*functions, rounds=61), target=workload.target)
-        yield row("  to compile it", f"{seconds:.2f} s", "", "", f"< {limit} s", seconds < limit)
+        yield Row("  to compile it", times=[seconds], target=f"< {limit} s", met=seconds < limit)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain_ffi
-from harness import HERE, costs, faster, peak_mib, race, row
+from harness import HERE, Row, costs, faster, peak_mib, race
 
 import jaxsplice as js
 from jaxsplice import thunks
@@ -80,7 +80,7 @@ def peak_rise() -> float:
     return peak_mib() - before
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     kernel = js.cpp.load(HERE / "small.cpp").increment
     apart = lambda x, y: thunks.kernel(kernel, x, y)
     peer = jax.jit(lambda x: jax.lax.while_loop(lambda state: state[0] < TRIPS, ten_calls, (0, x)))
@@ -95,4 +95,4 @@ def rows() -> Iterator[str]:
     yield costs("lowering 100,000 thunks / 10,000", seconds_to_run(100_000), seconds_to_run(10_000), target=13)
     command = [sys.executable, "-c", "import bench_programs; print(bench_programs.peak_rise())"]
     rise = float(subprocess.check_output(command, cwd=HERE))
-    yield row("rise in peak memory, updating 256 MiB", f"{rise:.1f} MiB", "", "", "none", rise < 8)
+    yield Row("rise in peak memory, updating 256 MiB", sizes=[f"{rise:.1f} MiB"], target="none", met=rise < 8)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import HERE, costs, faster, peak_mib, race, row
+from harness import HERE, Row, costs, faster, peak_mib, race
 
 import jaxsplice as js
 
@@ -49,7 +49,7 @@ def in_turns(*settings: tuple[int, int], rounds: int) -> np.ndarray:
     return np.median(samples[1:], axis=0)
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     norm = js.cpp.load(HERE.parent / "examples/downstream/rms_norm.cpp").rms_norm
     x = jnp.ones((10_000, 256), jnp.float32)
     function = lambda x: norm(x, eps=1e-5)
@@ -62,6 +62,5 @@ def rows() -> Iterator[str]:
     yield faster("Kepler on two cores / on one", two[0], one[0], target=1.8)
     yield costs("Kepler, 10M values / 1M", large[0], two[0], target=11)
     ratio = large[1] / two[1]
-    yield row(
-        "its peak memory", f"{large[1]:.0f} MiB", f"{two[1]:.0f} MiB", f"{ratio:.2f}x as much", "<= 11x", ratio <= 11
-    )
+    sizes = f"{large[1]:.0f} MiB", f"{two[1]:.0f} MiB"
+    yield Row("  its peak memory", sizes=sizes, result=f"{ratio:.2f}x as much", target="<= 11x", met=ratio <= 11)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from harness import HERE, costs, faster, peak_mib, race, row
+from harness import HERE, Row, costs, faster, peak_mib, race
 
 import jaxsplice as js
 
@@ -42,7 +42,7 @@ def build_cost(megabytes: int) -> tuple[float, float]:
     return time.perf_counter() - start, peak_mib() - before
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     jitted, x = jax.jit(small_model), jax.numpy.ones(32)
     with tempfile.TemporaryDirectory() as folder:
         library = js.aot.build(small_model, x, out_dir=folder).static_library
@@ -57,11 +57,17 @@ def rows() -> Iterator[str]:
         yield faster("small model from C / jax.jit from Python", ours / CALLS, theirs / CALLS, target=5)
         library = js.aot.build(lambda x: x, x, target="hexagon-v68", out_dir=folder).library
         size = int(subprocess.check_output(["size", library]).split()[6])
-        yield row("the runtime on Hexagon, with builtins", f"{size / 1024:.1f} KiB", "", "", "< 64 KiB", size < 65536)
+        yield Row(
+            "the runtime on Hexagon, with builtins",
+            sizes=[f"{size / 1024:.1f} KiB"],
+            target="< 64 KiB",
+            met=size < 65536,
+        )
     code = "import bench_standalone as b; print(*b.build_cost({}))"
     large, small = (
         list(map(float, subprocess.check_output([sys.executable, "-c", code.format(size)], cwd=HERE).split()))
         for size in (100, 10)
     )
     yield costs("building 100 MB of weights / 10 MB", large[0], small[0], target=12)
-    yield row("its rise in peak memory", f"{large[1]:.0f} MiB", f"{small[1]:.0f} MiB", "", "linear", large[1] < 600)
+    rises = f"{large[1]:.0f} MiB", f"{small[1]:.0f} MiB"
+    yield Row("  its rise in peak memory", sizes=rises, target="linear", met=large[1] < 600)

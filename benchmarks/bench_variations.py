@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from bench_pallas import prepare
-from harness import faster, race
+from harness import Row, faster, race
 from pallas_variations import VARIATIONS
 
 
-def rows() -> Iterator[str]:
+def rows() -> Iterator[Row]:
     for workload in VARIATIONS:
         times = race(*prepare(workload)[0], rounds=5 if "x10" in workload.name else 21)
         yield faster(workload.name, *times, target=workload.target)

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +54,38 @@ def _duration(seconds: float) -> str:
     return f"{seconds / scale:.3g} {unit}"
 
 
-def row(name: str, ours: str, peer: str, result: str, target: str, met: bool) -> str:
-    return f"{name:44}{ours:>11}{peer:>11}  {result:16}{target:12}{'' if met else 'MISSED'}".rstrip()
+def _columns(name: str, ours: str, peer: str, result: str, target: str) -> str:
+    return f"{name:44}{ours:>11}{peer:>11}  {result:16}{target:12}"
 
 
-def faster(name: str, ours: float, peer: float, target: float | None = None) -> str:
+HEADING = _columns("", "jaxsplice", "peer", "result", "target").rstrip()
+
+
+@dataclass(frozen=True)
+class Row:
+    """One measurement, and whether it met its target. A row with an indented name continues the row above it."""
+
+    name: str
+    times: Sequence[float] = ()  # in seconds: jaxsplice's, then the peer's if there is a peer
+    result: str = ""
+    target: str = ""
+    met: bool = True
+    sizes: Sequence[str] = ()  # printed in place of the times, by a row that measures memory or code
+
+    def __str__(self) -> str:
+        ours, peer, *_ = *(self.sizes or map(_duration, self.times)), "", ""
+        return (_columns(self.name, ours, peer, self.result, self.target) + ("" if self.met else "MISSED")).rstrip()
+
+
+def faster(name: str, ours: float, peer: float, target: float | None = None) -> Row:
+    """Return a row whose target, if any, is to be at least `target` times as fast as the peer."""
     goal = f">= {target}x" if target else ""
-    return row(name, _duration(ours), _duration(peer), f"{peer / ours:.2f}x faster", goal, peer / ours >= (target or 0))
+    met = target is None or peer / ours >= target
+    return Row(name, (ours, peer), f"{peer / ours:.2f}x faster", goal, met)
 
 
-def costs(name: str, ours: float, peer: float, target: float | None = None) -> str:
+def costs(name: str, ours: float, peer: float, target: float | None = None) -> Row:
+    """Return a row whose target, if any, is to take at most `target` times the peer's time."""
     goal = f"<= {target}x" if target else ""
     met = target is None or ours / peer <= target
-    return row(name, _duration(ours), _duration(peer), f"{ours / peer:.2f}x the time", goal, met)
+    return Row(name, (ours, peer), f"{ours / peer:.2f}x the time", goal, met)
