@@ -9,8 +9,9 @@ from support import HEADER, f32, random, run_python
 import jaxsplice as js
 from jaxsplice.testing import check_op
 
+# A plain cast would be seen in the source, and the kernel would get a copy.
 CASTS_AWAY_CONST = """
-float f(js::In<float, 1> x) { return ++const_cast<float&>(x[0]); }
+float f(js::In<float, 1> x) { return ++*reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(x.data())); }
 JAXSPLICE_KERNEL(f, "(n)->()", f);
 """
 

@@ -1,6 +1,7 @@
 """An output of a Pallas call starts as zeros, and is cleared only if that can show."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -32,6 +33,14 @@ def sometimes(x, y):
     pl.when(pl.program_id(0) > 0)(lambda: whole(x, y))
 
 
+def summed_from(axis, step):
+    def kernel(x, y):
+        pl.when(pl.program_id(axis) == step)(lambda: whole(x, y))
+        y[...] = jnp.where(y[...] == y[...], y[...], 0) + x[...]
+
+    return kernel
+
+
 # A kernel for blocks of 8 by 8, its grid, its index map, and whether the output needs clearing.
 CASES = {
     "whole": (whole, (3, 2), lambda i, j: (i, j), False),
@@ -44,6 +53,9 @@ CASES = {
     "every other row": (rows(4, lambda t: 2 * t + 1), (3, 2), lambda i, j: (i, j), True),
     "the diagonal": (rows(8, lambda t: (t, t)), (3, 2), lambda i, j: (i, j), True),
     "read first": (added, (3, 2), lambda i, j: (i, j), True),
+    "a sum that its first step starts": (summed_from(2, 0), (3, 2, 2), lambda i, j, k: (i, j), False),
+    "a sum that a later step starts": (summed_from(2, 1), (3, 2, 2), lambda i, j, k: (i, j), True),
+    "a sum that one column starts": (summed_from(1, 0), (3, 2, 2), lambda i, j, k: (i, j), True),
     "in a branch": (sometimes, (3, 2), lambda i, j: (i, j), True),
 }
 

@@ -76,7 +76,8 @@ def test_a_function_that_took_it_as_an_argument_does_not_keep_it(lib, alive, com
 
 def test_closing_leaves_pending_calls_their_object(lib, alive):
     gate = threading.Event()
-    held_up = jax.jit(lambda x: js.pure_callback(lambda x: gate.wait(60) * x, x, x))
+    # Without the arithmetic, XLA would run so small a program on this thread.
+    held_up = jax.jit(lambda x: 2 * js.pure_callback(lambda x: gate.wait(60) * x, x, x / 2))
     step, x = jax.jit(lambda x, p: lib.evaluate(x, p=p)), random(1 << 18)
     with lib.polynomial(TERMS) as p:
         step(x, p)

@@ -93,7 +93,8 @@ class Block:
         if self._bounded or self.array.rows is not None:
             return False
         corner = [Index()] * len(self.sizes) if self.stand_in else self.starts
-        is_filled = fills_block(kernel, self.stand_in or self.array.buffer, corner, self.sizes)
+        revisiting = [axis for axis, _ in grid if not any(axis in start.variables for start in self.starts)]
+        is_filled = fills_block(kernel, self.stand_in or self.array.buffer, corner, self.sizes, revisiting)
         return is_filled and blocks_cover(self.starts, self.sizes, self.array.shape, grid)
 
     def in_array(self, point: Point) -> Access:

@@ -23,12 +23,12 @@
 
 // What a loop needs to know of the place where its kernel is defined. Inlining all that a function
 // calls can take minutes with these libraries.
-#define JAXSPLICE_DETAIL_DECLARED(signature)                         \
-  static constexpr const char* kSignature = signature;               \
-  [[maybe_unused]] static constexpr bool kUsesEigen =                \
-      JAXSPLICE_DETAIL_IS_DEFINED(EIGEN_WORLD_VERSION);              \
-  [[maybe_unused]] static constexpr bool kUsesLargeLibrary =         \
-      kUsesEigen || JAXSPLICE_DETAIL_IS_DEFINED(BOOST_CONFIG_HPP) || \
+#define JAXSPLICE_DETAIL_DECLARED(signature)                            \
+  [[maybe_unused]] static constexpr const char* kSignature = signature; \
+  [[maybe_unused]] static constexpr bool kUsesEigen =                   \
+      JAXSPLICE_DETAIL_IS_DEFINED(EIGEN_WORLD_VERSION);                 \
+  [[maybe_unused]] static constexpr bool kUsesLargeLibrary =            \
+      kUsesEigen || JAXSPLICE_DETAIL_IS_DEFINED(BOOST_CONFIG_HPP) ||    \
       JAXSPLICE_DETAIL_IS_DEFINED(ARMA_INCLUDES) || JAXSPLICE_DETAIL_IS_DEFINED(_GLIBCXX_REGEX)
 
 // Hidden, so that two libraries with functions of the same name keep their own loops.

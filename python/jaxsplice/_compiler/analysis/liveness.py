@@ -1,6 +1,6 @@
 """When a buffer's contents matter: from which statement to which, and whether they are overwritten before any use."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from .. import ir
@@ -63,9 +63,16 @@ def _is_zero_test(condition: Expr, axis: Expr) -> bool:
     return left - right in (Index(0, {axis: 1}), Index(0, {axis: -1}))
 
 
-def fills_block(body: ir.Body, buffer: Buffer, corner: Sequence[Index], sizes: Sequence[int]) -> bool:
-    """Whether the body's first use of a buffer writes all of a block of it, and reads none of the buffer."""
+def fills_block(
+    body: ir.Body, buffer: Buffer, corner: Sequence[Index], sizes: Sequence[int], revisiting: Collection[Expr] = ()
+) -> bool:
+    """Whether the body's first use of a buffer writes all of a block of it, and reads none of the buffer.
+
+    The loops over the `revisiting` variables come back to the same block, so only their first trip need fill it.
+    """
     first = ir.first_use(buffer, body)
+    if isinstance(first, ir.If) and any(_is_zero_test(first.condition, variable) for variable in revisiting):
+        return fills_block(first.body, buffer, corner, sizes, revisiting)
     return first is not None and buffer not in first.reads and _fills(first, buffer, corner, sizes, {})
 
 
