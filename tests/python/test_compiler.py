@@ -162,16 +162,18 @@ def test_a_schedule_is_printed_and_can_be_forced(capsys):
 SOURCE, RESULT, OTHER = (Buffer(name, expr.FLOAT32, (4,)) for name in ("in", "out", "tmp"))
 FIRST, COUNTER = (Index(0),), expr.counter(4)
 ONE = expr.const(1, expr.FLOAT32)
-MALFORMED = {
-    "outside its scope": [ir.assign(RESULT, ONE, (Index.of(COUNTER),))],
-    "within its own scope": [ir.Loop(COUNTER, Index(4), [ir.Loop(COUNTER, Index(4), [])])],
-    "loop that can end": [ir.Break(expr.TRUE)],
-    "an input is written": [ir.assign(SOURCE, ONE, FIRST)],
-    "wrong rank": [ir.assign(RESULT, ONE)],
-    "wrong dtype": [ir.assign(RESULT, expr.TRUE, FIRST)],
-    "read before": [ir.assign(RESULT, expr.load(OTHER, FIRST), FIRST)],
-    "not a bool": [ir.If(ONE, [])],
-}
+with ir.located(ir.Location(None)):
+    MALFORMED = {
+        "outside its scope": [ir.assign(RESULT, ONE, (Index.of(COUNTER),))],
+        "within its own scope": [ir.Loop(COUNTER, Index(4), [ir.Loop(COUNTER, Index(4), [])])],
+        "loop that can end": [ir.Break(expr.TRUE)],
+        "an input is written": [ir.assign(SOURCE, ONE, FIRST)],
+        "wrong rank": [ir.assign(RESULT, ONE)],
+        "wrong dtype": [ir.assign(RESULT, expr.TRUE, FIRST)],
+        "read before": [ir.assign(RESULT, expr.load(OTHER, FIRST), FIRST)],
+        "not a bool": [ir.If(ONE, [])],
+    }
+MALFORMED["has no location"] = [ir.assign(RESULT, ONE, FIRST)]
 
 
 @pytest.mark.parametrize("problem", MALFORMED)

@@ -1,4 +1,4 @@
-"""The layout of an export file. docs/architecture.md describes it."""
+"""The layout of an export file. docs/formats.md describes it."""
 
 import hashlib
 import json

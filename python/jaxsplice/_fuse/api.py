@@ -78,7 +78,7 @@ def fuse(
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return f(*args, **kwargs)
-        return _call(lambda: traced(*args, **kwargs), name, **options)
+        return _call(_compat.named_like(lambda: traced(*args, **kwargs), f), name, **options)
 
     return Fused(jax.jit(like_f(fused), **static), fuse, f, **options, **static)
 
@@ -99,7 +99,7 @@ def _call(function: Callable[[], Any], name: str, strict: bool, **options: Any) 
         trees.append(tree)
         return leaves
 
-    jaxpr, captured = _compat.trace_open(flat, [])
+    jaxpr, captured = _compat.trace_open(_compat.named_like(flat, function), [])
     has_refs = _compat.has_refs(jaxpr) or any(map(_compat.is_ref, captured))
     if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
         _leave_unfused(name, obstacle, strict)

@@ -1,83 +1,108 @@
-"""The IR as text."""
+"""The IR as text, for `debug=True` and for the examples in docstrings.
 
+This is `x - x.max(1, keepdims=True)`, just after lowering:
+
+    reduce max over i < 64 for j < 4096
+      tmp[j] <- in[j, i]
+    map k < 4096, l < 64
+      out[k, l] <- sub(in[k, l], tmp[k])
+
+An operation is written where it is used, unless it is used twice or is deeply nested. Then it is named, as `v = ...`.
+"""
+
+import collections
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 
 from . import expr
 from . import statements as ir
 from .expr import Access, Buffer, Expr, Index
 from .location import Location
 
+_MAX_INLINED_WIDTH = 60  # characters
+_COMMENT_COLUMN = 72
+_COUNTERS = "ijklmn"
+
 
 def to_text(body: ir.Body, with_sources: bool = True) -> str:
-    """With sources, each operation and each statement is followed by the user's line that it came from."""
-    rows = list(_Printer().lines(body, set()))
-    lines = (location.line if location and with_sources else None for _, location in rows)
-    return "\n".join(
-        f"{text:64}  # {os.path.basename(line.file)}:{line.line}" if line else text
-        for (text, _), line in zip(rows, lines, strict=True)
-    )
+    """Return a listing of a body. With sources, each row ends with the user's lines that it came from."""
+    rows = _Printer().rows(body, indent="", named={})
+    return "\n".join(_with_comment(text, locations if with_sources else []) for text, locations in rows)
+
+
+def _with_comment(text: str, locations: Iterable[Location | None]) -> str:
+    lines = sorted({(os.path.basename(x.line.file), x.line.line) for x in locations if x and x.line})
+    files = itertools.groupby(lines, lambda line: line[0])
+    comment = " ".join(f"{file}:{','.join(str(number) for _, number in group)}" for file, group in files)
+    return f"{text:{_COMMENT_COLUMN}}  # {comment}" if comment else text
 
 
 class _Printer:
-    """Numbers things in the order that they appear, so equal programs read the same."""
+    """Names things in the order that they appear, so that equal programs read the same."""
 
     def __init__(self) -> None:
         self._names: dict[Expr | Buffer, str] = {}
+        self._counts = collections.Counter[str]()
+        self._texts: MutableMapping[Expr, str] = {}  # of the operations of the statement that is being written
 
-    def _name(self, thing: Expr | Buffer) -> str:
-        if isinstance(thing, Buffer):
-            stem = thing.name
-        elif thing.op == "index":
-            return f"({self._index(thing.data)})"
-        elif thing.op == "const":
-            return str(thing.value)
-        else:
-            stem = "lane" if thing.lane is thing else "i" if thing.op == "var" else "v"
-        return self._names.setdefault(thing, f"{stem}{len(self._names)}")
+    def _name(self, thing: Expr | Buffer, stem: str) -> str:
+        if thing not in self._names:
+            number = self._counts[stem]
+            self._counts[stem] += 1
+            if stem == "counter":
+                number, letter = divmod(number, len(_COUNTERS))
+                stem = _COUNTERS[letter]
+            self._names[thing] = f"{stem}{number or ''}"
+        return self._names[thing]
+
+    def _value(self, x: Expr) -> str:
+        if x.op == "const":
+            return str(x.value)
+        return self._texts.get(x) or self._name(x, "lane" if x.lane is x else "counter")
 
     def _index(self, index: Index) -> str:
-        terms = [self._name(x) if factor == 1 else f"{self._name(x)}*{factor}" for x, factor in index.terms.items()]
-        if index.constant or not terms:
-            terms.append(str(index.constant))
-        return " + ".join(terms)
+        terms = [self._value(x) if factor == 1 else f"{self._value(x)}*{factor}" for x, factor in index.terms.items()]
+        return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
 
     def _element(self, access: Access) -> str:
-        return f"{self._name(access.buffer)}[{', '.join(map(self._index, access.point))}]"
+        return f"{self._name(access.buffer, access.buffer.name)}[{', '.join(map(self._index, access.point))}]"
 
     def _axes(self, axes: Iterable[ir.Axis]) -> str:
-        return ", ".join(f"{self._name(variable)} < {self._index(extent)}" for variable, extent in axes)
+        return ", ".join(f"{self._value(variable)} < {self._index(extent)}" for variable, extent in axes)
 
-    def _definition(self, x: Expr) -> str:
-        kind = f"{x.dtype}x{x.lane.data.count}" if x.lane else x.dtype
-        if x.op != "load":
-            return f"{self._name(x)}: {kind} = {x.op}({', '.join(map(self._name, x.args))})"
-        return f"{self._name(x)}: {kind} = {self._element(x.data)}{self._condition(expr.mask_of(x))}"
+    def _masked(self, text: str, mask: Expr | None) -> str:
+        return f"{text} if {self._value(mask)}" if mask else text
 
-    def _condition(self, mask: Expr | None) -> str:
-        return f" if {self._name(mask)}" if mask else ""
+    def _operation(self, x: Expr) -> str:
+        if x.op == "index":
+            return f"({self._index(x.data)})"
+        if x.op == "load":
+            return self._masked(self._element(x.data), expr.mask_of(x))
+        name = x.dtype.name if x.op == "convert" else f"across_{x.data}" if x.op == "across" else x.op
+        return f"{name}({', '.join(map(self._value, x.args))})"
 
     def _head(self, s: ir.Statement) -> str:
-        """The line above a statement that has axes."""
+        """Return the row above a statement that has axes."""
         match s:
             case ir.Reduce():
                 return f"reduce {s.op} over {self._axes(s.inner)}" + (f" for {self._axes(s.axes)}" if s.axes else "")
-            case ir.Map(ordered=True):
-                return f"map {self._axes(s.axes)} in order"
-        return f"{'map' if isinstance(s, ir.Map) else 'over'} {self._axes(s.all_axes)}"
+            case ir.Map():
+                return f"map {self._axes(s.axes)}" + (" in order" if s.ordered else "")
+        return f"over {self._axes(s.all_axes)}"
 
     def _actions(self, s: ir.Statement) -> list[str]:
         match s:
             case ir.Let():
-                return [f"let {self._name(s.variable)} = {self._name(s.value)}"]
+                return [f"let {self._name(s.variable, 'v')} = {self._value(s.value)}"]
             case ir.Check():
-                return [f"check {self._name(s.condition)}: {s.message!r}"]
+                return [f"check {self._value(s.condition)}: {s.message!r}"]
             case ir.Break():
-                return [f"break unless {self._name(s.condition)}"]
+                return [f"break unless {self._value(s.condition)}"]
             case ir.Barrier():
                 return ["barrier"]
             case ir.If():
-                return [f"if {self._name(s.condition)}"]
+                return [f"if {self._value(s.condition)}"]
             case ir.Loop():
                 kind = "threads" if s.threaded else "lanes" if s.variable.lane else "each" if s.independent else "loop"
                 return [f"{kind} {self._axes([(s.variable, s.count)])}" if s.count else kind]
@@ -87,21 +112,32 @@ class _Printer:
             case ir.Matmul():
                 a, b, c = (self._element(matrix.corner) for matrix in (s.a, s.b, s.c))
                 return [f"matmul {' x '.join(map(self._index, s.sizes))}: {c} {'+=' if s.adds else '<-'} {a} @ {b}"]
-        arrow = lambda store: "<- atomically" if store.atomic else "<-"
-        return [
-            f"{self._element(x.targets[0])} {arrow(x)} {self._name(x.value)}{self._condition(x.mask)}"
-            for x in s.own_stores
-        ]
+        return [self._store(store) for store in s.own_stores]
 
-    def lines(self, body: ir.Body, shown: set[Expr]) -> Iterator[tuple[str, Location | None]]:
+    def _store(self, store: ir.Store) -> str:
+        arrow = "<- atomically" if store.atomic else "<-"
+        return self._masked(f"{self._element(store.targets[0])} {arrow} {self._value(store.value)}", store.mask)
+
+    def rows(self, body: ir.Body, indent: str, named: dict[Expr, str]) -> Iterator[tuple[str, set[Location | None]]]:
+        """Yield each row with its locations. `named` has the operations that are in scope, and read no memory."""
         for s in body:
+            self._texts = collections.ChainMap({}, named)
+            nodes = [x for x in expr.walk(s.roots, named) if x.op not in ("const", "var")]
+            extents = set(expr.walk(term for _, extent in s.all_axes for term in extent.terms))
+            self._texts.update((x, self._operation(x)) for x in nodes if x in extents)
             if s.all_axes:
-                yield self._head(s), s.location
-            nodes = [] if isinstance(s, ir.Matmul | ir.Call) else list(expr.walk(s.roots, shown))
-            own = [(self._definition(x), x.location) for x in nodes if x.op not in ("const", "var", "index")]
-            own += [(action, s.location) for action in self._actions(s)]
-            yield from ((f"  {text}" if s.all_axes else text, location or s.location) for text, location in own)
-            if not s.all_axes:
-                shown.update(x for x in nodes if not x.reads)
+                yield indent + self._head(s), {s.location}
+            inner = indent + "  " if s.all_axes else indent
+            uses = collections.Counter([*s.roots, *(arg for x in nodes for arg in x.args)])
+            pending: dict[Expr, set[Location | None]] = {}  # of the operations that no row has shown yet
+            for x in (x for x in nodes if x not in extents):
+                text = self._texts[x] = self._operation(x)
+                pending[x] = {x.location}.union(*(pending.pop(arg, ()) for arg in x.args))
+                if len(text) > _MAX_INLINED_WIDTH or (uses[x] > 1 and x.op not in ("load", "index")):
+                    self._texts[x] = self._name(x, "v")
+                    yield f"{inner}{self._texts[x]} = {text}", pending.pop(x)
+                    if not s.all_axes and not x.reads:
+                        named[x] = self._texts[x]
+            yield from ((inner + action, {s.location}.union(*pending.values())) for action in self._actions(s))
             if isinstance(s, ir.Region):
-                yield from ((f"  {text}", location) for text, location in self.lines(s.body, set(shown)))
+                yield from self.rows(s.body, indent + "  ", dict(named))

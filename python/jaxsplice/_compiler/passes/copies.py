@@ -1,4 +1,23 @@
-"""Has a temporary that is only copied to a result be computed in that result."""
+"""Computes a temporary in the result that it would only be copied to.
+
+This is `jnp.concatenate([x, -x])`. Before:
+
+    map i < 100
+      tmp[i] <- in[i]
+    map j < 100
+      tmp[j + 100] <- neg(in[j])
+    map k < 200
+      out[k] <- tmp[k]
+
+After:
+
+    map i < 100
+      out[i] <- in[i]
+    map j < 100
+      out[j + 100] <- neg(in[j])
+
+It leaves alone a temporary that a loop sweeps again and again, which may yet move to registers or get a better layout.
+"""
 
 from collections.abc import Collection, Set
 
