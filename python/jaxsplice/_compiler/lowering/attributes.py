@@ -1,4 +1,4 @@
-"""Reads MLIR's types and attributes as NumPy's and Python's."""
+"""Converts MLIR's types and attributes to NumPy and Python values, for stablehlo.py."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from jax.interpreters import mlir
 from ..._compat import hlo, ir
 from ..ir import expr
 
-# MLIR gives NumPy arrays of these.
+# MLIR's Python bindings can give a NumPy array only for these dtypes.
 _NATIVE = [np.dtype(name) for name in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
 
 
 class UnreadableError(Exception):
-    """Its text names a part of a StableHLO module that cannot be read."""
+    """Says that a part of a StableHLO module cannot be read. The message names that part."""
 
 
 def dtype_of(element_type: Any) -> np.dtype:
@@ -32,16 +32,16 @@ def spec_of(value: Any) -> jax.ShapeDtypeStruct:
 
 
 def constant_of(op: Any) -> np.ndarray:
-    """Return the elements of a stablehlo.constant. If all are the same, they may share their memory."""
+    """Return the elements of a stablehlo.constant. If all are equal, the array's strides may be zero."""
     spec = spec_of(op.result)
     if spec.size == 0:
         return np.zeros(spec.shape, spec.dtype)
     if spec.dtype in _NATIVE:
         return _to_array(op.value)
     if spec.dtype.kind != "c":
-        return _evaluated(op, "convert", expr.FLOAT32).astype(spec.dtype)
+        return _interpret(op, "convert", expr.FLOAT32).astype(spec.dtype)
     result = np.empty(spec.shape, spec.dtype)
-    result.real, result.imag = (_evaluated(op, part, result.real.dtype) for part in ("real", "imag"))
+    result.real, result.imag = (_interpret(op, part, result.real.dtype) for part in ("real", "imag"))
     return result
 
 
@@ -51,16 +51,18 @@ def _to_array(attribute: Any) -> np.ndarray:
     return np.broadcast_to(np.asarray(attribute), spec_of(attribute).shape)
 
 
-def _evaluated(constant: Any, operation: str, dtype: np.dtype) -> np.ndarray:
-    """Have StableHLO's own interpreter turn a constant into a type that NumPy can take from MLIR."""
-    old, definition = constant.result.type, str(constant).partition("=")[2]
-    new = ir.RankedTensorType.get(old.shape, mlir.dtype_to_ir_type(dtype))
-    body = f"%x = {definition}\n%y = stablehlo.{operation} %x : ({old}) -> {new}\nreturn %y : {new}"
-    return _to_array(hlo.eval_module(ir.Module.parse(f"func.func @main() -> {new} {{ {body} }}"), [])[0])
+def _interpret(constant: Any, operation: str, dtype: np.dtype) -> np.ndarray:
+    """Apply an operation to a constant in StableHLO's own interpreter, to get elements of a dtype in _NATIVE."""
+    old_type = constant.result.type
+    new_type = ir.RankedTensorType.get(old_type.shape, mlir.dtype_to_ir_type(dtype))
+    definition = str(constant).partition("=")[2]
+    body = f"%x = {definition}\n%y = stablehlo.{operation} %x : ({old_type}) -> {new_type}\nreturn %y : {new_type}"
+    module = ir.Module.parse(f"func.func @main() -> {new_type} {{ {body} }}")
+    return _to_array(hlo.eval_module(module, [])[0])
 
 
 def to_keyword(attribute: Any) -> Any:
-    """Return an attribute of a custom call as jax.ffi takes it."""
+    """Return an attribute of a custom call as the keyword argument that jax.ffi would take for it."""
     if isinstance(attribute, ir.BoolAttr):
         return attribute.value
     if isinstance(attribute, ir.StringAttr):

@@ -1,4 +1,51 @@
-"""Appends statements, and sees to it that no tile is evaluated after the memory that it reads has changed."""
+"""The Builder, with which rules emit statements. It also keeps lazy arrays correct while memory changes.
+
+A lazy array (see values.py) loads from memory when a statement uses it, which may be long after the array was made.
+A JAX value never changes, so no buffer may be overwritten while a lazy array that reads it is still needed.
+
+Frames say what is still needed. Each jaxpr that is being lowered has a *frame*: a dict from each variable that has a
+later use to its value. A call's frame is stacked on its caller's. An operand leaves the frame just before the rule of
+its last use runs, so a rule's own operands may be in no frame at all.
+
+To *settle* a buffer is to find every lazy array in the frames that reads the buffer, store it in new memory, and put
+the stored array in its place. The buffer is then free to change. A rule must settle a ref before it writes the ref.
+
+An update of a value is *in place* when `take` can reuse the operand's memory. Otherwise `take` makes a copy. It reuses
+the memory if all of these hold:
+
+- The operand is exactly the contents of one buffer, and not a view of it or a computation on it.
+- The buffer is *reusable*: a temporary of the current body, a donated input, or a buffer that the enclosing loop or
+  branch has handed to its body. The memory of a ref never is.
+- The operand is in no frame, so this update is its last use.
+- The operand has at least tuning.IN_PLACE_SIZE elements.
+
+For example, with 32 elements in x:
+
+    y = jnp.concatenate([x, x])    # y is stored in tmp.
+    z = y * 2                      # z is lazy, and reads tmp.
+    w = y.at[8:12].set(0)          # This is the last use of y, so w takes tmp. First, z is settled into tmp1.
+    return w + z
+
+lowers to:
+
+    map i < 32
+      tmp[i] <- in[i]
+    map j < 32
+      tmp[j + 32] <- in[j]
+    map k < 64
+      tmp1[k] <- mul(tmp[k], 2.0)
+    map l < 4 in order
+      tmp[l + 8] <- 0.0
+    map m < 64
+      out[m] <- add(tmp[m], tmp1[m])
+
+A rule for such an update goes like this. It passes its other operands through `take`, because they may read the same
+buffer, and settling finds only what is in a frame.
+
+    ref, (update,) = b.take(x, [update])
+    b.store([(ref.part(0, start, update.shape[:1]), update)])
+    return ref.read()
+"""
 
 import contextlib
 import dataclasses
@@ -15,184 +62,252 @@ from ..ir.location import at, current_line
 from .registry import Lower
 from .values import LazyArray, Ref, uniform
 
-NUMBER = "\1"  # in the message of a check, as in message.h
+NUMBER = "\1"  # stands for a number in the message of a check, as in message.h
 
 
-def _is_index(tile: LazyArray) -> bool:
-    """Arithmetic on positions stays visible, so that bounds can be proven and loads can be contiguous."""
-    if tile.reads or tile.dtype.kind not in "iub":
+def _is_index_arithmetic(array: LazyArray) -> bool:
+    """Return whether an array is a little integer or boolean arithmetic on positions, which reads no memory.
+
+    Such an array is better left lazy, so that the passes can prove bounds and see that loads are contiguous.
+    """
+    if array.reads or array.dtype.kind not in "iub":
         return False
-    if tile.size == 1:
+    if array.size == 1:
         return True
-    nodes = lambda: list(expr.walk([tile.at(ir.new_axes(tile.shape)[1])]))
-    return tile.depth <= tuning.INDEX_DEPTH and len(nodes()) <= tuning.INDEX_NODES
+    if array.depth > tuning.INDEX_DEPTH:
+        return False
+    _, point = ir.new_axes(array.shape)
+    return len(list(expr.walk([array.at(point)]))) <= tuning.INDEX_NODES
 
 
 class Builder:
-    """`plans` has the function that lowers each equation. An axis that the `devices` could share is kept whole."""
+    """Collects the statements of one piece in `body`.
+
+    `plans` has the function that lowers each equation. The piece may later be sharded over `devices` devices.
+    """
 
     def __init__(self, plans: Mapping[Any, Lower], devices: int) -> None:
-        self.plans, self._devices = plans, devices
+        self.plans = plans
         self.body: ir.Body = []
-        self.frames: list[dict[Any, Any]] = []  # the values that are still needed, of each jaxpr being lowered
-        self.grid: dict[Any, tuple[Expr, Expr]] = {}  # by axis number or name: this step's position, and the size
-        self.result_buffers: set[Buffer] = set()  # that can be results of the whole piece just as they are
-        self.gave_up: Buffer | None = None
+        self.frames: list[dict[Any, Any]] = []  # outermost first
+        # For each axis of the enclosing Pallas grid, by number or name: the current position, and the axis's size.
+        self.grid: dict[Any, tuple[Expr, Expr]] = {}
+        # A rule adds a buffer here if it can be a result of the whole piece without being copied.
+        self.result_buffers: set[Buffer] = set()
+        self.gave_up: Buffer | None = None  # the cell for Program.gave_up, once `give_up` has been called
+        self._devices = devices
         self._constants: dict[tuple[Any, ...], Buffer] = {}
-        self._own: set[Buffer] = set()  # that nothing reads but the tiles in `frames`
-        self._of_values: set[Buffer] = set()
+        # Nothing but the values of the current body reads these buffers, so settling makes them safe to change.
+        self._reusable: set[Buffer] = set()
+        self._value_buffers: set[Buffer] = set()  # the temporaries of all bodies, except those of refs
 
     def may_shard(self, *sizes: int) -> bool:
+        """Return whether devices could share an axis of one of these sizes. A rule should not split such an axis."""
         return any(size > 0 and math.gcd(size, self._devices) > 1 for size in sizes)
 
+    # Giving values memory
+
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
-        self._own.add(buffer := Buffer("tmp", dtype, tuple(map(int, shape)), fixed))
-        self._of_values.add(buffer)
+        """Return new, uninitialised memory for a value.
+
+        Pass `fixed` if the calling rule only fills it, and never updates it. A later `take` may still reuse it.
+        """
+        buffer = Buffer("tmp", dtype, tuple(map(int, shape)), fixed)
+        self._reusable.add(buffer)
+        self._value_buffers.add(buffer)
         return Ref.dense(buffer)
 
+    def result(self, aval: Any) -> Ref:
+        """Return a fixed temporary for a value of this JAX type."""
+        aval = _compat.physical(aval)
+        return self.temporary(aval.shape, aval.dtype, fixed=True)
+
     def constant(self, value: np.ndarray) -> LazyArray:
+        """Return a lazy array of known elements. Equal constants share a buffer, and a uniform constant needs none."""
         data = value.tobytes()
         if value.size <= 1 or data == value.flat[0].tobytes() * value.size:
             return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
-        fresh = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
-        return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), fresh)).read()
+        buffer = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
+        return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), buffer)).read()
 
     def let(self, value: Expr) -> Expr:
-        """The value as it is now, whatever happens to memory later."""
+        """Evaluate a scalar here, and return an expression that keeps this value whatever happens to memory later."""
         if value.op in ("const", "var"):
             return value
         variable = expr.var(value.dtype, value.bounds)
         self.body.append(ir.Let(variable, value))
         return variable
 
-    def index(self, tile: LazyArray) -> Index:
-        """A scalar as an index. Arithmetic on loop variables stays visible, for the sake of proofs."""
-        return Index.of(self.let(tile.scalar()) if tile.reads else tile.scalar())
+    def index(self, array: LazyArray) -> Index:
+        """Return a scalar as an Index that reads no memory. Arithmetic on loop variables stays visible, for proofs."""
+        return Index.of(self.let(array.scalar()) if array.reads else array.scalar())
 
-    def materialize(self, tile: LazyArray) -> LazyArray:
-        is_scalar = tile.size == 1
-        stored = uniform(self.let(tile.scalar()), tile.shape) if is_scalar else self.copy(tile, fixed=True).read()
-        return dataclasses.replace(stored, is_mask=tile.is_mask)
-
-    def cheap(self, tile: LazyArray, limit: int = 0) -> LazyArray:
-        """For a tile whose elements are each needed many times."""
-        return self.materialize(tile) if tile.cost > limit and not _is_index(tile) else tile
-
-    def copy(self, tile: LazyArray, fixed: bool = False) -> Ref:
-        ref = self.temporary(tile.shape, tile.dtype, fixed)
-        self.store([(ref, tile)])
+    def copy(self, array: LazyArray, fixed: bool = False) -> Ref:
+        """Store an array in a new temporary, and return that temporary."""
+        ref = self.temporary(array.shape, array.dtype, fixed)
+        self.store([(ref, array)])
         return ref
 
-    def in_memory(self, tile: LazyArray) -> Buffer:
-        """A buffer that holds just the tile, for now."""
-        return tile.whole or self.copy(tile, fixed=True).buffer
+    def materialize(self, array: LazyArray) -> LazyArray:
+        """Evaluate an array here, and return a lazy array that only reads the result. A scalar gets no buffer."""
+        if array.size == 1:
+            stored = uniform(self.let(array.scalar()), array.shape)
+        else:
+            stored = self.copy(array, fixed=True).read()
+        return dataclasses.replace(stored, is_mask=array.is_mask)
+
+    def cheap(self, array: LazyArray, limit: int = 0) -> LazyArray:
+        """Return an equal array whose elements are cheap to use many times. It is stored if it costs over `limit`."""
+        return self.materialize(array) if array.cost > limit and not _is_index_arithmetic(array) else array
+
+    def in_memory(self, array: LazyArray) -> Buffer:
+        """Return a buffer that holds exactly this array. It may be the array's own, so only read it, and at once."""
+        return array.whole or self.copy(array, fixed=True).buffer
+
+    def is_computed(self, array: LazyArray) -> bool:
+        """Return whether an array reads a value that the piece has stored, and not only inputs, constants and refs."""
+        return not array.reads.isdisjoint(self._value_buffers)
+
+    # Changing memory safely
+
+    def settle(self, will_change: Callable[[Buffer], bool]) -> None:
+        """Store each lazy array in the frames that reads a buffer which is about to change.
+
+        An operand that the calling rule holds is not replaced, and still reads the old buffer.
+        """
+        stored: dict[LazyArray, LazyArray] = {}  # several variables may have the same value
+        for frame in self.frames:
+            for v, value in frame.items():
+                if isinstance(value, LazyArray) and any(map(will_change, value.reads)):
+                    if value not in stored:
+                        stored[value] = self.materialize(value)
+                    frame[v] = stored[value]
+
+    def can_take(self, value: Any) -> bool:
+        """Return whether `take` would reuse this value's memory, under the conditions in the module's docstring."""
+        if not isinstance(value, LazyArray) or value.whole not in self._reusable or value.size < tuning.IN_PLACE_SIZE:
+            return False
+        return not any(live is value for frame in self.frames for live in frame.values())
+
+    def take(self, array: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
+        """Return a ref that holds the array and may be overwritten. It is the array's own memory, or else a copy.
+
+        `others` are the other values that the rule still needs. They are returned too, made safe from writes to the
+        ref, and the rule must use the returned ones from then on.
+        """
+        if not self.can_take(array) or array.whole is None:
+            return self.copy(array), list(others)
+        # In a frame of their own, the others are settled with everything else.
+        self.frames.append(dict(enumerate(others)))
+        self.settle(lambda buffer: buffer is array.whole)
+        return Ref.dense(array.whole), list(self.frames.pop().values())
 
     def adopt(self, buffers: Iterable[Buffer]) -> None:
-        """Lets values that stand for these be updated in place."""
-        self._own.update(buffers)
-
-    def result(self, aval: Any) -> Ref:
-        """Memory for a value of this type."""
-        aval = _compat.physical(aval)
-        return self.temporary(aval.shape, aval.dtype, fixed=True)
-
-    def can_take(self, tile: Any) -> bool:
-        """Whether it is all of a large temporary that no other value stands for."""
-        if not isinstance(tile, LazyArray) or tile.whole not in self._own or tile.size < tuning.IN_PLACE_SIZE:
-            return False
-        return not any(value is tile for frame in self.frames for value in frame.values())
-
-    def take(self, tile: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
-        """Memory that holds the tile, to be changed: its own if it dies here. Also the `others`, safe from that."""
-        if not self.can_take(tile) or tile.whole is None:
-            return self.copy(tile), list(others)
-        self.frames.append(dict(enumerate(others)))
-        self.settle(lambda buffer: buffer is tile.whole)
-        return Ref.dense(tile.whole), list(self.frames.pop().values())
+        """Make these buffers reusable, so that the values in them can be updated in place."""
+        self._reusable.update(buffers)
 
     def lend(self, ref: Ref) -> Ref:
-        """Marks memory as that of a ref, which no value may take for its own."""
-        self._own.discard(ref.buffer)
-        self._of_values.discard(ref.buffer)
+        """Turn a temporary into the memory of one of the jaxpr's refs, which `take` never reuses. Return the ref."""
+        self._reusable.discard(ref.buffer)
+        self._value_buffers.discard(ref.buffer)
         return ref
 
-    def is_computed(self, tile: LazyArray) -> bool:
-        """Whether it reads a value that was stored on the way."""
-        return not tile.reads.isdisjoint(self._of_values)
-
     def is_ref(self, buffer: Buffer) -> bool:
-        """Whether an equation with an effect might write it."""
-        return not buffer.fixed and buffer not in self._of_values
+        """Return whether a buffer belongs to one of the jaxpr's refs, so that an equation with effects may write it."""
+        return not buffer.fixed and buffer not in self._value_buffers
 
-    def settle(self, changes: Callable[[Buffer], bool]) -> None:
-        """Stores each tile that is still needed, if it reads memory that is about to change."""
-        done: dict[LazyArray, LazyArray] = {}
-        for frame in self.frames:
-            for name, value in frame.items():
-                if isinstance(value, LazyArray) and any(map(changes, value.reads)):
-                    frame[name] = done[value] = done.get(value) or self.materialize(value)
+    # Emitting statements
 
     def store(
         self, pairs: Sequence[tuple[Ref, LazyArray]], mask: LazyArray | None = None, ordered: bool = False
     ) -> None:
-        """Writes tiles of one shape in one pass. All are read before any is written."""
-        if 0 in pairs[0][0].shape:
+        """Write each array to its ref, where the mask is true, in one statement. All must have the same shape.
+
+        The arrays and the mask may read the refs, and see them as they were before the statement. The frames are not
+        settled here. Pass `ordered` if several points may write the same element; the last of them then wins.
+        """
+        shape = pairs[0][0].shape
+        if 0 in shape:
             return
-        axes, point = ir.new_axes(pairs[0][0].shape)
-        places = {ref.buffer: ref.locate(point) for ref, _ in pairs}
+        axes, point = ir.new_axes(shape)
+        written_at = {ref.buffer: ref.locate(point) for ref, _ in pairs}
 
-        def safe(tile: LazyArray) -> Expr:
-            value = tile.at(point)
-            if axes and not value.reads.isdisjoint(places):
-                loads = (x.data for x in expr.walk([value]) if x.op == "load")
-                if any(buffer in places and (ordered or place != places[buffer]) for buffer, place in loads):
-                    return self.materialize(tile).at(point)
-            return value
+        def may_be_overwritten(load: expr.Access) -> bool:
+            # A point can safely read the element that it writes itself, unless other points write that element too.
+            return load.buffer in written_at and (ordered or load.point != written_at[load.buffer])
 
-        condition = safe(mask) if mask else None
-        stores = [ir.Store(ref.buffer, places[ref.buffer], safe(tile), condition) for ref, tile in pairs]
+        def safe_element(array: LazyArray) -> Expr:
+            element = array.at(point)
+            if axes and not element.reads.isdisjoint(written_at):
+                loads = (x.data for x in expr.walk([element]) if x.op == "load")
+                if any(map(may_be_overwritten, loads)):
+                    return self.materialize(array).at(point)
+            return element
+
+        condition = safe_element(mask) if mask else None
+        stores = [ir.Store(ref.buffer, written_at[ref.buffer], safe_element(array), condition) for ref, array in pairs]
         self.body.append(ir.Map(axes, stores, ordered))
 
     def each(
         self, shape: Sequence[int | Index], stores: Callable[[Point], list[ir.Store]], ordered: bool = False
     ) -> None:
-        """For stores whose hazards the caller has thought about."""
+        """Emit a Map that does `stores(point)` at each point of a shape.
+
+        Unlike `store`, it checks nothing. Unless it is `ordered`, no point may touch an element that another writes.
+        """
         if 0 not in shape:
             axes, point = ir.new_axes(shape)
             self.body.append(ir.Map(axes, stores(point), ordered))
 
     def check(self, condition: Expr, problem: str, axes: Sequence[ir.Axis] = (), numbers: Sequence[Expr] = ()) -> None:
-        """`problem` has a NUMBER for each of the `numbers`."""
+        """Emit a check that fails the call unless the condition holds at every point of the axes.
+
+        `problem` is the message, with a NUMBER for each of the `numbers`. The position in the grid and the user's line
+        are added to it.
+        """
         if condition is expr.TRUE:
             return
-        step = [place for axis, (place, _) in self.grid.items() if isinstance(axis, int)]
-        when = f"in step ({', '.join([NUMBER] * len(step))}) of the grid, " if step else ""
-        used = [axis for axis in axes if any(axis[0] in x.variables for x in (condition, *numbers))]
-        self.body.append(ir.Check(condition, used, f"{when}{problem}{at(current_line())}", [*step, *numbers]))
+        positions = [position for axis, (position, _) in self.grid.items() if isinstance(axis, int)]
+        prefix = f"in step ({', '.join([NUMBER] * len(positions))}) of the grid, " if positions else ""
+        used_axes = [axis for axis in axes if any(axis[0] in x.variables for x in (condition, *numbers))]
+        message = f"{prefix}{problem}{at(current_line())}"
+        self.body.append(ir.Check(condition, used_axes, message, [*positions, *numbers]))
 
     def give_up(self) -> None:
         """End the program here, so that its caller runs it again in another way."""
         self.gave_up = self.gave_up or Buffer("gave_up", expr.INT32, ())
         self.body.append(ir.Check(expr.FALSE))
 
+    # Nested bodies
+
     @contextlib.contextmanager
     def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
-        """Appends to a new body meanwhile, which may update `own` in place. First settle what lives across it."""
-        outer = self.body, self.frames, self._own
-        self.body, self.frames, self._own = [], [], set(own)
+        """Collect the statements of a `with` block in a new body, which the caller then puts where it belongs.
+
+        The body may run many times or never, so it cannot store a value for the code around it. It therefore starts
+        with no frames, and of the buffers from outside only those in `own` are reusable. Before the block, settle
+        every outer buffer that the body may write.
+        """
+        outer = self.body, self.frames, self._reusable
+        self.body, self.frames, self._reusable = [], [], set(own)
         try:
             yield self.body
         finally:
-            self.body, self.frames, self._own = outer
+            self.body, self.frames, self._reusable = outer
 
     @contextlib.contextmanager
     def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:
+        """Emit the statements of a `with` block under a condition. The contract of `apart` applies."""
         with self.apart(own) as body:
             yield
         self.body.append(ir.If(condition, body))
 
     @contextlib.contextmanager
     def loop(self, count: int, own: Iterable[Buffer] = (), independent: bool = False) -> Iterator[Index]:
+        """Emit the statements of a `with` block in a loop, and yield the trip's number.
+
+        The contract of `apart` applies. `independent` promises that the trips can run in any order, or at once.
+        """
         variable = expr.counter(count)
         with self.apart(own) as body:
             yield Index.of(variable)

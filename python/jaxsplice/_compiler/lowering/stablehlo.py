@@ -1,7 +1,10 @@
-"""Reads StableHLO back, as calls of jax.lax. Each operation is one row of a table, or one short function.
+"""Turns a StableHLO module back into a jaxpr, so that a primitive without a rule can still be compiled.
 
-A row is right if JAX lowers that function to just that operation. Whatever JAX refuses, or gives another type than the
-module declares, is unreadable, and so is left to XLA.
+The module is interpreted while JAX traces, and each operation becomes a call of jax.lax. An operation without
+attributes is a row of _PLAIN, such as "negate": lax.neg. Any other operation is a `read_<name>` method of _Reader.
+
+A translation is right if JAX lowers it to just that operation again. If JAX rejects the call, or gives a type other
+than the one that the module declares, then the module is unreadable and the primitive is left to XLA.
 """
 
 import functools
@@ -25,7 +28,7 @@ _SAME_NAME = """abs atan2 cbrt ceil complex floor is_finite log logistic rsqrt s
     shift_right_logical sign sqrt tan tanh"""
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _SAME_NAME.split()},
-    "add": jnp.add,  # of bools too
+    "add": jnp.add,  # Unlike lax.add, it takes bools.
     "and": lax.bitwise_and,
     "clamp": lax.clamp,
     "cosine": lax.cos,
@@ -35,7 +38,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "exp2": lax.exp2,
     "exponential": lax.exp,
     "exponential_minus_one": lax.expm1,
-    "imag": jnp.imag,  # of floats too
+    "imag": jnp.imag,  # Unlike lax.imag, it takes floats.
     "log2": jnp.log2,
     "log_plus_one": lax.log1p,
     "maximum": lax.max,
@@ -46,7 +49,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "optimization_barrier": lambda *xs: xs,
     "or": lax.bitwise_or,
     "popcnt": lax.population_count,
-    "power": lax.pow,  # not of integers, for which versions of XLA differ
+    "power": lax.pow,  # It rejects integers, on which versions of XLA differ.
     "real": jnp.real,
     "remainder": lax.rem,
     "round_nearest_afz": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
@@ -67,6 +70,7 @@ _SCATTERS = {
 
 
 def _name(op: Any) -> str:
+    """Return the name of an operation, without its dialect if that is one of _DIALECTS."""
     dialect, _, name = str(op.operation.name).partition(".")
     return name if dialect in _DIALECTS else str(op.operation.name)
 
@@ -77,13 +81,13 @@ def _check_types(declared: Sequence[Any], values: Sequence[Any], what: str) -> N
         raise UnreadableError(f"{what} with these types")
 
 
-class Reader:
-    """Calling it with JAX values runs the module's main function."""
+class _Reader:
+    """Interprets a module. Calling a reader with JAX values runs the module's main function on them."""
 
     def __init__(self, lowered: _compat.Lowered) -> None:
         self._functions = {op.name.value: op for op in lowered.module.body.operations if _name(op) == "func"}
         self._lowered = lowered
-        self._values: dict[Any, Any] = {}
+        self._values: dict[Any, Any] = {}  # the JAX value of each MLIR value
 
     def __call__(self, *operands: Any) -> list[Any]:
         return self._region(self._functions["main"].body, *operands)
@@ -111,7 +115,7 @@ class Reader:
 
     def read_constant(self, op: Any) -> Any:
         value = constant_of(op)
-        if value.size and not any(value.strides):
+        if value.size and not any(value.strides):  # All the elements are equal.
             return lax.broadcast(value[(0,) * value.ndim], value.shape)
         return jnp.asarray(value)
 
@@ -131,12 +135,13 @@ class Reader:
     def read_compare(self, op: Any, x: Any, y: Any) -> Any:
         direction = hlo.ComparisonDirectionAttr(op.comparison_direction).value
         if op.compare_type is not None and hlo.ComparisonTypeAttr(op.compare_type).value == "TOTALORDER":
-            if x.dtype.itemsize == 1:  # some of these have their NaN in the place of -0
+            if x.dtype.itemsize == 1:  # Some 8-bit floats have their NaN in the place of -0.
                 raise UnreadableError(f"the total order of {x.dtype}")
             x, y = total_order(x), total_order(y)
         return _COMPARISONS[direction](x, y)
 
     def read_broadcast_in_dim(self, op: Any, x: Any) -> Any:
+        # StableHLO allows the axes in any order, and JAX needs them ascending.
         axes = list(op.broadcast_dimensions)
         return lax.broadcast_in_dim(lax.transpose(x, np.argsort(axes).tolist()), spec_of(op.result).shape, sorted(axes))
 
@@ -181,14 +186,16 @@ class Reader:
     def read_scatter(self, op: Any, *operands: Any) -> Any:
         if len(op.results) != 1:
             raise UnreadableError("a scatter of several arrays")
-        (x, indices, updates), n = operands, hlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
+        x, indices, updates = operands
+        n = hlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
         indices, batch_axes = _vectors_last(indices, n.index_vector_dim, n.scatter_indices_batching_dims)
         axes = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims, n.input_batching_dims
         numbers = lax.ScatterDimensionNumbers(*map(tuple, (*axes, batch_axes)))
         return _scatter_for(op.update_computation)(x, indices, updates, numbers, mode="drop")
 
     def read_reduce(self, op: Any, *operands: Any) -> Any:
-        arrays, initial, axes = operands[: len(op.results)], operands[len(op.results) :], list(op.dimensions)
+        arrays, initial = operands[: len(op.results)], operands[len(op.results) :]
+        axes = list(op.dimensions)
         return lax.reduce(list(arrays), list(initial), lambda xs, ys: self._region(op.body, *xs, *ys), axes)
 
     def read_while(self, op: Any, *initial: Any) -> Any:
@@ -198,6 +205,7 @@ class Reader:
 
     def read_case(self, op: Any, index: Any) -> Any:
         branches = [functools.partial(self._region, region) for region in op.branches]
+        # For a negative index StableHLO takes the last branch, and JAX would take the first.
         return lax.switch(jnp.where(index < 0, len(branches), index), branches)
 
     def read_if(self, op: Any, condition: Any) -> Any:
@@ -210,33 +218,42 @@ class Reader:
         return self._region(self._functions[op.decomposition.value].body, *operands)
 
     def read_custom_call(self, op: Any, *operands: Any) -> Any:
-        target, attributes, specs = op.call_target_name.value, op.attributes, list(map(spec_of, op.results))
-        if target == _compat.KEPT:
+        target = op.call_target_name.value
+        specs = list(map(spec_of, op.results))
+        if target == _compat.KEPT:  # The call stands for a primitive that has a rule, and so was not lowered.
             return self._lowered.kept[int(op.backend_config.value)](*operands)
-        if "mhlo.backend_config" in attributes:
-            keywords = to_keyword(attributes["mhlo.backend_config"])
-        elif op.api_version.value == _TYPED_FFI:
-            keywords = to_keyword(op.backend_config) if isinstance(op.backend_config, ir.DictAttr) else {}
-        else:
-            raise UnreadableError(f"the custom call {target}, which is of XLA's older kind")
+        keywords = _keywords_of(op)
         if len(op.called_computations):
             raise UnreadableError(f"the custom call {target}, which calls a function")
         if target == _PYTHON_CALLBACK and not op.has_side_effect.value:
             callback = self._lowered.callbacks[int(keywords["index"])]
             return jax.pure_callback(functools.partial(_on_numpy_arrays, callback), specs, *operands)
-
-        def layouts(name: str) -> Any:
-            return [[*map(int, layout)][::-1] for layout in attributes[name]] if name in attributes else None
-
+        # An alias has one index into the results, or none if there is only one result. Hence the sum below.
         aliases = map(hlo.OutputOperandAlias, op.output_operand_aliases or ())
         return jax.ffi.ffi_call(
             target,
             specs,
             has_side_effect=op.has_side_effect.value,
-            input_layouts=layouts("operand_layouts"),
-            output_layouts=layouts("result_layouts"),
+            input_layouts=_layouts_of(op, "operand_layouts"),
+            output_layouts=_layouts_of(op, "result_layouts"),
             input_output_aliases={alias.operand_index: sum(alias.output_tuple_indices) for alias in aliases},
         )(*operands, **keywords)
+
+
+def _keywords_of(call: Any) -> Any:
+    """Return the attributes that a custom call passes to its FFI handler."""
+    if "mhlo.backend_config" in call.attributes:
+        return to_keyword(call.attributes["mhlo.backend_config"])
+    if call.api_version.value == _TYPED_FFI:
+        return to_keyword(call.backend_config) if isinstance(call.backend_config, ir.DictAttr) else {}
+    raise UnreadableError(f"the custom call {call.call_target_name.value}, which is of XLA's older kind")
+
+
+def _layouts_of(call: Any, name: str) -> Any:
+    """Return the layouts in a custom call's attribute, or None. XLA lists the minor axis first, and jax.ffi last."""
+    if name not in call.attributes:
+        return None
+    return [[*map(int, layout)][::-1] for layout in call.attributes[name]]
 
 
 def _on_numpy_arrays(callback: Callable[..., Any], *arrays: Any) -> list[Any]:
@@ -250,7 +267,7 @@ def _vectors_last(indices: Any, axis: int, batch_axes: Sequence[int]) -> tuple[A
 
 
 def _scatter_for(region: Any) -> Any:
-    """Return the scatter of JAX's that does to an element and its update what the region does."""
+    """Return the scatter function of jax.lax that combines an element with its update as the region does."""
     (block,) = region.blocks
     *ops, last = block.operations
     if not ops and list(last.operands) == [block.arguments[1]]:
@@ -262,7 +279,8 @@ def _scatter_for(region: Any) -> Any:
 
 
 def to_jaxpr(lowered: _compat.Lowered, avals: Sequence[Any]) -> Any:
+    """Return a jaxpr of the module's main function, for operands of these types, or raise UnreadableError."""
     if not _compat.spell_out(lowered.module):
         raise UnreadableError("a special function that StableHLO has no formula for")
     with lowered.module.context, ir.Location.unknown(), jax.enable_x64(True), _compat.untyped_tracing():
-        return jax.make_jaxpr(Reader(lowered))(*(_compat.Aval(aval.shape, aval.dtype) for aval in avals))
+        return jax.make_jaxpr(_Reader(lowered))(*(_compat.Aval(aval.shape, aval.dtype) for aval in avals))

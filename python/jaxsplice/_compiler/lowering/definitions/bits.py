@@ -1,4 +1,8 @@
-"""The generators of random bits, as Salmon and others published them in 2011, in the layouts that XLA uses."""
+"""The Threefry and Philox generators of random bits, as Salmon and others published them in 2011.
+
+Each generator hashes a key and a counter into a few 32-bit words. The words are laid out in the result as XLA lays them
+out, so that a program gets the same random numbers with and without jaxsplice.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,21 +13,30 @@ import numpy as np
 from jax import lax
 
 _WORD = np.uint32
-_THREEFRY_ROTATIONS, _THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), _WORD(0x1BD11BDA)
-_PHILOX_FACTORS, _PHILOX_STEPS = (_WORD(0xD2511F53), _WORD(0xCD9E8D57)), (_WORD(0x9E3779B9), _WORD(0xBB67AE85))
+_THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_THREEFRY_PARITY = _WORD(0x1BD11BDA)
+_PHILOX_FACTORS = _WORD(0xD2511F53), _WORD(0xCD9E8D57)
+_PHILOX_KEY_STEPS = _WORD(0x9E3779B9), _WORD(0xBB67AE85)
 
 
 def _philox(key: Sequence[Any], x: Sequence[Any]) -> Sequence[Any]:
-    high = lambda a, b: ((a.astype(np.uint64) * np.uint64(b)) >> 32).astype(_WORD)
+    """Return the four words of Philox-4x32-10, for a key of two words and a counter of four."""
+
+    def high(a: Any, b: Any) -> Any:
+        return ((a.astype(np.uint64) * np.uint64(b)) >> 32).astype(_WORD)
+
+    first, second = _PHILOX_FACTORS
     for _ in range(10):
-        first, second = _PHILOX_FACTORS
         x = high(x[2], second) ^ x[1] ^ key[0], x[2] * second, high(x[0], first) ^ x[3] ^ key[1], x[0] * first
-        key = key[0] + _PHILOX_STEPS[0], key[1] + _PHILOX_STEPS[1]
+        key = key[0] + _PHILOX_KEY_STEPS[0], key[1] + _PHILOX_KEY_STEPS[1]
     return x
 
 
 def threefry(key0: Any, key1: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    """It takes anything with Python's operators."""
+    """Return the two words of Threefry-2x32-20 for the counter (x, y).
+
+    It uses only Python's operators, so the words may be JAX arrays or the IR's Terms.
+    """
     keys = key0, key1, key0 ^ key1 ^ _THREEFRY_PARITY
     x, y = x + keys[0], y + keys[1]
     for k in range(1, 6):
@@ -35,6 +48,7 @@ def threefry(key0: Any, key1: Any, x: Any, y: Any) -> tuple[Any, Any]:
 
 
 def _words(x: Any) -> list[Any]:
+    """Return the low and the high word of 64-bit integers."""
     return [x.astype(_WORD), (x >> 32).astype(_WORD)]
 
 
@@ -43,19 +57,26 @@ def _joined(low: Any, high: Any) -> Any:
 
 
 def _philox_bits(key: Any, counter: Any, shape: Sequence[int], is_wide: bool) -> tuple[int, Any]:
-    count = -(-math.prod(shape) // (2 if is_wide else 4))
+    """Return how many counters were used, and an array of random bits: 64 for each element if `is_wide`, or else 32."""
+    elements_per_counter = 2 if is_wide else 4
+    count = -(-math.prod(shape) // elements_per_counter)
     low = counter + lax.iota(np.uint64, count)
+    # Philox's counter has 128 bits. Its high half is the key, plus the carry out of the low half.
     words = _philox(_words(key), [*_words(low), *_words(key + (low < counter))])
     columns = [_joined(*words[:2]), _joined(*words[2:])] if is_wide else words
     return count, jnp.stack(columns, 1).ravel()[: math.prod(shape)].reshape(shape)
 
 
 def _threefry_bits(key: Any, counter: Any, shape: Sequence[int], is_wide: bool) -> tuple[int, Any]:
-    """The two words of one counter are neighbours along the first even axis, or else along the longest."""
+    """Return what `_philox_bits` does, but from Threefry.
+
+    A counter gives one wide element, or two narrow ones. Those two are neighbours along the first axis of even length,
+    or else along the longest axis.
+    """
     sizes = list(shape) or [1]
     axis = next((k for k, size in enumerate(sizes) if size % 2 == 0), int(np.argmax(sizes)))
-    halved = sizes if is_wide else [*sizes[:axis], -(-sizes[axis] // 2), *sizes[axis + 1 :]]
-    counters = (counter + lax.iota(np.uint64, math.prod(halved))).reshape(halved)
+    counter_shape = sizes if is_wide else [*sizes[:axis], -(-sizes[axis] // 2), *sizes[axis + 1 :]]
+    counters = (counter + lax.iota(np.uint64, math.prod(counter_shape))).reshape(counter_shape)
     words = threefry(*_words(key), *_words(counters))
     if is_wide:
         return counters.size, _joined(*words).reshape(shape)
@@ -64,9 +85,13 @@ def _threefry_bits(key: Any, counter: Any, shape: Sequence[int], is_wide: bool) 
 
 
 def rng_bit_generator(state: Any, shape: Sequence[int], dtype: Any, is_threefry: bool) -> list[Any]:
-    """It needs 64-bit types."""
+    """Return the next state and an array of random bits. It must be traced with 64-bit types enabled.
+
+    The state is a key and a counter, as two 64-bit integers or as four words.
+    """
     key, counter = state if state.dtype == np.uint64 else _joined(state[::2], state[1::2])
-    used, values = (_threefry_bits if is_threefry else _philox_bits)(key, counter, shape, dtype == np.uint64)
-    after = [key, counter + np.uint64(used)]
-    words = after if state.dtype == np.uint64 else [*_words(after[0]), *_words(after[1])]
-    return [jnp.stack(words), values.astype(dtype)]
+    generate = _threefry_bits if is_threefry else _philox_bits
+    count, values = generate(key, counter, shape, is_wide=dtype == np.uint64)
+    counter = counter + np.uint64(count)
+    next_state = [key, counter] if state.dtype == np.uint64 else [*_words(key), *_words(counter)]
+    return [jnp.stack(next_state), values.astype(dtype)]

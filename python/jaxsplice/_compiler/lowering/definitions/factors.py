@@ -1,7 +1,8 @@
 """Factorisations and solves, by LAPACK's unblocked algorithms and with its conventions.
 
-Each step works on whole rows and columns under masks. For a small matrix the steps are unrolled, so that the masks are
-constants and fold away.
+Each step works on whole rows and columns, and chooses the elements that change with a mask such as `rows > k`. So all
+steps have the same shapes, and can be the trips of one loop. For a small matrix the steps are unrolled instead. The
+step's number `k` is then a Python int and not a tracer, so the masks are constants and fold away.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +17,12 @@ from ... import tuning
 
 
 def is_small(shape: Sequence[int]) -> bool:
-    """Whether factorising a matrix takes less time here than a call of LAPACK does. A thin one may be long."""
+    """Return whether generated code factorises a matrix faster than a call of LAPACK. A thin matrix may be long."""
     return min(shape[-2:]) <= tuning.UNROLLED_FACTORS and shape[-2] * shape[-1] <= 4 * tuning.UNROLLED_FACTORS**2
 
 
-def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+def _repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """Apply `state = step(k, state)` for each k below `count`. A short loop is unrolled."""
     if count > tuning.UNROLLED_FACTORS:
         return lax.fori_loop(np.int32(0), np.int32(count), step, state)
     for k in range(count):
@@ -28,128 +30,146 @@ def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return state
 
 
-def places(count: int) -> Any:
+def indices(count: int) -> Any:
     return lax.iota(np.int32, count)
 
 
-def line(a: Any, k: Any, axis: int = 0) -> Any:
+def take(a: Any, k: Any, axis: int = 0) -> Any:
+    """Return element or row k of an array, or column k if `axis` is 1."""
     if isinstance(k, int):
         return lax.index_in_dim(a, k, axis, keepdims=False)
     return lax.dynamic_index_in_dim(a, k, axis, keepdims=False, allow_negative_indices=False)
 
 
-def nan_unless(is_right: Any, x: Any) -> Any:
-    return jnp.where(is_right, x, complex(np.nan, np.nan) if jnp.iscomplexobj(x) else np.nan)
+def nan_unless(is_valid: Any, x: Any) -> Any:
+    return jnp.where(is_valid, x, complex(np.nan, np.nan) if jnp.iscomplexobj(x) else np.nan)
 
 
-def _size(x: Any) -> Any:
-    """What LAPACK picks a pivot by."""
+def _magnitude(x: Any) -> Any:
+    """Return the magnitude by which LAPACK picks a pivot."""
     return jnp.abs(x.real) + jnp.abs(x.imag) if jnp.iscomplexobj(x) else jnp.abs(x)
 
 
 def cholesky(a: Any) -> Any:
-    rows = places(len(a))[:, None]
+    """Replace the lower triangle by the Cholesky factor. A matrix that is not positive definite gives all NaNs."""
+    rows = indices(len(a))[:, None]
 
     def step(k: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         a, has_failed = state
-        column = line(a, k, 1)
-        pivot = line(column, k).real
+        column = take(a, k, axis=1)
+        pivot = take(column, k).real
         root = jnp.sqrt(pivot)
         column = jnp.where(rows[:, 0] == k, root, column * (1 / root))[:, None]
-        rest = jnp.where(k == rows.T, column, a - column * jnp.conj(column.T))
-        return jnp.where((rows >= rows.T) & (k <= rows.T), rest, a), has_failed | (
-            ~(pivot > 0) if _compat.CHOLESKY_FAILS_ON_NAN else pivot <= 0
-        )
+        updated = jnp.where(k == rows.T, column, a - column * jnp.conj(column.T))
+        a = jnp.where((rows >= rows.T) & (k <= rows.T), updated, a)
+        is_bad_pivot = ~(pivot > 0) if _compat.CHOLESKY_FAILS_ON_NAN else pivot <= 0
+        return a, has_failed | is_bad_pivot
 
-    a, has_failed = repeat(len(a), step, (a, np.False_))
+    a, has_failed = _repeat(len(a), step, (a, np.False_))
     return nan_unless(~has_failed, a)
 
 
-def _pivot(column: Any, k: Any) -> Any:
-    """The place of the first largest element from `k` on."""
-    sizes = _size(column)
+def _pivot_row(column: Any, k: Any) -> Any:
+    """Return the index of the largest element from index k on. The first of several wins."""
+    sizes = _magnitude(column)
     if not isinstance(k, int) or len(column) > 2 * tuning.UNROLLED_FACTORS:
-        return jnp.argmax(jnp.where(places(len(column)) >= k, sizes, -1)).astype(np.int32)
-    best, place = line(sizes, k), jnp.asarray(k, np.int32)
+        return jnp.argmax(jnp.where(indices(len(column)) >= k, sizes, -1)).astype(np.int32)
+    largest = take(sizes, k)
+    index = jnp.asarray(k, np.int32)
     for i in range(k + 1, len(column)):
-        is_larger = line(sizes, i) > best
-        best, place = jnp.where(is_larger, line(sizes, i), best), jnp.where(is_larger, np.int32(i), place)
-    return place
+        is_larger = take(sizes, i) > largest
+        largest = jnp.where(is_larger, take(sizes, i), largest)
+        index = jnp.where(is_larger, np.int32(i), index)
+    return index
 
 
-def _exchanged(a: Any, k: Any, later: Any) -> Any:
-    """Two of its rows."""
-    rows = places(len(a)).reshape(-1, *[1] * (a.ndim - 1))
+def _swap_rows(a: Any, k: Any, later: Any) -> Any:
+    """Return the array with rows k and `later` exchanged. `later` must be at least k."""
+    rows = indices(len(a)).reshape(-1, *[1] * (a.ndim - 1))
     if isinstance(k, int) and len(a) <= 2 * tuning.UNROLLED_FACTORS:
-        other = line(a, k)
+        # Selects let a small matrix stay in registers, where a load at a computed index would need it in memory.
+        later_row = take(a, k)
         for i in range(k + 1, len(a)):
-            other = jnp.where(later == i, line(a, i), other)
+            later_row = jnp.where(later == i, take(a, i), later_row)
     else:
-        other = line(a, later)
-    return jnp.where(rows == k, other, jnp.where((rows > k) & (rows == later), line(a, k), a))
+        later_row = take(a, later)
+    return jnp.where(rows == k, later_row, jnp.where((rows > k) & (rows == later), take(a, k), a))
 
 
 def _small_lu(a: Any) -> tuple[Any, Any, Any]:
-    """Each step works only on the rows that are left: their finished columns, and the rest."""
-    finished, rest, order = a[:, :0], a, places(len(a))
-    rows, pivots, origins = [], [], []
+    """Return what `lu` does, by unrolled steps on arrays that shrink.
+
+    Each step finishes one row and sets it aside. Of the rows that remain, `lower` has the finished columns, `trailing`
+    has the other columns, and `order` has the original indices.
+    """
+    lower = a[:, :0]
+    trailing = a
+    order = indices(len(a))
+    finished_rows, pivots, finished_order = [], [], []
     for k in range(min(a.shape)):
-        place = _pivot(line(rest, 0, 1), 0)
-        finished, rest, order = (_exchanged(x, 0, place) for x in (finished, rest, order))
-        rows.append(jnp.concatenate([finished[:1], rest[:1]], 1))
-        pivots.append(place + np.int32(k))
-        origins.append(order[:1])
-        factors = rest[1:, :1] * (1 / jnp.where(rest[0, 0] == 0, 1, rest[0, 0]))
-        finished, rest = jnp.concatenate([finished[1:], factors], 1), rest[1:, 1:] - factors * rest[:1, 1:]
+        pivot_row = _pivot_row(take(trailing, 0, axis=1), 0)
+        lower, trailing, order = (_swap_rows(x, 0, pivot_row) for x in (lower, trailing, order))
+        finished_rows.append(jnp.concatenate([lower[:1], trailing[:1]], 1))
+        pivots.append(pivot_row + np.int32(k))
+        finished_order.append(order[:1])
+        multipliers = trailing[1:, :1] * (1 / jnp.where(trailing[0, 0] == 0, 1, trailing[0, 0]))
+        lower = jnp.concatenate([lower[1:], multipliers], 1)
+        trailing = trailing[1:, 1:] - multipliers * trailing[:1, 1:]
         order = order[1:]
-    below = [finished] if len(finished) else []
-    return jnp.concatenate([*rows, *below]), jnp.stack(pivots), jnp.concatenate([*origins, order])
+    if len(lower):  # A tall matrix has rows left over.
+        finished_rows.append(lower)
+    return jnp.concatenate(finished_rows), jnp.stack(pivots), jnp.concatenate([*finished_order, order])
 
 
 def lu(a: Any) -> tuple[Any, Any, Any]:
-    """Also the pivots, and the permutation that they make."""
-    if 0 < min(a.shape) <= tuning.UNROLLED_FACTORS:
+    """Return L and U in one matrix, the pivots, and the permutation of the rows that the pivots make."""
+    count = min(a.shape)
+    if 0 < count <= tuning.UNROLLED_FACTORS:
         return _small_lu(a)
-    rows, columns, count = places(a.shape[0])[:, None], places(a.shape[1]), min(a.shape)
+    rows, columns = indices(a.shape[0])[:, None], indices(a.shape[1])
 
     def step(k: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         a, pivots, order = state
-        place = _pivot(line(a, k, 1), k)
-        a, order = _exchanged(a, k, place), _exchanged(order, k, place)
-        row = line(a, k)
-        pivot = line(row, k)
-        factors = line(a, k, 1)[:, None] * (1 / jnp.where(pivot == 0, 1, pivot))
-        a = jnp.where((rows > k) & (columns >= k), jnp.where(columns == k, factors, a - factors * row), a)
-        return a, jnp.where(places(count) == k, place, pivots), order
+        pivot_row = _pivot_row(take(a, k, axis=1), k)
+        a, order = _swap_rows(a, k, pivot_row), _swap_rows(order, k, pivot_row)
+        row = take(a, k)
+        pivot = take(row, k)
+        multipliers = take(a, k, axis=1)[:, None] * (1 / jnp.where(pivot == 0, 1, pivot))
+        a = jnp.where((rows > k) & (columns >= k), jnp.where(columns == k, multipliers, a - multipliers * row), a)
+        return a, jnp.where(indices(count) == k, pivot_row, pivots), order
 
-    return repeat(count, step, (a, places(count), places(len(a))))  # type: ignore[no-any-return]
+    return _repeat(count, step, (a, indices(count), indices(len(a))))  # type: ignore[no-any-return]
 
 
 def permutation(pivots: Any, size: int) -> Any:
-    rows = places(size)
+    """Return the permutation that results from exchanging rows k and `pivots[k]`, for each k in turn."""
+    rows = indices(size)
 
     def step(k: Any, order: Any) -> Any:
-        other = line(pivots, k)
-        return jnp.where(rows == k, line(order, other), jnp.where(rows == other, line(order, k), order))
+        other = take(pivots, k)
+        return jnp.where(rows == k, take(order, other), jnp.where(rows == other, take(order, k), order))
 
-    return repeat(len(pivots), step, rows)
+    return _repeat(len(pivots), step, rows)
 
 
 def triangular_solve(
     a: Any, b: Any, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
 ) -> Any:
+    """Solve `a @ x = b`, or `x @ a = b` unless `left_side`, by substitution."""
     a = jnp.conj(a) if conjugate_a else a
+    # A solve on the right is a solve on the left with everything transposed, and two transposes of `a` cancel.
     if transpose_a == left_side:
         a, lower = a.T, not lower
-    rows, count = places(len(a))[:, None], len(a)
+    count = len(a)
+    rows = indices(count)[:, None]
 
     def step(i: Any, x: Any) -> Any:
         k = i if lower else count - 1 - i
-        column = line(a, k, 1)
-        known = line(x, k) if unit_diagonal else line(x, k) * (1 / line(column, k))
-        return jnp.where(rows == k, known, jnp.where(rows > k if lower else rows < k, x - column[:, None] * known, x))
+        column = take(a, k, axis=1)
+        solved = take(x, k) if unit_diagonal else take(x, k) * (1 / take(column, k))
+        return jnp.where(rows == k, solved, jnp.where(rows > k if lower else rows < k, x - column[:, None] * solved, x))
 
-    x = repeat(count, step, b if left_side else b.T)
+    x = _repeat(count, step, b if left_side else b.T)
     return x if left_side else x.T
 
 
@@ -157,75 +177,89 @@ def norm(x: Any) -> Any:
     """Return the Euclidean norm along the last axis. No square overflows, and none vanishes that matters."""
     largest = jnp.abs(x).max(-1, keepdims=True)
     tiny = jnp.finfo(x.dtype).tiny
-    scale = jnp.clip(largest, tiny, 1 / tiny)  # so that its reciprocal is not flushed to zero
+    scale = jnp.clip(largest, tiny, 1 / tiny)  # The reciprocal must not be flushed to zero.
     return scale[..., 0] * jnp.sqrt((jnp.abs(x * (1 / scale)) ** 2).sum(-1))
 
 
-def reflect(a: Any, vector: Any, factor: Any, k: Any) -> Any:
-    """By the reflection whose vector is one at `k`, is `vector` after that, and is zero before."""
-    rows = places(len(a))[:, None]
+def _reflect(a: Any, vector: Any, tau: Any, k: Any) -> Any:
+    """Multiply a matrix from the left by the Householder reflection `I - tau * outer(v, conj(v))`.
+
+    v is zero before index k, is one at k, and equals `vector` after k.
+    """
+    rows = indices(len(a))[:, None]
     v = jnp.where(rows == k, 1, vector[:, None])
-    shadow = factor * jnp.where(rows >= k, jnp.conj(v) * a, 0).sum(0)
-    return jnp.where((rows >= k) & (factor != 0), a - v * shadow, a)
+    projection = tau * jnp.where(rows >= k, jnp.conj(v) * a, 0).sum(0)
+    return jnp.where((rows >= k) & (tau != 0), a - v * projection, a)
 
 
 def geqrf(a: Any) -> tuple[Any, Any]:
-    """R, with the vectors of the reflections below it; and their factors."""
-    rows, columns, count = places(a.shape[0]), places(a.shape[1]), min(a.shape)
+    """Return a QR factorisation: R with the vectors of Q's reflections below it, and the tau of each reflection."""
+    rows, columns = indices(a.shape[0]), indices(a.shape[1])
+    count = min(a.shape)
 
     def step(k: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        a, factors = state
-        column = line(a, k, 1)
-        first, length = line(column, k), norm(jnp.where(rows >= k, column, 0))
-        is_done = jnp.all(jnp.where(rows > k, column == 0, True)) & (first.imag == 0)
-        diagonal = jnp.where(is_done, first, -jnp.copysign(length, first.real))
-        factor = jnp.where(is_done, 0, (diagonal - first) / diagonal)
-        vector = jnp.where(is_done, column, column * (1 / (first - diagonal)))
+        a, taus = state
+        column = take(a, k, axis=1)
+        first = take(column, k)
+        length = norm(jnp.where(rows >= k, column, 0))
+        is_reduced = jnp.all(jnp.where(rows > k, column == 0, True)) & (first.imag == 0)
+        diagonal = jnp.where(is_reduced, first, -jnp.copysign(length, first.real))
+        tau = jnp.where(is_reduced, 0, (diagonal - first) / diagonal)
+        vector = jnp.where(is_reduced, column, column * (1 / (first - diagonal)))
         column = jnp.where(rows > k, vector, jnp.where(rows == k, diagonal, column))
-        is_moved = ((rows == k) | (vector != 0))[:, None]  # LAPACK skips the other rows, even if the factor overflowed
-        reflected = jnp.where(is_moved, reflect(a, vector, jnp.conj(factor), k), a)
+        is_moved = ((rows == k) | (vector != 0))[:, None]  # LAPACK skips the other rows, even if tau overflowed.
+        reflected = jnp.where(is_moved, _reflect(a, vector, jnp.conj(tau), k), a)
         a = jnp.where(columns > k, reflected, jnp.where(columns == k, column[:, None], a))
-        return a, jnp.where(places(count) == k, factor, factors)
+        return a, jnp.where(indices(count) == k, tau, taus)
 
-    return repeat(count, step, (a, jnp.zeros(count, a.dtype)))  # type: ignore[no-any-return]
+    return _repeat(count, step, (a, jnp.zeros(count, a.dtype)))  # type: ignore[no-any-return]
 
 
-def householder_product(a: Any, factors: Any) -> Any:
+def householder_product(a: Any, taus: Any) -> Any:
+    """Return the leading columns of Q, from the reflections that `geqrf` gives. The result has the shape of `a`."""
+
     def step(i: Any, q: Any) -> Any:
-        k = len(factors) - 1 - i
-        return jnp.where(places(a.shape[1]) >= k, reflect(q, line(a, k, 1), line(factors, k), k), q)
+        k = len(taus) - 1 - i
+        return jnp.where(indices(a.shape[1]) >= k, _reflect(q, take(a, k, axis=1), take(taus, k), k), q)
 
-    return repeat(len(factors), step, jnp.eye(a.shape[0], a.shape[1], dtype=a.dtype))
+    return _repeat(len(taus), step, jnp.eye(a.shape[0], a.shape[1], dtype=a.dtype))
 
 
-def ormqr(a: Any, factors: Any, c: Any, left: bool, transpose: bool) -> Any:
-    """Multiplies `c` by the product of the reflections, or by its conjugate transpose."""
+def ormqr(a: Any, taus: Any, c: Any, left: bool, transpose: bool) -> Any:
+    """Multiply `c` from the left or the right by Q, or by its conjugate transpose. Q is given as `geqrf` gives it."""
+    # A product from the right is the conjugate transpose of a product from the left.
     is_adjoint = transpose == left
 
     def step(i: Any, c: Any) -> Any:
-        k = i if is_adjoint else len(factors) - 1 - i
-        return reflect(c, line(a, k, 1), jnp.conj(line(factors, k)) if is_adjoint else line(factors, k), k)
+        k = i if is_adjoint else len(taus) - 1 - i
+        return _reflect(c, take(a, k, axis=1), jnp.conj(take(taus, k)) if is_adjoint else take(taus, k), k)
 
-    return repeat(len(factors), step, c) if left else jnp.conj(repeat(len(factors), step, jnp.conj(c.T)).T)
+    return _repeat(len(taus), step, c) if left else jnp.conj(_repeat(len(taus), step, jnp.conj(c.T)).T)
 
 
 def tridiagonal_solve(below: Any, diagonal: Any, above: Any, b: Any) -> Any:
-    """By elimination with pivoting. The upper triangle then has three diagonals."""
-    above = jnp.where(places(len(above)) < len(above) - 1, above, 0)
+    """Solve a tridiagonal system by Gaussian elimination with pivoting. A singular system gives all NaNs.
 
-    def eliminate(held: tuple[Any, ...], fresh: tuple[Any, ...]) -> tuple[Any, Any]:
-        held = (held[0], held[1], jnp.zeros_like(held[1]), held[2])
-        swaps = _size(held[0]) < _size(fresh[0])
-        upper = [jnp.where(swaps, y, x) for x, y in zip(held, fresh, strict=True)]
-        lower = [jnp.where(swaps, x, y) for x, y in zip(held, fresh, strict=True)]
-        factor = lower[0] / upper[0]
-        return tuple(x - factor * y for x, y in zip(lower[1:], upper[1:], strict=True)), upper
+    Pivoting gives the upper triangle three diagonals. So a row is held as three coefficients, starting at the column
+    that is being eliminated, and then its right-hand side.
+    """
+    above = jnp.where(indices(len(above)) < len(above) - 1, above, 0)
 
-    def substitute(later: tuple[Any, Any], row: list[Any]) -> tuple[Any, Any]:
-        x = (row[3] - row[1] * later[0] - row[2] * later[1]) / row[0]
-        return (x, later[0]), x
+    def eliminate(carried: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, Any]:
+        """Finish whichever row has the larger pivot, and carry the other row on without its first coefficient."""
+        carried = (carried[0], carried[1], jnp.zeros_like(carried[1]), carried[2])
+        swaps = _magnitude(carried[0]) < _magnitude(incoming[0])
+        upper = [jnp.where(swaps, y, x) for x, y in zip(carried, incoming, strict=True)]
+        lower = [jnp.where(swaps, x, y) for x, y in zip(carried, incoming, strict=True)]
+        multiplier = lower[0] / upper[0]
+        return tuple(x - multiplier * y for x, y in zip(lower[1:], upper[1:], strict=True)), upper
 
-    held, rows = lax.scan(eliminate, (diagonal[0], above[0], b[0]), (below[1:], diagonal[1:], above[1:], b[1:]))
-    last = held[2] / held[0]
+    def substitute(next_two: tuple[Any, Any], row: list[Any]) -> tuple[Any, Any]:
+        x = (row[3] - row[1] * next_two[0] - row[2] * next_two[1]) / row[0]
+        return (x, next_two[0]), x
+
+    first_row = diagonal[0], above[0], b[0]
+    (last_pivot, _, last_b), rows = lax.scan(eliminate, first_row, (below[1:], diagonal[1:], above[1:], b[1:]))
+    last = last_b / last_pivot
     earlier = lax.scan(substitute, (last, jnp.zeros_like(last)), rows, reverse=True)[1]
-    return nan_unless((held[0] != 0) & jnp.all(rows[0] != 0), jnp.concatenate([earlier, last[None]]))
+    return nan_unless((last_pivot != 0) & jnp.all(rows[0] != 0), jnp.concatenate([earlier, last[None]]))

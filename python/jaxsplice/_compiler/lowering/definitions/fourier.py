@@ -1,7 +1,12 @@
 """Fourier transforms of any length, as a few products with small matrices.
 
-That takes more arithmetic than butterflies do, but all of it runs in the micro-kernels. Arrays have the transformed
-axis first, and are pairs of real and imaginary parts. An imaginary part of None is zero.
+A short transform is one product with the DFT matrix. A longer one is split by the Cooley-Tukey rule: 1024 points are
+viewed as 32 x 32, transformed along the first axis, multiplied by twiddle factors, and transformed along the second. A
+long prime length becomes a convolution, by Bluestein's algorithm. Products take more arithmetic than butterflies do,
+but all of it runs in the micro-kernels.
+
+The private functions transform the first axis of a _Pair, which holds an array's real and imaginary parts. An imaginary
+part of None stands for zero.
 """
 
 import functools
@@ -17,83 +22,98 @@ from ... import tuning
 _Pair = tuple[Any, Any]
 
 
-def _turns(numerators: np.ndarray, denominator: int) -> np.ndarray:
+def _roots_of_unity(numerators: np.ndarray, denominator: int) -> np.ndarray:
+    """Return exp(-2 pi i k / denominator) for each numerator k."""
     return np.exp(-2j * np.pi * (numerators % denominator) / denominator)  # type: ignore[no-any-return]
 
 
 def _times(x: _Pair, factors: np.ndarray) -> _Pair:
-    """The factors stand along the first axes."""
+    """Multiply by complex constants, whose axes line up with the first axes of x."""
     shape = (*factors.shape, *[1] * (x[0].ndim - factors.ndim))
     c, s = (part.astype(x[0].dtype).reshape(shape) for part in (factors.real, factors.imag))
     return (x[0] * c, x[0] * s) if x[1] is None else (x[0] * c - x[1] * s, x[0] * s + x[1] * c)
 
 
-def _each(function: Any, x: _Pair) -> _Pair:
+def _map_parts(function: Any, x: _Pair) -> _Pair:
     return function(x[0]), None if x[1] is None else function(x[1])
 
 
 def _by_matrix(x: _Pair) -> _Pair:
+    """Transform by one real matrix product, with the real parts stacked on the imaginary parts."""
     n = len(x[0])
-    roots = _turns(np.outer(np.arange(n), np.arange(n)), n).round(16)
+    # Rounding makes zeros of parts such as cos(pi / 2), which come out as about 1e-17.
+    roots = _roots_of_unity(np.outer(np.arange(n), np.arange(n)), n).round(16)
     c, s = roots.real.astype(x[0].dtype), roots.imag.astype(x[0].dtype)
-    matrix, stacked = (
-        (np.block([[c], [s]]), x[0]) if x[1] is None else (np.block([[c, -s], [s, c]]), jnp.concatenate(x))
-    )
-    both = (matrix @ stacked.reshape(len(stacked), -1)).reshape(2, *x[0].shape)
-    return both[0], both[1]
+    if x[1] is None:
+        matrix, stacked = np.block([[c], [s]]), x[0]
+    else:
+        matrix, stacked = np.block([[c, -s], [s, c]]), jnp.concatenate(x)
+    parts = (matrix @ stacked.reshape(len(stacked), -1)).reshape(2, *x[0].shape)
+    return parts[0], parts[1]
 
 
 def _first_factor(n: int) -> int:
-    """The largest up to the radix, and up to about the square root, or else the smallest of all."""
+    """Return the factor to split off a length, or the length itself if it is prime.
+
+    This is the largest factor that exceeds neither the radix nor the square root, or else the smallest factor.
+    """
     factors = [k for k in range(2, int(n**0.5) + 1) if n % k == 0]
     return max((k for k in factors if k <= tuning.FFT_RADIX), default=min(factors, default=n))
 
 
 def _forward(x: _Pair) -> _Pair:
-    n, rest = len(x[0]), x[0].shape[1:]
+    n, *batch = x[0].shape
     first = _first_factor(n)
-    if n <= tuning.FFT_RADIX or first == n <= tuning.FFT_LONGEST_PRIME:
+    is_prime = first == n
+    if n <= tuning.FFT_RADIX or (is_prime and n <= tuning.FFT_LONGEST_PRIME):
         return _by_matrix(x)
-    if first == n:
+    if is_prime:
         return _by_convolution(x)
     second = n // first
-    columns = _forward(_each(lambda part: part.reshape(first, second, *rest), x))
-    turned = _times(columns, _turns(np.outer(np.arange(first), np.arange(second)), n))
-    return _each(lambda part: part.reshape(n, *rest), _forward(_each(lambda part: part.swapaxes(0, 1), turned)))
+    columns = _forward(_map_parts(lambda part: part.reshape(first, second, *batch), x))
+    twiddled = _times(columns, _roots_of_unity(np.outer(np.arange(first), np.arange(second)), n))
+    rows = _forward(_map_parts(lambda part: part.swapaxes(0, 1), twiddled))
+    return _map_parts(lambda part: part.reshape(n, *batch), rows)
 
 
-def _backward(x: _Pair) -> _Pair:
-    """Exchanging the parts before and after turns a transform round."""
+def _inverse(x: _Pair) -> _Pair:
+    """Return the inverse transform, which is the forward one with the two parts exchanged before and after, over n."""
     imaginary, real = _forward((x[1], x[0]))
     return real * (1 / len(real)), imaginary * (1 / len(real))
 
 
 def _by_convolution(x: _Pair) -> _Pair:
+    """Transform by Bluestein's algorithm: a convolution with a chirp, done by transforms of a power-of-two length."""
     n = len(x[0])
-    size, chirp = 1 << (2 * n - 2).bit_length(), _turns(np.arange(n, dtype=np.int64) ** 2, 2 * n)
+    size = 1 << (2 * n - 2).bit_length()
+    chirp = _roots_of_unity(np.arange(n, dtype=np.int64) ** 2, 2 * n)
     response = np.fft.fft(np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj())
-    padded = _each(lambda part: jnp.pad(part, [(0, size - n)] + [(0, 0)] * (part.ndim - 1)), _times(x, chirp))
-    return _times(_each(lambda part: part[:n], _backward(_times(_forward(padded), response))), chirp)
+    padded = _map_parts(lambda part: jnp.pad(part, [(0, size - n)] + [(0, 0)] * (part.ndim - 1)), _times(x, chirp))
+    convolved = _inverse(_times(_forward(padded), response))
+    return _times(_map_parts(lambda part: part[:n], convolved), chirp)
 
 
 def _whole_spectrum(half: _Pair, n: int) -> _Pair:
-    """That of a real signal. The imaginary parts that must be zero are ignored."""
-    count, places = n - len(half[0]), jnp.arange(len(half[0])).reshape(-1, *[1] * (half[0].ndim - 1))
-    imaginary = jnp.where((places == 0) | (2 * places == n), 0, half[1])
-    return jnp.concatenate([half[0], half[0][count:0:-1]]), jnp.concatenate([imaginary, -imaginary[count:0:-1]])
+    """Return all n frequencies of a real signal, from the first half. Imaginary parts that must be zero are ignored."""
+    real, imaginary = half
+    missing = n - len(real)
+    frequencies = jnp.arange(len(real)).reshape(-1, *[1] * (real.ndim - 1))
+    imaginary = jnp.where((frequencies == 0) | (2 * frequencies == n), 0, imaginary)
+    return jnp.concatenate([real, real[missing:0:-1]]), jnp.concatenate([imaginary, -imaginary[missing:0:-1]])
 
 
 def fft(x: Any, kind: str, lengths: Sequence[int]) -> Any:
-    """`kind` is FFT, IFFT, RFFT or IRFFT. The transform is over the last axes."""
+    """Transform the last axes of x, which have these lengths as a signal. `kind` is FFT, IFFT, RFFT or IRFFT."""
     pair: _Pair = (x, None) if kind == "RFFT" else (x.real, x.imag)
     last = x.ndim - 1
     axes = range(x.ndim - len(lengths), x.ndim)
+    # The last axis is the one that is halved, so a real transform starts with it, and its inverse ends with it.
     for axis in reversed(axes) if kind == "RFFT" else axes:
-        pair = _each(functools.partial(jnp.moveaxis, source=axis, destination=0), pair)
+        pair = _map_parts(functools.partial(jnp.moveaxis, source=axis, destination=0), pair)
         if kind == "IRFFT" and axis == last:
             pair = _whole_spectrum(pair, lengths[-1])
-        pair = _backward(pair) if kind.startswith("I") else _forward(pair)
+        pair = _inverse(pair) if kind.startswith("I") else _forward(pair)
         if kind == "RFFT" and axis == last:
-            pair = _each(lambda part: part[: lengths[-1] // 2 + 1], pair)
-        pair = _each(functools.partial(jnp.moveaxis, source=0, destination=axis), pair)
+            pair = _map_parts(lambda part: part[: lengths[-1] // 2 + 1], pair)
+        pair = _map_parts(functools.partial(jnp.moveaxis, source=0, destination=axis), pair)
     return pair[0] if kind == "IRFFT" else lax.complex(*pair)

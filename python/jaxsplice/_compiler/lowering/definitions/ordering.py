@@ -1,4 +1,9 @@
-"""Sorting one row. Keys are first made integers in the same order, and equal ones keep theirs."""
+"""A stable sort of one row, and top_k.
+
+The keys are first turned into integers that are in the same order. Then the *order* is found: for each position of the
+result, the index of the element that goes there. The keys [30, 10, 20] have the order [1, 2, 0]. Finally, each row is
+gathered by the order.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from ... import tuning
-from .factors import places
+from .factors import indices
 
 
 def _ordinal(x: Any) -> Any:
-    """For floats, the order is IEEE's total one."""
+    """Return integers of at least 32 bits that are in the same order as x. Floats are in IEEE's total order."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x if x.dtype.itemsize >= 4 else x.astype(np.int32)
     return total_order(x if x.dtype.itemsize >= 4 else x.astype(np.float32))
@@ -25,7 +30,7 @@ def total_order(x: Any) -> Any:
 
 
 def _sort_keys(x: Any) -> list[Any]:
-    """In a sort, all zeros are equal, and so are all NaNs, which come last."""
+    """Return the integer keys that sort x. Both zeros are equal, and so are all NaNs, which come last."""
     if jnp.iscomplexobj(x):
         return [*_sort_keys(x.real), *_sort_keys(x.imag)]
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -35,67 +40,81 @@ def _sort_keys(x: Any) -> list[Any]:
 
 
 def _is_before(xs: Sequence[Any], ys: Sequence[Any]) -> Any:
+    """Compare two lists of keys in lexicographic order, element by element."""
     result = xs[-1] < ys[-1]
     for x, y in zip(xs[-2::-1], ys[-2::-1], strict=True):
         result = (x < y) | ((x == y) & result)
     return result
 
 
-def _by_rank(keys: Sequence[Any]) -> Any:
-    own = places(len(keys[0]))
-    ranks = _is_before([x[:, None] for x in (*keys, own)], [*keys, own]).sum(0, dtype=np.int32)
-    return jnp.where(ranks[:, None] == own, own[:, None], 0).sum(0, dtype=np.int32)
+def _order_by_rank(keys: Sequence[Any]) -> Any:
+    """Return the order by comparing all pairs. An element's rank is the number of elements that come before it."""
+    index = indices(len(keys[0]))
+    # The index is the last key, so equal elements keep their order, and no two ranks are equal.
+    ranks = _is_before([x[:, None] for x in (*keys, index)], [*keys, index]).sum(0, dtype=np.int32)
+    # This inverts the permutation without a scatter.
+    return jnp.where(ranks[:, None] == index, index[:, None], 0).sum(0, dtype=np.int32)
 
 
-def _by_merging(keys: Sequence[Any]) -> Any:
-    """Each pass merges runs of twice the length, without a branch."""
+def _order_by_merging(keys: Sequence[Any]) -> Any:
+    """Return the order by a bottom-up merge sort, which has no branches.
+
+    Each pass merges pairs of sorted runs of `width` elements. It moves the keys, and the original indices after them.
+    """
     n = len(keys[0])
-    at = lambda arrays, i: [
-        lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False) for x in arrays
-    ]
 
-    def merge(level: Any, arrays: list[Any]) -> list[Any]:
+    def elements_at(arrays: list[Any], i: Any) -> list[Any]:
+        return [lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False) for x in arrays]
+
+    def merge_runs(level: Any, arrays: list[Any]) -> list[Any]:
         width = np.int32(1) << level
 
-        def take(i: Any, k: Any) -> tuple[Any, list[Any]]:
-            """So many have been taken from the first run."""
-            start = k & -(2 * width)
-            i = jnp.where(k == start, 0, i)
-            j = k + width - i
-            left, right = at(arrays, start + i), at(arrays, j)
-            is_left = (i < width) & ((j - start >= 2 * width) | (j >= n) | ~_is_before(right[:-1], left[:-1]))
-            return i + is_left, [jnp.where(is_left, x, y) for x, y in zip(left, right, strict=True)]
+        def next_element(taken: Any, k: Any) -> tuple[Any, list[Any]]:
+            """Choose element k of the pass's result, when `taken` elements have come from the left run."""
+            start = k & -(2 * width)  # where this pair of runs begins
+            taken = jnp.where(k == start, 0, taken)
+            j = k + width - taken  # the next element of the right run
+            left, right = elements_at(arrays, start + taken), elements_at(arrays, j)
+            # The left run wins if the right run is used up, and wins ties, which makes the sort stable.
+            is_left = (taken < width) & ((j - start >= 2 * width) | (j >= n) | ~_is_before(right[:-1], left[:-1]))
+            return taken + is_left, [jnp.where(is_left, x, y) for x, y in zip(left, right, strict=True)]
 
-        return lax.scan(take, np.int32(0), places(n))[1]
+        return lax.scan(next_element, np.int32(0), indices(n))[1]
 
-    return lax.fori_loop(np.int32(0), np.int32((n - 1).bit_length()), merge, [*keys, places(n)])[-1]
+    passes = (n - 1).bit_length()
+    return lax.fori_loop(np.int32(0), np.int32(passes), merge_runs, [*keys, indices(n)])[-1]
 
 
 def _order(keys: Sequence[Any]) -> Any:
-    return _by_rank(keys) if len(keys[0]) <= tuning.SORT_BY_RANK else _by_merging(keys)
+    return _order_by_rank(keys) if len(keys[0]) <= tuning.SORT_BY_RANK else _order_by_merging(keys)
 
 
-def _taken(x: Any, order: Any) -> Any:
+def _gather(x: Any, order: Any) -> Any:
     return x.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def sort(*rows: Any, num_keys: int) -> list[Any]:
+    """Sort the rows together. The first `num_keys` rows are the keys, with the most significant first."""
     order = _order([key for row in rows[:num_keys] for key in _sort_keys(row)])
-    return [_taken(row, order) for row in rows]
+    return [_gather(row, order) for row in rows]
 
 
 def top_k(row: Any, k: int, largest: bool = True) -> list[Any]:
+    """Return the k largest or smallest elements, and their indices. A few are found by one pass each, with no sort."""
     key = ~_ordinal(row) if largest else _ordinal(row)
-    own, limit = places(len(row)), np.array(jnp.iinfo(key.dtype).max, key.dtype)
+    index = indices(len(row))
+    limits = jnp.iinfo(key.dtype)
 
-    def following(last: tuple[Any, Any], _: None) -> tuple[Any, Any]:
-        is_left = _is_before(last, [key, own])
-        least = jnp.where(is_left, key, limit).min()
-        place = jnp.where(is_left & (key == least), own, len(row)).min()
-        return (least, place), place
+    def find_next(previous: tuple[Any, Any], _: None) -> tuple[Any, Any]:
+        """Find the least pair of a key and an index that comes after the previous pair."""
+        remains = _is_before(previous, [key, index])
+        least = jnp.where(remains, key, np.array(limits.max, key.dtype)).min()
+        position = jnp.where(remains & (key == least), index, len(row)).min()
+        return (least, position), position
 
     if k <= tuning.TOP_K_BY_PASSES and 4 * k <= len(row):
-        order = lax.scan(following, (np.array(jnp.iinfo(key.dtype).min, key.dtype), np.int32(-1)), length=k)[1]
+        before_all = np.array(limits.min, key.dtype), np.int32(-1)
+        order = lax.scan(find_next, before_all, length=k)[1]
     else:
         order = _order([key])[:k]
-    return [_taken(row, order), order]
+    return [_gather(row, order), order]
