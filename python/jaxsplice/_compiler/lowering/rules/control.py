@@ -1,63 +1,72 @@
-"""Calls, branches and loops."""
+"""The rules for calls, branches and loops.
+
+A call is inlined. A value that leaves a branch, or passes from one trip of a loop to the next, needs a buffer. If a
+large operand dies at the branch or the loop, its buffer is used for that, so the body can update the operand in place.
+For example, this loop copies `x` once and then writes one element in each trip:
+
+    lax.fori_loop(0, 100, lambda i, x: x.at[i].add(1), x)
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import Literal
 
 from .... import _compat
 from ... import ir, tuning
-from ...ir import Index, apply, compare, expr, negated
+from ...ir import Buffer, Expr, Index, apply, compare, expr, negated
 from ..builder import Builder
 from ..expansion import inlined
 from ..jaxprs import lower_equations, lower_jaxpr
 from ..registry import InXla, Plan, Refusal, Setting, check_dtypes, planner, rule
-from ..values import LazyArray, Ref, elementwise, uniform
+from ..values import LazyArray, Ref, uniform
+from .elementwise import where
 from .refs import allocate
 
 _GROUP = "Control flow"
 
 
 @planner(_compat.CALLS, _GROUP, fuses=True, takes_keys=True)
-def _call(setting: Setting, eqn: Any) -> Plan:
+def _plan_call(setting: Setting, eqn: Any) -> Plan:
     return inlined(next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params))
 
 
 def _check_scoped(setting: Setting, eqn: Any) -> None:
-    check_dtypes(v.aval for v in _compat.open_jaxpr(eqn.params["jaxpr"])[0].invars)
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    check_dtypes(v.aval for v in jaxpr.invars)
 
 
 @rule("run_scoped", _GROUP, plan=_check_scoped)
 def _run_scoped(b: Builder, eqn: Any, *captured: Any) -> list[Any]:
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
-    fresh = [*jaxpr.constvars, *jaxpr.invars][len(captured) :]
-    return lower_jaxpr(b, jaxpr, [*captured, *(allocate(b, v.aval) for v in fresh)])
+    scratch = [*jaxpr.constvars, *jaxpr.invars][len(captured) :]
+    return lower_jaxpr(b, jaxpr, [*captured, *(allocate(b, v.aval) for v in scratch)])
 
 
 @rule("run_state", _GROUP, takes_keys=True)
-def _run_state(b: Builder, eqn: Any, *initial: LazyArray | Ref) -> list[LazyArray | Ref]:
-    """Each value is copied to a new ref. An operand that is a ref already, captured from outside, is used as it is."""
-    given = iter(initial)
+def _run_state(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[LazyArray | Ref]:
+    """Copy each value to a new ref. An operand that is a ref already, captured from outside, is used as it is."""
+    remaining = iter(operands)
     pairs = zip(eqn.params["is_initialized"], eqn.outvars, strict=True)
-    starts = [next(given) if initialized else allocate(b, v.aval) for initialized, v in pairs]
-    refs = [x if isinstance(x, Ref) else b.lend(b.copy(x)) for x in starts]
+    initial = [next(remaining) if is_initialized else allocate(b, v.aval) for is_initialized, v in pairs]
+    refs = [x if isinstance(x, Ref) else b.lend(b.copy(x)) for x in initial]
     lower_jaxpr(b, eqn.params["jaxpr"], refs)
     return [ref if _compat.is_ref_aval(v.aval) else ref.read() for ref, v in zip(refs, eqn.outvars, strict=True)]
 
 
 @planner("program_id num_programs axis_index", "The grid", fuses=True)
-def _grid(setting: Setting, eqn: Any) -> Plan:
+def _plan_grid_query(setting: Setting, eqn: Any) -> Plan:
     axis = eqn.params.get("axis", eqn.params.get("axis_name"))
     if axis not in setting.grid_axes:
         raise Refusal(f"{eqn.primitive.name} of {axis!r}, which is not an axis of the grid")
 
     def lower(b: Builder, eqn: Any) -> LazyArray:
         position, size = b.grid[axis]
-        chosen = size if eqn.primitive.name == "num_programs" else position
-        return uniform(expr.convert(chosen, eqn.outvars[0].aval.dtype))
+        answer = size if eqn.primitive.name == "num_programs" else position
+        return uniform(expr.convert(answer, eqn.outvars[0].aval.dtype))
 
     return Plan(lower)
 
@@ -67,13 +76,14 @@ def _nothing(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     return []
 
 
-def _place_among(platforms: Sequence[Any], setting: Setting) -> int:
+def _platform_branch(platforms: Sequence[Any], setting: Setting) -> int:
+    """Return the index of the first branch for this platform. Each branch lists its platforms, or has None for all."""
     return next(k for k, names in enumerate(platforms) if names is None or setting.platform in names)
 
 
 @planner("platform_index", _GROUP)
-def _platform(setting: Setting, eqn: Any) -> Plan:
-    index = expr.const(_place_among(eqn.params["platforms"], setting), eqn.outvars[0].aval.dtype)
+def _plan_platform_index(setting: Setting, eqn: Any) -> Plan:
+    index = expr.const(_platform_branch(eqn.params["platforms"], setting), eqn.outvars[0].aval.dtype)
     return Plan(lambda *_: uniform(index))
 
 
@@ -89,44 +99,74 @@ def _debug_check(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     return []
 
 
-def _capture(b: Builder, eqn: Any, operands: Sequence[Any], repeated: bool) -> list[Any]:
-    """Readies values for a body. If that has effects, no tile may still read memory that it could change."""
-    changes = lambda buffer: bool(eqn.effects) and b.is_ref(buffer)
-    if eqn.effects:
-        b.settle(changes)
+def _capture(b: Builder, eqn: Any, operands: Sequence[Any], *, repeated: bool) -> list[Any]:
+    """Return the operands in the form in which the body of `eqn` may use them.
 
-    def ready(value: Any) -> Any:
+    If the body has effects, it may write any ref, so every live lazy array that reads a ref is stored first.
+    `repeated` says that every trip of a loop uses all of each operand, so a costly operand is stored too.
+    """
+
+    def may_change(buffer: Buffer) -> bool:
+        return bool(eqn.effects) and b.is_ref(buffer)
+
+    def prepare(value: Any) -> Any:
         if not isinstance(value, LazyArray):
             return value
-        if any(map(changes, value.reads)):
+        if any(map(may_change, value.reads)):
             return b.materialize(value)
         return b.cheap(value, 0 if value.reads else tuning.RECOMPUTED_COST) if repeated else value
 
-    return list(map(ready, operands))
+    if eqn.effects:
+        b.settle(may_change)
+    return list(map(prepare, operands))
 
 
-def _assign(b: Builder, refs: Sequence[Ref], tiles: Sequence[LazyArray]) -> None:
-    """All at once. Those of one shape share a pass, and so their common parts."""
-    changed = [(ref, tile) for ref, tile in zip(refs, tiles, strict=True) if tile.whole is not ref.buffer]
-    pairs = sorted(changed, key=lambda pair: (-pair[1].size, pair[1].shape))
-    groups = [list(group) for _, group in itertools.groupby(pairs, lambda pair: pair[1].shape)]
-    written: set[expr.Buffer] = set()
-    for group in groups:
-        group[:] = [(ref, b.materialize(tile) if tile.reads & written else tile) for ref, tile in group]
-        written |= {ref.buffer for ref, _ in group}
+def _assign(b: Builder, refs: Sequence[Ref], values: Sequence[LazyArray]) -> None:
+    """Store each value in its ref, as if all values were read before any ref is written.
+
+    Values of one shape are stored by one statement, so what they have in common is computed once.
+    """
+    changed = [(ref, value) for ref, value in zip(refs, values, strict=True) if value.whole is not ref.buffer]
+    # A value that reads what an earlier statement overwrites must be copied first, so large values go early.
+    changed.sort(key=lambda pair: (-pair[1].size, pair[1].shape))
+    groups = []
+    overwritten: set[Buffer] = set()
+    for _, pairs in itertools.groupby(changed, lambda pair: pair[1].shape):
+        group = [(ref, b.materialize(value) if value.reads & overwritten else value) for ref, value in pairs]
+        overwritten |= {ref.buffer for ref, _ in group}
+        groups.append(group)
     for group in groups:
         b.store(group)
 
 
+def _take_operands(b: Builder, operands: Sequence[Any], positions: Iterable[int]) -> tuple[list[Ref], list[Any]]:
+    """Return writable memory that holds each operand at these positions, and the list of the other operands.
+
+    That list has None at the positions, and writing to the memory changes none of its values.
+    """
+    refs: list[Ref] = []
+    others = list(operands)
+    for k in positions:
+        ref, others = b.take(others[k], [*others[:k], None, *others[k + 1 :]])
+        refs.append(ref)
+    return refs, others
+
+
 @planner("cond", _GROUP, takes_keys=True)
 def _plan_cond(setting: Setting, eqn: Any) -> Plan:
-    """A branch that is known not to be taken may hold anything, such as another platform's primitives."""
+    """Plan only the branches that may be taken. The others may hold anything, such as another platform's primitives."""
     branches, index = eqn.params["branches"], eqn.invars[0]
     if platforms := eqn.params.get("branches_platforms"):
-        return inlined(branches[_place_among(platforms, setting)], skipped=1)
+        return inlined(branches[_platform_branch(platforms, setting)], skipped=1)
     if isinstance(index, Literal):
         return inlined(branches[int(np.clip(index.val, 0, len(branches) - 1))], skipped=1)
     return Plan(_cond, branches, dataclasses.replace(setting, in_branch=True))
+
+
+def _find_reusable(b: Builder, values: Sequence[Any], aval: Any) -> int | None:
+    """Return the position of a value that dies here and whose buffer can hold a result of this type, if any."""
+    fitting = (k for k, x in enumerate(values) if b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype))
+    return next(fitting, None)
 
 
 def _cond(b: Builder, eqn: Any, index: LazyArray, *operands: Any) -> list[Any]:
@@ -134,109 +174,125 @@ def _cond(b: Builder, eqn: Any, index: LazyArray, *operands: Any) -> list[Any]:
     choice = b.index(index).clamp(0, len(branches) - 1)
     if not choice.terms:
         return lower_jaxpr(b, branches[choice.constant], operands)
-    values, results = _capture(b, eqn, operands, repeated=False), list[Ref]()
-    taken: dict[int, Ref] = {}  # an operand that dies here lends its memory to a result
+    values = _capture(b, eqn, operands, repeated=False)
+    results: list[Ref] = []
+    reused: dict[int, Ref] = {}  # by position, the operands whose buffers hold results
     for aval in (_compat.physical(v.aval) for v in eqn.outvars):
-        is_like = lambda x, aval=aval: b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype)
-        if (k := next((k for k, x in enumerate(values) if is_like(x)), None)) is None:
-            results.append(b.result(aval))
+        if (k := _find_reusable(b, values, aval)) is None:
+            result = b.result(aval)
         else:
-            taken[k], values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
-            results.append(taken[k])
-    values = [taken[k].read() if k in taken else value for k, value in enumerate(values)]
+            (result,), values = _take_operands(b, values, [k])
+            reused[k] = result
+        results.append(result)
+    values = [reused[k].read() if k in reused else value for k, value in enumerate(values)]
     for k, branch in enumerate(branches):
-        with b.when(compare("eq", choice, k), own=[ref.buffer for ref in taken.values()]):
+        with b.when(compare("eq", choice, k), own=[ref.buffer for ref in reused.values()]):
             _assign(b, results, lower_jaxpr(b, branch, values))
     return [ref.read() for ref in results]
 
 
-def _carry(b: Builder, operands: Sequence[Any], carried: Sequence[int]) -> tuple[list[Ref], list[Any]]:
-    """Memory for the operands at some places, and the other operands, made safe from its changes."""
-    refs, values = [], list(operands)
-    for k in carried:
-        ref, values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
-        refs.append(ref)
-    return refs, values
+class _Counter(NamedTuple):
+    """An integer carry of a scan, to which each trip adds a constant.
+
+    It is computed from the number of the trip and never stored, so its range is known and the trips need no order.
+    """
+
+    start: Expr
+    increment: int
+
+    def after(self, trips: Index) -> LazyArray:
+        dtype = self.start.dtype
+        added = apply("mul", expr.convert(trips.expr(), dtype), expr.const(self.increment, dtype))
+        return uniform(apply("add", self.start, added))
 
 
-def _counter_step(jaxpr: Any, before: Any, after: Any) -> int | None:
-    """If a carry is an integer that only has a constant added to it, that constant."""
+def _increment(jaxpr: Any, before: Any, after: Any) -> int | None:
+    """Return `c` if `before` is a signed scalar, and the jaxpr computes `after = before + c` for a literal `c`."""
     eqn = next((eqn for eqn in jaxpr.eqns if any(v is after for v in eqn.outvars)), None)
     if eqn is None or _compat.name_of(eqn) != "add" or before.aval.shape or before.aval.dtype.kind != "i":
         return None
-    return int(eqn.invars[1].val) if eqn.invars[0] is before and isinstance(eqn.invars[1], Literal) else None
+    left, right = eqn.invars
+    return int(right.val) if left is before and isinstance(right, Literal) else None
 
 
-def _unchanging_results(b: Builder, closed: Any, consts: Sequence[Any], first: int) -> dict[int, LazyArray]:
-    """By their places from `first` on, those that every trip would stack the same, as some residuals are."""
+def _find_counters(b: Builder, eqn: Any, operands: Sequence[Any]) -> dict[int, _Counter]:
+    """Return the counters of a scan, by their positions among its carries."""
+    num_consts, num_carries = _compat.scan_counts(eqn)
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    counters = {}
+    for k in range(num_carries):
+        if (increment := _increment(jaxpr, jaxpr.invars[num_consts + k], jaxpr.outvars[k])) is not None:
+            initial = operands[num_consts + k]
+            counters[k] = _Counter(b.let(initial.scalar()) if initial.reads else initial.scalar(), increment)
+    return counters
+
+
+def _invariant_results(b: Builder, closed: Any, consts: Sequence[Any], num_carries: int) -> dict[int, LazyArray]:
+    """Compute, before a scan, the results that every trip would stack the same. Return them by their positions.
+
+    Such a result depends only on the scan's `consts`, as some residuals of a gradient do.
+    """
     jaxpr, constants = _compat.open_jaxpr(closed)
-    given = {v: x for v, x in zip(jaxpr.invars, consts, strict=False) if isinstance(x, LazyArray)}
-    known, eqns = {*jaxpr.constvars, *given}, []
-    is_known = lambda v: isinstance(v, Literal) or v in known
+    inputs = {v: x for v, x in zip(jaxpr.invars, consts, strict=False) if isinstance(x, LazyArray)}
+    invariant = {*jaxpr.constvars, *inputs}
+    is_invariant = lambda v: isinstance(v, Literal) or v in invariant
+    eqns = []
     for eqn in jaxpr.eqns:
-        if not eqn.effects and all(map(is_known, eqn.invars)):
+        if not eqn.effects and all(map(is_invariant, eqn.invars)):
             eqns.append(eqn)
-            known.update(eqn.outvars)
-    chosen = {k: v for k, v in enumerate(jaxpr.outvars) if k >= first and is_known(v)}
-    if not chosen:
+            invariant.update(eqn.outvars)
+    outputs = {k: v for k, v in enumerate(jaxpr.outvars) if k >= num_carries and is_invariant(v)}
+    if not outputs:
         return {}
-    given |= {v: b.constant(_compat.constant_data(x, v.aval)) for v, x in zip(jaxpr.constvars, constants, strict=True)}
-    with b.apart() as body:  # so that nothing that the loop needs is updated in place
-        results = lower_equations(b, eqns, given, list(chosen.values()))
+    inputs |= {v: b.constant(_compat.constant_data(x, v.aval)) for v, x in zip(jaxpr.constvars, constants, strict=True)}
+    # A separate body owns no buffer from outside, so it updates nothing in place that the loop still needs.
+    with b.apart() as body:
+        results = lower_equations(b, eqns, inputs, list(outputs.values()))
     b.body += body
-    return dict(zip(chosen, map(b.cheap, results), strict=True))
+    return dict(zip(outputs, map(b.cheap, results), strict=True))
 
 
 @rule("scan", _GROUP, takes_keys=True)
 def _scan(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
-    (num_consts, num_carries), length = _compat.scan_counts(eqn), eqn.params["length"]
-    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
-    initial = operands[num_consts : num_consts + num_carries]
-    steps = [_counter_step(jaxpr, jaxpr.invars[num_consts + k], jaxpr.outvars[k]) for k in range(num_carries)]
-    # A counter is computed from the trip's number, so that its range is known.
-    origins = {
-        k: b.let(initial[k].scalar()) if initial[k].reads else initial[k].scalar()
-        for k, step in enumerate(steps)
-        if step is not None
-    }
-    stored = [k for k in range(num_carries) if k not in origins]
-    refs, values = _carry(b, operands, [num_consts + k for k in stored])
+    """Lower a scan to a loop, which is independent if it has no effects and carries nothing but counters."""
+    num_consts, num_carries = _compat.scan_counts(eqn)
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+
+    # These four dicts share out the scan's results by position: counters, carries, invariants and stacks.
+    counters = _find_counters(b, eqn, operands)
+    stored = [k for k in range(num_carries) if k not in counters]
+    refs, others = _take_operands(b, operands, [num_consts + k for k in stored])
     carries = dict(zip(stored, refs, strict=True))
-    consts = _capture(b, eqn, values[:num_consts], repeated=True)
-    xs = _capture(b, eqn, values[num_consts + num_carries :], repeated=False)
-    repeated = _unchanging_results(b, eqn.params["jaxpr"], consts, num_carries) if length > 1 else {}
-    ys = {k: b.result(v.aval) for k, v in enumerate(eqn.outvars) if k >= num_carries and k not in repeated}
+    consts = _capture(b, eqn, others[:num_consts], repeated=True)
+    xs = _capture(b, eqn, others[num_consts + num_carries :], repeated=False)
+    invariants = _invariant_results(b, body, consts, num_carries) if length > 1 else {}
+    stacks = {k: b.result(v.aval) for k, v in enumerate(eqn.outvars) if k >= num_carries and k not in invariants}
 
-    def carried(trip: Index) -> list[LazyArray]:
-        def counter(k: int) -> LazyArray:
-            dtype = origins[k].dtype
-            return uniform(
-                apply("add", origins[k], apply("mul", expr.convert(trip.expr(), dtype), expr.const(steps[k], dtype)))
-            )
-
-        return [carries[k].read() if k in carries else counter(k) for k in range(num_carries)]
+    def carried_after(trips: Index) -> list[LazyArray]:
+        return [counters[k].after(trips) if k in counters else carries[k].read() for k in range(num_carries)]
 
     if length > 0:
         with b.loop(length, own=[ref.buffer for ref in refs], independent=not refs and not eqn.effects) as trip:
             row = trip * -1 + (length - 1) if eqn.params["reverse"] else trip
-            of_row = lambda point: (row, *point)
-            rows = [(x.view if isinstance(x, Ref) else x.remap)(x.shape[1:], of_row) for x in xs]
-            results = lower_jaxpr(b, eqn.params["jaxpr"], [*consts, *carried(trip), *rows])
-            targets = [*carries.values(), *(y.view(y.shape[1:], of_row) for y in ys.values())]
-            _assign(b, targets, [results[k] for k in (*carries, *ys)])
-    stacks = {k: y.read() for k, y in ys.items()} | {k: x.broadcast((length, *x.shape)) for k, x in repeated.items()}
-    return [*carried(Index(length)), *(stacks[k] for k in sorted(stacks))]
+            in_row = lambda point: (row, *point)
+            rows = [x.view(x.shape[1:], in_row) if isinstance(x, Ref) else x.remap(x.shape[1:], in_row) for x in xs]
+            results = lower_jaxpr(b, body, [*consts, *carried_after(trip), *rows])
+            targets = carries | {k: stack.view(stack.shape[1:], in_row) for k, stack in stacks.items()}
+            _assign(b, list(targets.values()), [results[k] for k in targets])
+    ys = {k: stack.read() for k, stack in stacks.items()}
+    ys |= {k: x.broadcast((length, *x.shape)) for k, x in invariants.items()}
+    return [*carried_after(Index(length)), *(ys[k] for k in sorted(ys))]
 
 
 @rule("jaxsplice_each", _GROUP, takes_keys=True)
 def _each(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
-    pairs = zip(operands, eqn.params["mapped"], strict=True)
-    values = [_capture(b, eqn, [x], repeated=not is_mapped)[0] for x, is_mapped in pairs]
+    """Lower a vmap that runs its elements one by one, as a loop over the first axis of the mapped operands."""
+    size, mapped = eqn.params["size"], eqn.params["mapped"]
+    values = [_capture(b, eqn, [x], repeated=not is_mapped)[0] for x, is_mapped in zip(operands, mapped, strict=True)]
     results = [b.result(v.aval) for v in eqn.outvars]
-    if eqn.params["size"] > 0:
-        with b.loop(eqn.params["size"], independent=eqn.effects.isdisjoint(_compat.ORDERED_EFFECTS)) as row:
-            pairs = zip(values, eqn.params["mapped"], strict=True)
-            rows = [x.part(0, row, []) if is_mapped else x for x, is_mapped in pairs]
+    if size > 0:
+        with b.loop(size, independent=eqn.effects.isdisjoint(_compat.ORDERED_EFFECTS)) as row:
+            rows = [x.part(0, row, []) if is_mapped else x for x, is_mapped in zip(values, mapped, strict=True)]
             _assign(b, [y.part(0, row, []) for y in results], lower_jaxpr(b, eqn.params["call_jaxpr"], rows))
     return [y.read() for y in results]
 
@@ -249,24 +305,25 @@ def _check_while(setting: Setting, eqn: Any) -> None:
 
 @rule("while", _GROUP, plan=_check_while, takes_keys=True)
 def _while(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
-    first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-    carries, values = _carry(b, operands, range(second, len(operands)))
-    consts, tiles = _capture(b, eqn, values[:second], repeated=True), [ref.read() for ref in carries]
+    num_cond_consts = eqn.params["cond_nconsts"]
+    num_consts = num_cond_consts + eqn.params["body_nconsts"]
+    carries, others = _take_operands(b, operands, range(num_consts, len(operands)))
+    consts = _capture(b, eqn, others[:num_consts], repeated=True)
+    values = [ref.read() for ref in carries]
     with b.apart() as test:
-        (going,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:first], *tiles])
-        going = b.materialize(going)
-        axes, point = ir.new_axes(going.shape)
-        b.body.append(ir.Break(going.at(point), axes))
-    # Under vmap there is a condition for each row, and a row that has finished keeps its values.
-    is_batched = going.size > 1
-    with b.apart(own=[] if is_batched else [ref.buffer for ref in carries]) as step:
-        results = lower_jaxpr(b, eqn.params["body_jaxpr"], [*consts[first:], *tiles])
+        (running,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:num_cond_consts], *values])
+        running = b.materialize(running)
+        axes, point = ir.new_axes(running.shape)
+        b.body.append(ir.Break(running.at(point), axes))
+    # Under vmap there is a condition for each row. A row that has finished keeps its old values, so the body must not
+    # update the carries in place.
+    is_batched = running.size > 1
+    with b.apart(own=[] if is_batched else [ref.buffer for ref in carries]) as body:
+        results = lower_jaxpr(b, eqn.params["body_jaxpr"], [*consts[num_cond_consts:], *values])
         if is_batched:
-            pick = lambda *xs: apply("select", *xs)
-            results = [
-                elementwise(pick, [going.broadcast(old.shape, range(len(going.shape))), new, old], old.dtype)
-                for new, old in zip(results, tiles, strict=True)
-            ]
+            batch_axes = range(len(running.shape))
+            pairs = zip(results, values, strict=True)
+            results = [where(running.broadcast(old.shape, batch_axes), new, old, old.dtype) for new, old in pairs]
         _assign(b, carries, results)
-    b.body.append(ir.Loop(expr.counter(expr.FAR), None, [*test, *step]))
-    return tiles
+    b.body.append(ir.Loop(expr.counter(expr.FAR), None, [*test, *body]))
+    return values

@@ -1,4 +1,8 @@
-"""The primitives that `definitions` writes in JAX."""
+"""The rules for primitives whose algorithms are written in JAX, in the folder `definitions`.
+
+Each rule here picks a definition, and adapts it to the equation's parameters and batch axes. The definition is traced
+while the equation is planned, and its jaxpr is lowered like a user's code.
+"""
 
 import functools
 import operator
@@ -26,6 +30,8 @@ _Definition = Callable[..., Any]  # takes the equation, and its operands as JAX 
 
 
 def _defined(names: str, group: str, in_xla: InXla = InXla.OTHER) -> Callable[[_Definition], _Definition]:
+    """Register the decorated JAX function as the definition of the primitives with these names."""
+
     def register(definition: _Definition) -> _Definition:
         plan = lambda setting, eqn: defined_as(setting, eqn, functools.partial(definition, eqn))
         planner(names, group, in_xla=in_xla)(plan)
@@ -34,56 +40,62 @@ def _defined(names: str, group: str, in_xla: InXla = InXla.OTHER) -> Callable[[_
     return register
 
 
-def _mapped(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
-    for _ in range(axes):
+def _batched(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
+    for _ in range(batch_rank):
         function = jax.vmap(function)
     return function
 
 
-def _algebra(name: str, function: Callable[..., Any], *parameters: str, is_small: Callable[[Any], bool]) -> None:
-    """LAPACK takes what is not small, where there is one."""
+def _define_algebra(name: str, function: Callable[..., Any], *parameters: str, is_small: Callable[[Any], bool]) -> None:
+    """Register a function of unbatched matrices, which takes these `parameters` of the equation by keyword.
+
+    If the setting has LAPACK, the function is used only for an equation that `is_small`. JAX's own lowering is used for
+    the others, and for options that the definitions lack.
+    """
 
     @planner(name, _ALGEBRA, in_xla=InXla.SOLVER)
     def plan(setting: Setting, eqn: Any) -> Plan:
-        is_unusual = eqn.params.get("subset_by_index") or eqn.params.get("perturb_singular")
-        if is_unusual or (setting.has_lapack and not is_small(eqn)):
+        has_rare_option = eqn.params.get("subset_by_index") or eqn.params.get("perturb_singular")
+        if has_rare_option or (setting.has_lapack and not is_small(eqn)):
             return expanded(setting, eqn)
-        if setting.replaces_xla and name in ("eigh", "svd") and _needs_vectors(eqn):
+        if setting.replaces_xla and name in ("eigh", "svd") and _needs_eigenvectors(eqn):
             raise Refusal(f"the vectors of {name}, whose signs cuSOLVER chooses")
-        one = functools.partial(function, **{key: eqn.params[key] for key in parameters})
+        unbatched = functools.partial(function, **{key: eqn.params[key] for key in parameters})
+        # The first operands of tridiagonal_solve are diagonals, and only its last is a matrix.
         matrices = eqn.invars[-1 if name == "tridiagonal_solve" else 0].aval
-        return defined_as(setting, eqn, _mapped(one, matrices.ndim - 2))
+        return defined_as(setting, eqn, _batched(unbatched, matrices.ndim - 2))
 
 
 def _is_unrolled(eqn: Any) -> bool:
     return factors.is_small(eqn.invars[0].aval.shape)
 
 
-def _needs_vectors(eqn: Any) -> bool:
-    """Whether the eigenvectors or the singular vectors are used, to which each library gives its own signs."""
+def _needs_eigenvectors(eqn: Any) -> bool:
+    """Return whether the eigenvectors or the singular vectors are used, to which each library gives its own signs."""
     vectors = eqn.outvars[:1] if eqn.primitive.name == "eigh" else eqn.outvars[1:]
     return not all(isinstance(v, DropVar) for v in vectors)
 
 
 def _is_small_spectrum(eqn: Any) -> bool:
-    return max(eqn.invars[0].aval.shape[-2:]) <= tuning.UNROLLED_SPECTRUM and not _needs_vectors(eqn)
+    return max(eqn.invars[0].aval.shape[-2:]) <= tuning.UNROLLED_SPECTRUM and not _needs_eigenvectors(eqn)
 
 
-_SOLVING = "left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"
-_algebra("cholesky", factors.cholesky, is_small=_is_unrolled)
-_algebra("lu", factors.lu, is_small=_is_unrolled)
-_algebra("triangular_solve", factors.triangular_solve, *_SOLVING, is_small=_is_unrolled)
-_algebra("geqrf", factors.geqrf, is_small=_is_unrolled)
-_algebra("householder_product", factors.householder_product, is_small=_is_unrolled)
-_algebra("ormqr", factors.ormqr, "left", "transpose", is_small=_is_unrolled)
-_algebra("tridiagonal_solve", factors.tridiagonal_solve, is_small=lambda _: True)
-_algebra("eigh", spectra.eigh, "lower", is_small=_is_small_spectrum)
-_algebra("svd", spectra.svd, "full_matrices", "compute_uv", is_small=_is_small_spectrum)
+_SOLVE_PARAMETERS = "left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"
+_define_algebra("cholesky", factors.cholesky, is_small=_is_unrolled)
+_define_algebra("lu", factors.lu, is_small=_is_unrolled)
+_define_algebra("triangular_solve", factors.triangular_solve, *_SOLVE_PARAMETERS, is_small=_is_unrolled)
+_define_algebra("geqrf", factors.geqrf, is_small=_is_unrolled)
+_define_algebra("householder_product", factors.householder_product, is_small=_is_unrolled)
+_define_algebra("ormqr", factors.ormqr, "left", "transpose", is_small=_is_unrolled)
+_define_algebra("tridiagonal_solve", factors.tridiagonal_solve, is_small=lambda _: True)
+_define_algebra("eigh", spectra.eigh, "lower", is_small=_is_small_spectrum)
+_define_algebra("svd", spectra.svd, "full_matrices", "compute_uv", is_small=_is_small_spectrum)
 
 
 @_defined("lu_pivots_to_permutation", _ALGEBRA)
 def _permutation(eqn: Any, pivots: Any) -> Any:
-    return _mapped(functools.partial(factors.permutation, size=eqn.params["permutation_size"]), pivots.ndim - 1)(pivots)
+    unbatched = functools.partial(factors.permutation, size=eqn.params["permutation_size"])
+    return _batched(unbatched, pivots.ndim - 1)(pivots)
 
 
 @_defined("fft", "Products", InXla.LIBRARY)
@@ -92,7 +104,8 @@ def _fft(eqn: Any, x: Any) -> Any:
 
 
 def _along(axis: int, function: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> list[Any]:
-    results = _mapped(function, arrays[0].ndim - 1)(*(jnp.moveaxis(x, axis, -1) for x in arrays))
+    """Apply a function of one-dimensional arrays along an axis."""
+    results = _batched(function, arrays[0].ndim - 1)(*(jnp.moveaxis(x, axis, -1) for x in arrays))
     return [jnp.moveaxis(x, -1, axis) for x in results]
 
 
@@ -103,18 +116,20 @@ def _sort(eqn: Any, *arrays: Any) -> list[Any]:
 
 @_defined("top_k approx_top_k", _SORTING, InXla.LIBRARY)
 def _top_k(eqn: Any, x: Any) -> list[Any]:
-    axis, largest = eqn.params.get("axis", eqn.params.get("reduction_dimension")), eqn.params.get("is_max_k", True)
+    axis = eqn.params.get("axis", eqn.params.get("reduction_dimension"))
+    largest = eqn.params.get("is_max_k", True)
     return _along(axis, functools.partial(ordering.top_k, k=eqn.outvars[0].aval.shape[axis], largest=largest), [x])
 
 
 @planner("reduce", _REDUCTIONS)
-def _reduce(setting: Setting, eqn: Any) -> Plan:
-    """XLA first drops the arrays whose totals nothing needs, which decides the order in which it folds the others."""
+def _plan_reduce(setting: Setting, eqn: Any) -> Plan:
+    """Drop the arrays whose totals nothing needs, as XLA does, since that decides its order of folding the others."""
     count = len(eqn.outvars)
     kept, combine = _compat.fold_of_used(eqn.params["jaxpr"], [not isinstance(v, DropVar) for v in eqn.outvars])
 
     def fold(*operands: Any) -> list[Any]:
-        arrays, initial = ([operands[first + k] for k in kept] for first in (0, count))
+        arrays = [operands[k] for k in kept]
+        initial = [operands[count + k] for k in kept]
         totals = dict(zip(kept, folds.reduce_by_jaxpr(arrays, initial, combine, eqn.params["dimensions"]), strict=True))
         return [totals[k] if k in kept else jnp.zeros(v.aval.shape, v.aval.dtype) for k, v in enumerate(eqn.outvars)]
 
@@ -123,12 +138,14 @@ def _reduce(setting: Setting, eqn: Any) -> Plan:
 
 @_defined("reduce_window", _WINDOWS, InXla.LIBRARY)
 def _reduce_window(eqn: Any, *operands: Any) -> Sequence[Any]:
-    combine = lambda *xs: jax.core.eval_jaxpr(_compat.open_jaxpr(eqn.params["jaxpr"])[0], eqn.params["consts"], *xs)
+    jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
+    combine = functools.partial(jax.core.eval_jaxpr, jaxpr, eqn.params["consts"])
     count = len(eqn.outvars)
     return folds.Windows.of(eqn.params, eqn.outvars[0].aval.shape).reduce(operands[:count], operands[count:], combine)
 
 
-def _extremes(eqn: Any, x: Any, shape: Sequence[int]) -> Any:
+def _selected_indices(eqn: Any, x: Any, shape: Sequence[int]) -> Any:
+    """Return an array of `shape` with the flat index in `x` of each window's extreme. It is negative for padding."""
     least, greatest = extremes(x.dtype)
     keeps, worst = (operator.ge, least) if eqn.params["select_prim"].name == "ge" else (operator.le, greatest)
     for_scatter = eqn.primitive.name == "select_and_scatter_add"
@@ -137,35 +154,37 @@ def _extremes(eqn: Any, x: Any, shape: Sequence[int]) -> Any:
 
 @_defined("select_and_gather_add", _WINDOWS, InXla.LIBRARY)
 def _select_and_gather(eqn: Any, tangents: Any, x: Any) -> Any:
-    chosen = _extremes(eqn, x, eqn.outvars[0].aval.shape)
-    return tangents.ravel().at[chosen].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    indices = _selected_indices(eqn, x, eqn.outvars[0].aval.shape)
+    return tangents.ravel().at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @_defined("select_and_scatter_add", _WINDOWS, InXla.LIBRARY)
 def _select_and_scatter(eqn: Any, source: Any, x: Any) -> Any:
-    places = jnp.zeros(x.size, source.dtype).at[_extremes(eqn, x, source.shape)]
-    add = places.max if source.dtype == bool else places.add
+    targets = jnp.zeros(x.size, source.dtype).at[_selected_indices(eqn, x, source.shape)]
+    add = targets.max if source.dtype == bool else targets.add
     return add(source, mode="drop", wrap_negative_indices=False).reshape(x.shape)
 
 
 @planner("rng_bit_generator", "Random numbers")
-def _rng_bit_generator(setting: Setting, eqn: Any) -> Plan:
-    dtype, is_threefry = np.dtype(eqn.params["dtype"]), eqn.params["algorithm"].name == "RNG_THREE_FRY"
+def _plan_rng_bit_generator(setting: Setting, eqn: Any) -> Plan:
+    dtype = np.dtype(eqn.params["dtype"])
+    is_threefry = eqn.params["algorithm"].name == "RNG_THREE_FRY"
     generate = lambda state: bits.rng_bit_generator(state, eqn.params["shape"], dtype, is_threefry)
     with jax.enable_x64(True):
         return defined_as(setting, eqn, generate)
 
 
 @rule("threefry2x32", "Random numbers", fuses=True)
-def _threefry(b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
-    shape = eqn.outvars[0].aval.shape
-    operands = [(tile if tile.size == eqn.outvars[0].aval.size else b.cheap(tile)).broadcast(shape) for tile in tiles]
+def _threefry(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
+    """Return the two words of the hash as lazy arrays. At any one point they share the expressions of its rounds."""
+    result = eqn.outvars[0].aval
+    inputs = [(x if x.size == result.size else b.cheap(x)).broadcast(result.shape) for x in operands]
 
     @functools.cache
     def words(point: Point) -> tuple[Term, Term]:
-        return bits.threefry(*(Term(tile.at(point)) for tile in operands))
+        return bits.threefry(*(Term(x.at(point)) for x in inputs))
 
     def word(k: int) -> LazyArray:
-        return derive(shape, tiles[0].dtype, lambda point: words(point)[k].x, operands, tuning.THREEFRY_COST)
+        return derive(result.shape, operands[0].dtype, lambda point: words(point)[k].x, inputs, tuning.THREEFRY_COST)
 
     return [word(0), word(1)]

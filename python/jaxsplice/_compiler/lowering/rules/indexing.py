@@ -1,8 +1,12 @@
-"""Indexing values with other values. As in XLA, an index out of range is clamped, filled or dropped."""
+"""The rules that index arrays with other arrays: dynamic slices, gathers and scatters.
+
+As in XLA, an index out of range is clamped, gives a fill value, or drops its update. No code is generated for that
+where the index is known to be in range. An update is in place if its operand dies there.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +22,11 @@ from ..values import LazyArray, derive
 _rule = functools.partial(rule, group="Indexing values", in_xla=InXla.FUSED)
 
 
-def _window(b: Builder, starts: Sequence[LazyArray], whole: Sequence[int], part: Sequence[int]) -> Any:
-    origin = [b.index(start).clamp(0, a - c) for start, a, c in zip(starts, whole, part, strict=True)]
+def _window(
+    b: Builder, starts: Sequence[LazyArray], shape: Sequence[int], sizes: Sequence[int]
+) -> Callable[[Point], list[Index]]:
+    """Return the map from a point of a window to that of the array. The window is moved to lie within `shape`."""
+    origin = [b.index(start).clamp(0, length - size) for start, length, size in zip(starts, shape, sizes, strict=True)]
     return lambda point: [start + i for start, i in zip(origin, point, strict=True)]
 
 
@@ -29,87 +36,101 @@ def _dynamic_slice(b: Builder, eqn: Any, x: LazyArray, *starts: LazyArray) -> La
 
 
 @_rule("dynamic_update_slice")
-def _dynamic_update(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
+def _dynamic_update_slice(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
     window = _window(b, starts, x.shape, update.shape)
     result, (update,) = b.take(x, [update])
     b.store([(result.view(update.shape, window), update)])
     return result.read()
 
 
-def _locate(
+def _operand_point(
     point: Point, shape: Sequence[int], sizes: Sequence[int], indices: LazyArray, numbers: Sequence[Any]
-) -> tuple[list[Index], Expr]:
-    """For a point of a gather's result or a scatter's updates: the operand's point, and if it needed no clamping."""
-    window_axes, dropped, mapped, operand_batch, indices_batch = numbers
-    outer = tuple(i for k, i in enumerate(point) if k not in window_axes)
-    starts = {axis: Index.of(indices.at((*outer, Index(k)))) for k, axis in enumerate(mapped)}
-    inside = all_of([is_in_range(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
-    place = [starts[k].clamp(0, shape[k] - sizes[k]) if k in starts else Index() for k in range(len(shape))]
-    kept = [k for k in range(len(shape)) if k not in (*dropped, *operand_batch)]
-    for axis, i in [
-        *zip(kept, (point[k] for k in window_axes), strict=True),
-        *((a, outer[k]) for a, k in zip(operand_batch, indices_batch, strict=True)),
-    ]:
-        place[axis] += i
-    return place, inside
+) -> tuple[Point, Expr]:
+    """Return the operand's point for a point of a gather's result or a scatter's updates, and whether it was in range.
+
+    The point that is returned is clamped. `shape` is the operand's, and `sizes` are those of one window of it.
+    `numbers` are the dimension numbers, whose five fields have the same meanings for a gather and a scatter.
+    """
+    window_axes, collapsed_axes, indexed_axes, operand_batch, indices_batch = numbers
+    window = tuple(i for k, i in enumerate(point) if k not in window_axes)  # which row of `indices` starts the window
+    starts = {axis: Index.of(indices.at((*window, Index(k)))) for k, axis in enumerate(indexed_axes)}
+    in_range = all_of([is_in_range(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
+    result = [starts[k].clamp(0, shape[k] - sizes[k]) if k in starts else Index() for k in range(len(shape))]
+    sliced_axes = [k for k in range(len(shape)) if k not in (*collapsed_axes, *operand_batch)]
+    for axis, k in zip(sliced_axes, window_axes, strict=True):
+        result[axis] += point[k]
+    for axis, k in zip(operand_batch, indices_batch, strict=True):
+        result[axis] += window[k]
+    return tuple(result), in_range
 
 
-def _by_selects(x: LazyArray, place: Sequence[Index]) -> Expr:
-    """Picks among the elements along each short axis whose index depends on data."""
-    is_loaded = lambda k: x.shape[k] <= tuning.MAX_SELECTED and any(term.reads for term in place[k].terms)
-    if (k := next(filter(is_loaded, range(len(place))), None)) is None:
-        return x.at(tuple(place))
-    result, *others = (_by_selects(x, [*place[:k], Index(i), *place[k + 1 :]]) for i in range(x.shape[k]))
+def _by_selects(x: LazyArray, point: Point) -> Expr:
+    """Return `x.at(point)`, with selects in place of each index that depends on data and whose axis is short.
+
+    For three elements, `x[i]` becomes `select(i == 2, x[2], select(i == 1, x[1], x[0]))`. All addresses are then known,
+    so `x` can stay in registers.
+    """
+    is_selected = lambda k: x.shape[k] <= tuning.MAX_SELECTED and any(term.reads for term in point[k].terms)
+    if (axis := next(filter(is_selected, range(len(point))), None)) is None:
+        return x.at(point)
+    result, *others = (_by_selects(x, (*point[:axis], Index(i), *point[axis + 1 :])) for i in range(x.shape[axis]))
     for i, other in enumerate(others, 1):
-        result = apply("select", compare("eq", place[k], i), other, result)
+        result = apply("select", compare("eq", point[axis], i), other, result)
     return result
 
 
 @_rule("gather", fuses=True)
 def _gather(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray) -> LazyArray:
-    x, fills = b.cheap(x), eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-
-    mapped = eqn.params["dimension_numbers"].start_index_map
-    is_in_registers = b.is_computed(x) and math.prod(x.shape[k] for k in mapped) <= tuning.MAX_SELECTED
+    numbers = eqn.params["dimension_numbers"]
+    x = b.cheap(x)
+    choices = math.prod(x.shape[k] for k in numbers.start_index_map)
+    uses_selects = b.is_computed(x) and choices <= tuning.MAX_SELECTED
 
     def at(point: Point) -> Expr:
-        place, inside = _locate(point, x.shape, eqn.params["slice_sizes"], indices, eqn.params["dimension_numbers"])
-        value = _by_selects(x, place) if is_in_registers else x.at(tuple(place))
-        return (
-            apply("select", inside, value, expr.const(np.asarray(eqn.params["fill_value"]), x.dtype))
-            if fills
-            else value
-        )
+        source, in_range = _operand_point(point, x.shape, eqn.params["slice_sizes"], indices, numbers)
+        value = _by_selects(x, source) if uses_selects else x.at(source)
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            return apply("select", in_range, value, expr.const(np.asarray(eqn.params["fill_value"]), x.dtype))
+        return value
 
     return derive(eqn.outvars[0].aval.shape, x.dtype, at, [x, indices], tuning.GATHER_COST)
 
 
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray, updates: LazyArray) -> LazyArray:
-    op, numbers = eqn.primitive.name[len("scatter-") :], eqn.params["dimension_numbers"]
+    _, _, op = eqn.primitive.name.partition("-")
+    numbers = eqn.params["dimension_numbers"]
+    window_axes, collapsed_axes, _, batch_axes, _ = numbers
+    lengths = iter(updates.shape[k] for k in window_axes)
+    sizes = [1 if k in (*collapsed_axes, *batch_axes) else next(lengths) for k in range(len(x.shape))]
     result, (indices, updates) = b.take(x, [indices, updates])
-    lengths = iter(updates.shape[k] for k in numbers[0])
-    sizes = [1 if k in (*numbers[1], *numbers[3]) else next(lengths) for k in range(len(x.shape))]
+
+    def destination(point: Point) -> tuple[Point, Expr]:
+        """Return the point that an update goes to, and the condition under which the update is made."""
+        target, in_range = _operand_point(point, x.shape, sizes, indices, numbers)
+        return target, expr.TRUE if eqn.params["mode"] == lax.GatherScatterMode.CLIP else in_range
 
     def stores(point: Point) -> list[ir.Store]:
-        place, inside = _locate(point, x.shape, sizes, indices, numbers)
-        value = apply(op, result.read().at(tuple(place)), updates.at(point)) if op else updates.at(point)
-        mask = None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside
-        return [ir.Store(result.buffer, result.locate(tuple(place)), value, None if mask is expr.TRUE else mask)]
+        target, condition = destination(point)
+        value = apply(op, result.read().at(target), updates.at(point)) if op else updates.at(point)
+        return [ir.Store(result.buffer, result.locate(target), value, None if condition is expr.TRUE else condition)]
 
-    def apply_at(point: Point) -> None:
+    def update_in_loops(point: Point) -> None:
+        """Open a loop for each axis that `point` lacks, and lower the user's function of one element in them."""
         if len(point) < len(updates.shape):
             with b.loop(updates.shape[len(point)]) as i:
-                return apply_at((*point, i))
-        place, inside = _locate(point, x.shape, sizes, indices, numbers)
-        with b.when(expr.TRUE if eqn.params["mode"] == lax.GatherScatterMode.CLIP else inside):
-            cell = result.view((), lambda _: place)
-            operands = [*(b.constant(np.asarray(c)) for c in eqn.params["update_consts"]), b.materialize(cell.read())]
-            (value,) = lower_jaxpr(b, eqn.params["update_jaxpr"], [*operands, updates.remap((), lambda _: point)])
-            return b.store([(cell, value)])
+                update_in_loops((*point, i))
+            return
+        target, condition = destination(point)
+        with b.when(condition):
+            element = result.view((), lambda _: target)
+            consts = [b.constant(np.asarray(c)) for c in eqn.params["update_consts"]]
+            operands = [*consts, b.materialize(element.read()), updates.remap((), lambda _: point)]
+            (value,) = lower_jaxpr(b, eqn.params["update_jaxpr"], operands)
+            b.store([(element, value)])
 
     if op or eqn.params["update_jaxpr"] is None:
-        b.each(updates.shape, stores, ordered=True)
-    elif updates.size:
-        apply_at(())
+        b.each(updates.shape, stores, ordered=True)  # indices may repeat
+    elif updates.size:  # `x.at[i].apply(function)`
+        update_in_loops(())
     return result.read()

@@ -1,7 +1,7 @@
-"""The rewrites of arithmetic that every supported XLA makes, and that change a NaN, an infinity or a zero's sign.
+"""Imitates the rewrites that every supported XLA makes, where they change a NaN, an infinity or a zero's sign.
 
 Programs come to depend on them. `(y * ~isnan(y)).sum()` skips the NaNs under `jax.jit`, because XLA turns a product
-with a mask into a choice.
+with a mask into a select. A mask here is an array of bools that was just cast to numbers.
 """
 
 import dataclasses
@@ -20,12 +20,14 @@ def as_cast_of(source: LazyArray, result: LazyArray) -> LazyArray:
     return dataclasses.replace(result, is_mask=True) if is_mask else result
 
 
-def shortcut(b: Builder, name: str, tiles: Sequence[LazyArray], shape: tuple[int, ...]) -> LazyArray | None:
+def shortcut(b: Builder, name: str, operands: Sequence[LazyArray], shape: tuple[int, ...]) -> LazyArray | None:
     """Return the result of `x + 0`, `x - 0`, `x * 1` or `x * mask`, or None for any other operation."""
     if name not in ("add", "add_any", "sub", "mul"):
         return None
-    for x, other in [tiles] if name == "sub" else [tiles, tiles[::-1]]:
-        if other.constant is not None and other.constant.value == (1 if name == "mul" else 0):
+    identity = 1 if name == "mul" else 0
+    orders = [operands] if name == "sub" else [operands, operands[::-1]]
+    for x, other in orders:
+        if other.constant is not None and other.constant.value == identity:
             return x.broadcast(shape)
         if name == "mul" and other.is_mask and other.shape == shape and x.dtype.kind not in "iub":
             return elementwise(_masked, [x if x.shape == shape else b.cheap(x), other], x.dtype)
