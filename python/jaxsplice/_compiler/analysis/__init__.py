@@ -1,1 +1,1 @@
-"""Facts about the IR. Each file answers one question, and none rewrites anything."""
+"""The analyses find facts about the IR. Each file answers one question, and none rewrites anything."""

@@ -1,12 +1,15 @@
-"""Looks for two trips of a loop nest that depend on each other, by evaluating indices at every trip with NumPy.
+"""Looks for two trips of a Pallas grid that depend on each other, by evaluating indices at every trip with NumPy.
 
-independence.py proves that trips are independent. This is for trips that it cannot prove so, but that a user has
-promised are: the promise is kept unless a conflict is found.
+independence.py proves that trips are independent. This file is for the trips that have no such proof, but that a user
+has promised are independent. The promise is trusted unless a conflict is found. For example, if the block of an output
+starts at `div(i, 2)*8`, then the starts are 0, 0, 8, 8 and so on, and trips 0 and 1 conflict.
+
+The search may miss a conflict: it ignores what depends on data, and covers only a corner of a very large grid.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +19,12 @@ from ..ir import Access, Buffer, Expr, Index, expr
 from ..ir.algebra import IN_NUMPY
 from .divergence import Divergence
 
+# A box has the least and the greatest index along each dimension of a buffer. Each is an array, with a value per trip.
+_Box = list[tuple[Any, Any]]
+
 
 def _quotient(a: Any, b: Any) -> Any:
+    """Divide integers as C does, rounding towards zero."""
     return np.sign(a) * np.sign(b) * (abs(a) // np.maximum(abs(b), 1))
 
 
@@ -37,17 +44,20 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Trips:
-    """The trips of a loop nest, at all of which it evaluates expressions."""
+    """Evaluates expressions at all trips of a nest at once. `axes` has the variables of the nest's loops.
+
+    A value is a flat array, with an element for each trip.
+    """
 
     def __init__(self, axes: Sequence[Expr]) -> None:
         self._shape = [Index.of(axis).bounds[1] + 1 for axis in axes]
-        while math.prod(self._shape) > tuning.MAX_SEARCHED_TRIPS:
+        while math.prod(self._shape) > tuning.MAX_SEARCHED_TRIPS:  # Halve the longest axis, to search only a corner.
             self._shape[self._shape.index(max(self._shape))] //= 2
-        self._places = dict(zip(axes, np.indices(self._shape, sparse=True), strict=True))
+        self._coordinates = dict(zip(axes, np.indices(self._shape, sparse=True), strict=True))
 
     def _evaluate(self, root: Expr) -> np.ndarray | None:
-        """As a flat array. None if it depends on more than the place in the grid."""
-        values: dict[Expr, Any] = dict(self._places)
+        """Return an expression's value at each trip, or None if the variables of the nest are not enough to tell."""
+        values: dict[Expr, Any] = dict(self._coordinates)
         for x in expr.walk([root]):
             if x.op == "const":
                 values[x] = x.value
@@ -60,71 +70,92 @@ class Trips:
                 return None
         return np.broadcast_to(values[root], self._shape).ravel()
 
-    def _along(self, axis: Expr) -> np.ndarray:
-        return np.broadcast_to(self._places[axis], self._shape).ravel()
+    def _positions(self, axis: Expr) -> np.ndarray:
+        """Return the position of each trip along one axis."""
+        return np.broadcast_to(self._coordinates[axis], self._shape).ravel()
 
     def share_block(self, axis: Expr, corner: Sequence[Index], sizes: Sequence[int], index_maps: ir.Body) -> bool:
-        """Whether two steps that differ along the axis get overlapping blocks."""
-        known = []
+        """Return whether two trips that differ along the axis get overlapping blocks.
+
+        The block starts at `corner` and has these `sizes`. `index_maps` has the statements that compute the corner.
+        """
+        all_starts = []  # for each dimension that tells blocks apart, the block's start at each trip
         for start, size in zip(corner, sizes, strict=True):
             if (starts := self._evaluate(start.expr())) is not None:
-                # Windows that overlap without being equal tell no steps apart.
+                # Windows that overlap without being equal tell no trips apart.
                 if np.all(np.diff(np.unique(starts)) >= size):
-                    known.append(starts)
+                    all_starts.append(starts)
             elif Divergence(index_maps, axis, ir.written(index_maps)).differs(start.terms):
-                return False  # only the data can tell, so the promise stands
-        places = self._along(axis)
-        order = np.lexsort([places, *known])
-        same = functools.reduce(np.logical_and, (np.diff(starts[order]) == 0 for starts in known), np.True_)
-        return bool(np.any(same & (np.diff(places[order]) != 0)))
+                return False  # Only the data can tell, so the promise stands.
+        # Sorting brings the trips with the same block together, so it is enough to compare neighbours.
+        positions = self._positions(axis)
+        order = np.lexsort([positions, *all_starts])
+        is_same_block = _all(np.diff(starts[order]) == 0 for starts in all_starts)
+        return bool(np.any(is_same_block & (np.diff(positions[order]) != 0)))
 
     def share_scratch(self, axis: Expr, scratch: Buffer, kernel: ir.Body) -> bool:
-        """Whether at some place along the axis, a step reads an element that no step at that place has written yet.
+        """Return whether a trip reads an element of `scratch` that no trip at its position on the axis has written yet.
 
-        It looks at the two corners of each read, in the first step of each place.
+        Such an element must come from another position. Only the first trip at each position after 0 is examined, and
+        only the least and the greatest corner of each load.
         """
-        others = [self._along(other) == 0 for other in self._places if other is not axis]
-        is_first = functools.reduce(np.logical_and, others, self._along(axis) > 0)
-        written: list[tuple[np.ndarray, list[tuple[Any, Any]]]] = []  # when each store may run, and where it may reach
-        for s, is_known, runs in self._with_conditions(kernel, is_first):
-            loads = [x.data for x in s.nodes if x.op == "load" and x.data.buffer is scratch and not expr.mask_of(x)]
-            boxes = [box for box in map(self._box, loads) if box is not None] if is_known else []
-            for corner in ([ends[side] for ends in box] for box in boxes for side in (0, 1)):
-                is_written = functools.reduce(np.logical_or, (_reaches(x, corner) for x in written), np.False_)
-                if np.any(runs & ~is_written):
-                    return True
-            # Any store in a loop may come before any of its loads.
-            for part in ir.leaves([s]) if not isinstance(s, ir.If) else ():
-                targets = [x for store in part.own_stores for x in store.targets if x.buffer is scratch]
-                written += [(runs, self._box(x) or []) for x in targets]
+        is_first = _all(self._positions(other) == 0 for other in self._coordinates if other is not axis)
+        is_examined = is_first & (self._positions(axis) > 0)
+        stores: list[tuple[np.ndarray, _Box]] = []  # the trips at which each store may run, and what it may reach
+        for s, runs, is_certain in self._with_conditions(kernel, is_examined, is_certain=True):
+            if is_certain:
+                for corner in self._corners_read(s, scratch):
+                    reached = (store_runs & _contains(box, corner) for store_runs, box in stores)
+                    is_written = functools.reduce(np.logical_or, reached, np.False_)
+                    if np.any(runs & ~is_written):
+                        return True
+            # The statements in a branch come next by themselves. Those in a loop do not, so a loop's loads are never
+            # examined: any of its stores may come before them.
+            if not isinstance(s, ir.If):
+                targets = [x for leaf in ir.leaves([s]) for store in leaf.own_stores for x in store.targets]
+                # A box without dimensions contains every element, as it must if only the data can tell.
+                stores += [(runs, self._box(x) or []) for x in targets if x.buffer is scratch]
         return False
 
     def _with_conditions(
-        self, body: ir.Body, runs: np.ndarray, is_known: bool = True
-    ) -> Iterator[tuple[ir.Statement, bool, Any]]:
-        """Each statement, also inside branches, with the steps at which it may run, and whether it then must."""
+        self, body: ir.Body, runs: np.ndarray, is_certain: bool
+    ) -> Iterator[tuple[ir.Statement, np.ndarray, bool]]:
+        """Yield each statement, also inside branches, with the trips at which it may run, and whether it then must."""
         for s in body:
-            yield s, is_known, runs
+            yield s, runs, is_certain
             if isinstance(s, ir.If):
-                when = self._evaluate(s.condition)
-                yield from self._with_conditions(
-                    s.body, runs if when is None else runs & when, is_known and when is not None
-                )
+                if (is_taken := self._evaluate(s.condition)) is None:
+                    yield from self._with_conditions(s.body, runs, is_certain=False)
+                else:
+                    yield from self._with_conditions(s.body, runs & is_taken, is_certain=is_certain)
 
-    def _box(self, access: Access) -> list[tuple[Any, Any]] | None:
-        """The least and the greatest index along each dimension, at each step. None if only the data can tell."""
+    def _corners_read(self, s: ir.Statement, buffer: Buffer) -> Iterator[list[Any]]:
+        """Yield the least and the greatest corner of each unmasked load of the buffer, where those are known."""
+        loads = (x.data for x in s.nodes if x.op == "load" and x.data.buffer is buffer and not expr.mask_of(x))
+        for box in map(self._box, loads):
+            if box is not None:
+                yield [low for low, _ in box]
+                yield [high for _, high in box]
+
+    def _box(self, access: Access) -> _Box | None:
+        """Return the box that an access covers in each trip, or None if only the data can tell."""
         box = []
         for index in access.point:
-            of_step = index.where(lambda term: not term.reads and term.variables <= self._places.keys())
-            rest, starts = index - of_step, self._evaluate(of_step.expr())
-            if starts is None or any(term.op != "var" or term.dtype != expr.INT64 for term in rest.terms):
+            # One part of the index is fixed by the trip. The other must be made of counters, which sweep their bounds.
+            fixed = index.where(lambda term: not term.reads and term.variables <= self._coordinates.keys())
+            swept = index - fixed
+            starts = self._evaluate(fixed.expr())
+            if starts is None or any(term.op != "var" or term.dtype != expr.INT64 for term in swept.terms):
                 return None
-            box.append((starts + rest.bounds[0], starts + rest.bounds[1]))
+            box.append((starts + swept.bounds[0], starts + swept.bounds[1]))
         return box
 
 
-def _reaches(store: tuple[np.ndarray, list[tuple[Any, Any]]], corner: Sequence[Any]) -> Any:
-    runs, box = store
-    return functools.reduce(
-        np.logical_and, ((low <= i) & (i <= high) for i, (low, high) in zip(corner, box, strict=False)), runs
-    )
+def _all(conditions: Iterable[Any]) -> Any:
+    """Return, for each trip, whether all of the conditions hold."""
+    return functools.reduce(np.logical_and, conditions, np.True_)
+
+
+def _contains(box: _Box, point: Sequence[Any]) -> Any:
+    """Return, for each trip, whether the point is inside the box."""
+    return _all((low <= i) & (i <= high) for i, (low, high) in zip(point, box, strict=False))

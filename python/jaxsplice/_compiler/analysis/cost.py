@@ -1,7 +1,7 @@
-"""The cost model's counts: how often each statement runs, its instructions, and the bytes that it moves.
+"""Counts how often each statement runs, how many instructions it takes, and how many bytes it moves.
 
-Every estimate of generated code starts from these. A target only puts prices on them, in its own prices.py, with the
-figures in tuning.py.
+Every estimate of generated code starts from these counts. A target only puts prices on them, in its own prices.py, with
+the figures in tuning.py.
 """
 
 import collections
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from .. import ir, tuning
 from ..ir import MATH, UNROUNDED, Buffer, Expr, Index
 
-# These need no instruction of their own. A load is priced with the accesses, and an unrounded product with its sum.
+# These ops need no instruction of their own. A load is priced with the accesses, and an unrounded product with its sum.
 _FREE = ("const", "var", "load", UNROUNDED)
 
 
@@ -33,13 +33,19 @@ def executions(body: Iterable[ir.Statement], times: int = 1) -> Iterator[tuple[i
 
 
 def work(body: Iterable[ir.Statement], is_counted: Callable[[ir.Statement], bool] = bool) -> int:
-    """Return roughly how many operations on single elements a body does, in the statements that are counted."""
+    """Return roughly how many operations on single elements a body does.
+
+    Only the statements for which `is_counted` holds are counted, which by default is all of them.
+    """
     leaves = ((s, times) for s, times in executions(body) if not isinstance(s, ir.Region))
     return sum(times * s.points * len(s.nodes) for s, times in leaves if is_counted(s))
 
 
 def instructions(x: Expr, of_target: Mapping[str, int], default: int = 1) -> int:
-    return 0 if x.op in _FREE else MATH.get(x.op) or of_target.get(x.op, default)
+    """Return the instructions in one operation, without its arguments. `of_target` has a target's counts, by op."""
+    if x.op in _FREE:
+        return 0
+    return MATH.get(x.op) or of_target.get(x.op, default)
 
 
 def bytes_moved(body: Iterable[ir.Statement], times: int = 1) -> dict[Buffer, int]:

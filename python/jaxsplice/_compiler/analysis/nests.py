@@ -1,4 +1,4 @@
-"""Finds the nests of independent loops."""
+"""Finds the nests of independent loops, and orders the loops of a nest by how they move through memory."""
 
 from collections.abc import Set
 
@@ -7,9 +7,10 @@ from ..ir import Buffer, Expr, expr
 
 
 def flatten_nest(outermost: ir.Loop, local: Set[Buffer]) -> tuple[list[ir.Axis], ir.Body]:
-    """Return the independent loops that stand directly inside each other, and the body of the last.
+    """Return the independent loops that stand directly inside each other, and the body of the innermost.
 
-    Their counts do not depend on each other. The loop whose results are closest together in memory comes last.
+    The nest ends before a loop whose count depends on an outer loop of the nest, so the loops can be reordered. They
+    are sorted by `distance`: the loop whose results are closest together in memory comes last.
     """
     loops: list[ir.Axis] = []
     body: ir.Body = [outermost]
@@ -22,6 +23,10 @@ def flatten_nest(outermost: ir.Loop, local: Set[Buffer]) -> tuple[list[ir.Axis],
 
 
 def distance(variable: Expr, body: ir.Body, local: Set[Buffer]) -> int:
-    """Return how many elements lie between the results of one trip and those of the next."""
+    """Return how many elements apart the results of two successive trips are, or FAR if no result moves with the trip.
+
+    The results are the stores to buffers that are not `local`. The one that moves furthest counts.
+    """
     stores = (store for s in ir.leaves(body) for store in s.own_stores if store.buffer not in local)
-    return max((abs(store.targets[0].offset.terms.get(variable, 0)) for store in stores), default=0) or expr.FAR
+    strides = (abs(store.targets[0].offset.terms.get(variable, 0)) for store in stores)
+    return max(strides, default=0) or expr.FAR

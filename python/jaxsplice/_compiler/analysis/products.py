@@ -1,15 +1,16 @@
 """Recognises matrix products. Lowering writes each as a plain sum, and this is the one place that finds them again.
 
-    reduce add over k < 64 for i < 96, j < 128:  c[i, j] <- mul(a[i, k], b[k, j])
+    reduce add over i < 64 for j < 96, k < 128
+      c[j, k] <- mul(a[j, i], b[i, k])
 
-Here `j` numbers the columns, because it moves the result by one element and moves only one factor. The rows are the
-longest axis that moves only the other factor. Any further axes are a batch.
+Here `k` numbers the columns, because it moves the result by one element and moves only one factor. The rows are the
+longest axis that moves only the other factor, which is `j`. Any further axes are a batch.
 """
 
 from collections.abc import Iterable
 
 from .. import ir
-from ..ir import UNROUNDED, Expr, Index, Rewriter, expr
+from ..ir import UNROUNDED, Access, Expr, Index, Rewriter, expr
 
 
 def factors_of(s: ir.Statement) -> tuple[Expr, ...]:
@@ -20,12 +21,18 @@ def factors_of(s: ir.Statement) -> tuple[Expr, ...]:
 
 
 def has_product(body: Iterable[ir.Statement]) -> bool:
-    """Whether it multiplies matrices, at least once a loop around it has been made an axis again."""
+    """Return whether a body has a sum of products of two loads.
+
+    Such a sum is a matrix product, or may become one when a loop around it is made an axis again.
+    """
     return any(map(factors_of, ir.leaves(body)))
 
 
 def as_matrix_product(s: ir.Statement) -> tuple[list[ir.Axis], ir.Matmul] | None:
-    """Return the axes of the batch, and the product at one point of them, if strides describe all three matrices."""
+    """Return the axes of a statement's batch, and the Matmul at one point of those axes.
+
+    Return None unless the statement is a matrix product, and strides describe all three of its matrices.
+    """
     loads = factors_of(s)
     if not loads or not isinstance(s, ir.Reduce) or len(s.inner) != 1 or any(map(expr.mask_of, loads)):
         return None
@@ -34,14 +41,19 @@ def as_matrix_product(s: ir.Statement) -> tuple[list[ir.Axis], ir.Matmul] | None
         return None
     if (column := next((axis for axis in s.axes if result.stride(axis[0]) == 1), None)) is None:
         return None
-    if left.stride(column[0]):
+    if left.stride(column[0]):  # The right factor is the one that has the columns.
         left, right = right, left
     rows = [axis for axis in s.axes if left.stride(axis[0]) and not right.stride(axis[0])]
     if left.stride(column[0]) or not right.stride(column[0]) or not rows:
         return None
-    row, depth = max(rows, key=lambda axis: axis[1].most), s.inner[0]
-    corner = Rewriter({variable: Index() for variable, _ in (row, column, depth)}).access
-    matrix = lambda access, *axes: ir.Matrix(corner(access), *(access.stride(variable) for variable, _ in axes))
+    row = max(rows, key=lambda axis: axis[1].most)
+    (depth,) = s.inner
+    at_origin = Rewriter({variable: Index() for variable, _ in (row, column, depth)})
+
+    def matrix(access: Access, *axes: ir.Axis) -> ir.Matrix:
+        row_stride, column_stride = (access.stride(variable) or 0 for variable, _ in axes)
+        return ir.Matrix(at_origin.access(access), row_stride, column_stride)
+
     matrices = matrix(left, row, depth), matrix(right, depth, column), matrix(result, row, column)
     product = ir.Matmul((row[1], column[1], depth[1]), *matrices, location=s.location)
     return [axis for axis in s.axes if axis not in (row, column)], product

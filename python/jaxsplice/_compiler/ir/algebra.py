@@ -1,7 +1,8 @@
 """Builds operations on expressions, and simplifies them as it does. No rule changes a result's bits.
 
-So a product with a constant one goes, but a float times zero stays, since that would lose a NaN. A sum with +0 goes
-only if the other term cannot be -0.
+Constants are folded. `mul(x, 1.0)` becomes `x`, but `mul(x, 0.0)` stays, since dropping it would lose a NaN.
+`add(x, 0.0)` becomes `x` only if `x` cannot be -0. Integers are simplified by their bounds: with `i < 8`, `lt(i, 8)`
+is true, `min(i, 7)` is `i`, and `div(i, 8)` is 0.
 """
 
 import functools
@@ -16,16 +17,17 @@ from .. import tuning
 from . import expr
 from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
 
-# A product that goes whole into a fused multiply-add. It may only be one side of a sum or a difference.
+# This is the op of a product that goes into a fused multiply-add without being rounded. Such a product may only be one
+# side of a sum or a difference, or the value that a Reduce adds up.
 UNROUNDED = "unrounded_mul"
-# Instructions in each function of the headers. About half of them depend on each other.
+# These are the instructions in each mathematical function of the headers. About half of them depend on each other.
 MATH = {
     **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
     **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
     **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
     **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
 }
-# The operations that are folded when their operands are constants.
+# These operations are folded, with NumPy, when their operands are constants.
 IN_NUMPY: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
@@ -45,7 +47,10 @@ IN_NUMPY: dict[str, Any] = {
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """16-bit floats and narrow types are computed in 32 bits, and rounded after each operation."""
+    """Return the simplified result of an operation, whose operands have one dtype, apart from a select's condition.
+
+    16-bit floats and narrow types are computed in 32 bits, and rounded after each operation.
+    """
     dtype = args[-1].dtype
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
@@ -53,17 +58,20 @@ def apply(op: str, *args: Expr) -> Expr:
         result = apply(op, *(convert(x, wide) if x.dtype == dtype else x for x in args))
         return result if result.dtype == BOOL else convert(result, dtype)
     if dtype.kind == "c" or op == "complex":
-        return _of_complex_numbers(op, args)
+        return _apply_to_complex(op, args)
     if all(x.op == "const" for x in args) and (folded := _fold(op, args)):
         return folded
     if dtype == BOOL:
-        return _of_bools(op, args)
-    return _of_integers(op, args) if dtype.kind in "iu" else _of_floats(op, args)
+        return _apply_to_bools(op, args)
+    return _apply_to_integers(op, args) if dtype.kind in "iu" else _apply_to_floats(op, args)
 
 
 def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
+    """Return the result of an operation on constants, or None if NumPy might not give what the generated code would."""
     dtype = args[0].dtype
-    function = np.divide if op == "div" and dtype.kind == "f" else IN_NUMPY.get("mul" if op == UNROUNDED else op)
+    function = IN_NUMPY.get("mul" if op == UNROUNDED else op)
+    if op == "div" and dtype.kind == "f":
+        function = np.divide
     if function is None or expr.is_half(dtype):
         return None
     with np.errstate(all="ignore"):
@@ -71,9 +79,9 @@ def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
     if dtype.kind == "f":
         values = [float(value) for value in (*(x.value for x in args), result)]
         if not all(value == 0 or _is_normal(dtype.type(value)) for value in values):
-            return None  # subnormals are flushed when the code runs
+            return None  # Subnormals are flushed when the code runs.
         if op == UNROUNDED and Fraction(values[0]) * Fraction(values[1]) != Fraction(values[2]):
-            return None
+            return None  # Folding would round the product.
     return const(result, result.dtype)
 
 
@@ -81,7 +89,7 @@ def _is_normal(value: np.floating) -> bool:
     return bool(np.finfo(value.dtype).tiny <= abs(value) < np.inf)
 
 
-def _is(x: Expr, number: int) -> bool:
+def _is_constant(x: Expr, number: int) -> bool:
     return x.op == "const" and x.value == number
 
 
@@ -92,23 +100,28 @@ def _may_be_negative_zero(x: Expr, depth: int = tuning.ZERO_SEARCH_DEPTH) -> boo
         return False
     if depth == 0 or x.op not in ("add", "sub"):
         return True
-    return all(_may_be_negative_zero(term, depth - 1) for term in (x.args if x.op == "add" else x.args[:1]))
+    # A sum is -0 only if both terms are, and a difference only if its first term is.
+    terms = x.args if x.op == "add" else x.args[:1]
+    return all(_may_be_negative_zero(term, depth - 1) for term in terms)
 
 
-def _of_floats(op: str, args: tuple[Expr, ...]) -> Expr:
-    for number, other in (args, args[::-1]) if op in ("add", "mul", UNROUNDED) else ():
-        if op == "add" and _is(number, 0) and (np.signbit(number.value) or not _may_be_negative_zero(other)):
-            return _rounded(other)
-        if op != "add" and _is(number, 1):
-            return other
-    if op == "sub" and _is(args[1], 0) and not np.signbit(args[1].value):
+def _apply_to_floats(op: str, args: tuple[Expr, ...]) -> Expr:
+    if op == "add":
+        for zero, other in (args, args[::-1]):
+            if _is_constant(zero, 0) and (np.signbit(zero.value) or not _may_be_negative_zero(other)):
+                return _rounded(other)
+    if op in ("mul", UNROUNDED):
+        for one, other in (args, args[::-1]):
+            if _is_constant(one, 1):
+                return other
+    if op == "sub" and _is_constant(args[1], 0) and not np.signbit(args[1].value):
         return _rounded(args[0])
     if op in ("add", "sub") and args[0].op == args[1].op == UNROUNDED:
-        args = (_rounded(args[0]), args[1])
+        args = (_rounded(args[0]), args[1])  # A fused multiply-add has room for only one product.
     return expr.node(op, BOOL if op in COMPARISONS else args[-1].dtype, args)
 
 
-def _of_complex_numbers(op: str, args: tuple[Expr, ...]) -> Expr:
+def _apply_to_complex(op: str, args: tuple[Expr, ...]) -> Expr:
     dtype = args[-1].dtype
     if op == "complex":
         dtype = np.dtype(f"c{2 * dtype.itemsize}")
@@ -118,46 +131,55 @@ def _of_complex_numbers(op: str, args: tuple[Expr, ...]) -> Expr:
 
 
 def _rounded(x: Expr) -> Expr:
+    """Return an ordinary product in place of an unrounded one, and any other expression as it is."""
     return apply("mul", *x.args) if x.op == UNROUNDED else x
 
 
-def _of_bools(op: str, args: tuple[Expr, ...]) -> Expr:
+def _apply_to_bools(op: str, args: tuple[Expr, ...]) -> Expr:
     op = {"add": "bit_or", "max": "bit_or", "mul": "bit_and", "min": "bit_and", "ne": "bit_xor"}.get(op, op)
-    if op in ("eq", "lt", "le"):
+    if op in ("eq", "lt", "le"):  # For example, a < b is (not a) and b.
         return apply({"eq": "bit_xor", "lt": "bit_and", "le": "bit_or"}[op], negated(args[0]), args[1])
     if op == "bit_not" and args[0].op == "bit_not":
         return args[0].args[0]
-    for one, other in (args, args[::-1]) if op in ("bit_and", "bit_or") else ():
-        neutral, decisive = (TRUE, FALSE) if op == "bit_and" else (FALSE, TRUE)
-        if one is neutral or one is other:
-            return other
-        if one is decisive or (one.op == "bit_not" and one.args[0] is other):
-            return decisive
+    if op in ("bit_and", "bit_or"):
+        identity, absorbing = (TRUE, FALSE) if op == "bit_and" else (FALSE, TRUE)
+        for x, other in (args, args[::-1]):
+            if x is identity or x is other:
+                return other
+            if x is absorbing or (x.op == "bit_not" and x.args[0] is other):
+                return absorbing
     return expr.node(op, BOOL, args)
 
 
-def _of_integers(op: str, args: tuple[Expr, ...]) -> Expr:
-    dtype, bounds = args[-1].dtype, _exact_bounds(op, args)
-    if op in COMPARISONS and (answer := _decide(op, *args)) is not None:
+def _apply_to_integers(op: str, args: tuple[Expr, ...]) -> Expr:
+    dtype = args[-1].dtype
+    bounds = _exact_bounds(op, args)
+    if op in COMPARISONS and (answer := _compare_by_bounds(op, *args)) is not None:
         return const(answer, BOOL)
-    if expr.within(bounds, dtype) and (simpler := _without_overflow(op, args)):
+    if expr.within(bounds, dtype) and (simpler := _simplify_exact(op, args)):
         return convert(simpler, dtype)
-    fits = (op in COMPARISONS or expr.within(bounds, INT32)) and all(expr.within(x.bounds, INT32) for x in args[-2:])
-    if dtype == INT64 and fits:  # a vector holds twice as many of these
+    # A vector holds twice as many int32s as int64s. Of a select, only the last two arguments are converted.
+    result_fits = op in COMPARISONS or expr.within(bounds, INT32)
+    if dtype == INT64 and result_fits and all(expr.within(x.bounds, INT32) for x in args[-2:]):
         result = apply(op, *args[:-2], *(convert(x, INT32) for x in args[-2:]))
         return result if op in COMPARISONS else convert(result, INT64)
     if op in ("eq", "ne") and args[0].op == "convert" and args[0].args[0].dtype == BOOL and args[1].op == "const":
-        return args[0].args[0] if _is(args[1], 1) == (op == "eq") else negated(args[0].args[0])
+        # The constant is 0 or 1, because the bounds have decided any other comparison.
+        flag = args[0].args[0]
+        return flag if _is_constant(args[1], 1) == (op == "eq") else negated(flag)
     if bounds is not None and bounds[0] == bounds[1] and expr.within(bounds, dtype):
         return const(bounds[0], dtype)
     return expr.node(op, BOOL if op in COMPARISONS else dtype, args, None, bounds)
 
 
-def _without_overflow(op: str, args: Sequence[Expr]) -> Expr | None:
-    """A simpler form of integer arithmetic that cannot wrap. Sums of multiples become an Index, whose terms cancel."""
+def _simplify_exact(op: str, args: Sequence[Expr]) -> Expr | None:
+    """Return a simpler form of an integer operation that is known not to wrap, or None if there is no such form.
+
+    A sum of multiples becomes an Index, whose terms cancel.
+    """
     if op in ("min", "max"):
         for low, high in (args, args[::-1]):
-            if _decide("le", low, high):
+            if _compare_by_bounds("le", low, high):
                 return low if op == "min" else high
     if op not in ("add", "sub", "mul", "div", "rem") or args[0].dtype not in (INT32, INT64):
         return None
@@ -180,37 +202,44 @@ def _without_overflow(op: str, args: Sequence[Expr]) -> Expr | None:
 
 
 def _exact_bounds(op: str, args: Sequence[Expr]) -> Bounds | None:
-    """Of the result in unlimited integers."""
+    """Return the bounds of an operation's result if integers never wrapped, or None if they are unknown."""
     if len(args) < 2 or args[-1].bounds is None or args[-2].bounds is None:
         return None
-    (a, b), (c, d) = args[-2].bounds, args[-1].bounds
+    x_low, x_high = args[-2].bounds
+    y_low, y_high = args[-1].bounds
     match op:
         case "add":
-            return a + c, b + d
+            return x_low + y_low, x_high + y_high
         case "sub":
-            return a - d, b - c
+            return x_low - y_high, x_high - y_low
         case "mul":
-            return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
+            products = (x_low * y_low, x_low * y_high, x_high * y_low, x_high * y_high)
+            return min(products), max(products)
         case "min":
-            return min(a, c), min(b, d)
+            return min(x_low, y_low), min(x_high, y_high)
         case "max":
-            return max(a, c), max(b, d)
+            return max(x_low, y_low), max(x_high, y_high)
         case "select":
-            return min(a, c), max(b, d)
-        case "div" if c > 0:
-            return a // d if a >= 0 else -(-a // c), max(b, 0) // c
-        case "rem" if c > 0:
-            return 0 if a >= 0 else 1 - d, min(max(b, 0), d - 1)
+            return min(x_low, y_low), max(x_high, y_high)
+        case "div" if y_low > 0:  # As in C, the quotient is rounded towards zero, and the remainder has the sign of x.
+            low = x_low // y_high if x_low >= 0 else -(-x_low // y_low)
+            return low, max(x_high, 0) // y_low
+        case "rem" if y_low > 0:
+            low = 0 if x_low >= 0 else 1 - y_high
+            return low, min(max(x_high, 0), y_high - 1)
     return None
 
 
-def _decide(op: str, a: Expr, b: Expr) -> bool | None:
+def _compare_by_bounds(op: str, a: Expr, b: Expr) -> bool | None:
+    """Return the result of comparing two integers, or None if their bounds do not settle it."""
     assert a.bounds is not None and b.bounds is not None
-    less, more = a.bounds[1] < b.bounds[0], a.bounds[0] > b.bounds[1]
-    at_most, at_least = a is b or a.bounds[1] <= b.bounds[0], a is b or a.bounds[0] >= b.bounds[1]
+    less = a.bounds[1] < b.bounds[0]
+    more = a.bounds[0] > b.bounds[1]
+    at_most = a is b or a.bounds[1] <= b.bounds[0]
+    at_least = a is b or a.bounds[0] >= b.bounds[1]
     equal, unequal = at_most and at_least, less or more
-    yes, no = {"lt": (less, at_least), "le": (at_most, more), "eq": (equal, unequal), "ne": (unequal, equal)}[op]
-    return True if yes else False if no else None
+    holds, fails = {"lt": (less, at_least), "le": (at_most, more), "eq": (equal, unequal), "ne": (unequal, equal)}[op]
+    return holds if holds or fails else None
 
 
 def negated(condition: Expr) -> Expr:
@@ -218,6 +247,7 @@ def negated(condition: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr | None]) -> Expr:
+    """Return the conjunction of the conditions. None counts as true, as it does for a mask."""
     return functools.reduce(functools.partial(apply, "bit_and"), filter(None, conditions), TRUE)
 
 
@@ -230,12 +260,12 @@ def is_in_range(index: Index, limit: Index | int) -> Expr:
 
 
 def term_of_sum(a: Expr, b: Expr) -> Expr:
-    """A product inside a matrix product, which nothing else can see."""
+    """Return one product of a matrix product. Only the sum sees it, so a float need not be rounded."""
     return apply(UNROUNDED if a.dtype.kind == "f" else "mul", a, b)
 
 
 def neutral(op: str, dtype: np.dtype) -> Expr:
-    """What a reduction starts from."""
+    """Return the identity of an operation, which is the value that a reduction starts from."""
     if op not in ("max", "min"):
         return const({"mul": 1, "bit_and": -1}.get(op, 0), dtype)
     low, high = extremes(dtype)

@@ -1,4 +1,12 @@
-"""Scalar expressions, and the integer arithmetic of indices. Equal expressions are one object."""
+"""Defines the values that statements are made of: buffers, expressions, and the integer arithmetic of indices.
+
+Expressions are interned. Two that are built from the same parts are one object, so `is` compares them, and a common
+subexpression is shared from the start. Only variables are new each time.
+
+Every integer expression has bounds. An Index keeps a sum of multiples in a normal form, in which terms cancel. With
+`j < 8`, dividing `i*8 + j` by 8 gives `i` and the remainder `j`, so most reshapes need no division and most accesses
+need no check of their bounds.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +23,42 @@ import numpy as np
 
 from .location import Location
 
+
+def _dtypes(names: str) -> frozenset[np.dtype]:
+    return frozenset(np.dtype(getattr(ml_dtypes, name, name)) for name in names.split())
+
+
 BOOL, INT32, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
-FAR = 2**40  # outside any array, but safe to multiply by a stride. It also stands for a length that only the call knows
-NARROW_INTEGERS = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4"))
-_FLOAT8S = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz"
-NARROW_FLOATS = frozenset(np.dtype(name) for name in ("float4_e2m1fn", *(f"float8_{x}" for x in _FLOAT8S.split())))
-_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
-DTYPES = frozenset([*map(np.dtype, _PLAIN.split()), *NARROW_INTEGERS, *NARROW_FLOATS])
+# This index is outside any array, but safe to multiply by a stride. It also stands for a length that only the call
+# knows.
+FAR = 2**40
+# The narrow types have eight bits or fewer, and C++ does not have them. See narrow.py.
+NARROW_INTEGERS = _dtypes("int2 uint2 int4 uint4")
+NARROW_FLOATS = _dtypes(
+    "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+)
+_ORDINARY_DTYPES = _dtypes(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+)
+DTYPES = _ORDINARY_DTYPES | NARROW_INTEGERS | NARROW_FLOATS
 COMPARISONS = ("eq", "ne", "lt", "le")
-Bounds = tuple[int, int]
+Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
 _serials = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A dense array. A `fixed` one does not change once it has been filled, and a constant has a `value`."""
+    """A dense array in row-major order. Buffers are compared by identity, and `name` is only a stem for printing.
+
+    A `fixed` buffer does not change once it has been filled. A constant has a `value`.
+    """
 
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
     fixed: bool = False
     value: np.ndarray | None = None
-    serial: int = field(default_factory=_serials.__next__, init=False)  # puts a set of buffers in a lasting order
+    serial: int = field(default_factory=_serials.__next__, init=False)  # see `in_order`
 
     @functools.cached_property
     def size(self) -> int:
@@ -48,51 +70,78 @@ class Buffer:
 
     @property
     def is_open(self) -> bool:
+        """A buffer is open if only the call knows the length of its first dimension."""
         return self.shape[:1] == (FAR,)
 
     def reshaped(self, shape: Sequence[int]) -> Buffer:
+        """Return a new buffer like this one, with the given shape. It shares no memory, and has no `value`."""
         return Buffer(self.name, self.dtype, tuple(shape), self.fixed)
 
 
 def in_order(buffers: Iterable[Buffer]) -> list[Buffer]:
+    """Return the buffers in the order that they were made, so that generated code does not depend on a set's order."""
     return sorted(buffers, key=lambda buffer: buffer.serial)
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """A value for `count` lanes takes several registers of `width` lanes. A mask has `itemsize` bytes a lane."""
+    """The layout of a loop's vectors: a value for `count` lanes takes several registers of `width` lanes each.
+
+    A mask takes `itemsize` bytes for each lane.
+    """
 
     count: int
     width: int
     itemsize: int
 
 
+@dataclass(init=False, repr=False, eq=False, slots=True, weakref_slot=True)
 class Expr:
-    """`op` is "const", "var", "index", "load", "convert", "bit_cast", "across", or a function in the C++ headers.
+    """An operation on scalars or vectors. Make one with the functions of this file or of algebra.py, which intern it.
 
-    `data` is a constant's bytes, an Index, a load's Access, an operation to fold with, or a variable's Lanes. On a GPU,
-    "across" folds over adjacent threads, and its data is the operation and their number.
-    `bounds` are those of an integer, inclusive. `lane` is the variable that numbers the lanes, if this is a vector.
-    `location` is that of the first equation that computed it, and is no part of its identity.
+    `op` is the name of a function in the C++ headers, such as "add", or else one of these:
+
+        op          args                            data
+        "const"                                     the value's bytes
+        "var"                                       the Lanes, if the variable numbers the lanes of a vector
+        "index"     the terms                       an Index
+        "load"      the terms, and then any mask    an Access
+        "convert"   the value
+        "bit_cast"  the value
+        "across"    a vector                        the operation that folds the lanes into a scalar
+
+    On a GPU, "across" folds over adjacent threads, and its data is the operation and the number of threads.
     """
 
-    __slots__ = "__weakref__ args bounds data depth dtype lane location op reads variables".split()  # noqa: SIM905
+    op: str
+    dtype: np.dtype
+    args: tuple[Expr, ...]
+    data: Any
+    bounds: Bounds | None  # None unless this is an integer
+    variables: frozenset[Expr]  # the variables that it uses, at any depth
+    reads: frozenset[Buffer]  # the buffers that it loads from, at any depth
+    lane: Expr | None  # the variable that numbers the lanes, if this is a vector
+    depth: int  # the length of its longest chain of arguments
+    location: Location | None  # the first equation that computed it, which is no part of its identity
 
     def __init__(self, op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any, bounds: Bounds | None) -> None:
         self.op, self.dtype, self.args, self.data, self.bounds = op, dtype, args, data, bounds
-        self.variables: frozenset[Expr] = frozenset([self] if op == "var" else ())
-        self.reads: frozenset[Buffer] = frozenset([data.buffer] if op == "load" else ())
-        self.lane: Expr | None = None
-        self.depth: int = 0
-        self.location: Location | None = None
+        self.variables = frozenset([self] if op == "var" else ())
+        self.reads = frozenset([data.buffer] if op == "load" else ())
+        self.lane = None
+        self.depth = 0
+        self.location = None
         for arg in args:
-            self.variables, self.reads = _union(self.variables, arg.variables), _union(self.reads, arg.reads)
-            self.lane, self.depth = self.lane or arg.lane, max(self.depth, arg.depth + 1)
+            self.variables = _union(self.variables, arg.variables)
+            self.reads = _union(self.reads, arg.reads)
+            self.lane = self.lane or arg.lane
+            self.depth = max(self.depth, arg.depth + 1)
         if op == "across":
             self.lane = None
 
     @property
     def value(self) -> Any:
+        """A constant's value is a NumPy scalar. No other expression has one."""
         return np.frombuffer(self.data, self.dtype)[0]
 
 
@@ -101,41 +150,45 @@ def locate(root: Expr, location: Location | None) -> Expr:
     pending = [root] if location else []
     while pending:
         x = pending.pop()
-        if x.location is None and x.args and (x.variables or x.reads):  # any other may be shared between programs
+        # An operation without variables or loads may be shared between programs, so it gets no location.
+        if x.location is None and x.args and (x.variables or x.reads):
             x.location = location
             pending += x.args
     return root
 
 
 def _union(a: frozenset[Any], b: frozenset[Any]) -> frozenset[Any]:
-    """Shares a set where it can, because most nodes have those of an argument."""
+    """Return `a | b`, as one of the two sets if possible. Most expressions can share the sets of an argument."""
     if a is b or b <= a:
         return a
     return b if a <= b else a | b
 
 
-_known: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 
 
 @functools.cache
 def limits(dtype: np.dtype) -> Bounds | None:
+    """Return the range of an integer dtype, or None for any other dtype."""
     return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else None
 
 
 def within(bounds: Bounds | None, dtype: np.dtype) -> bool:
+    """Return whether there are bounds, and an integer dtype can hold every value between them."""
     ends = limits(dtype)
     return bounds is not None and ends is not None and ends[0] <= bounds[0] and bounds[1] <= ends[1]
 
 
 def node(op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any = None, bounds: Bounds | None = None) -> Expr:
-    """Return the expression just as it is given. `apply` and `convert` also simplify.
+    """Return the interned expression with these parts, without simplifying it as `apply` and `convert` do.
 
-    The bounds are part of its identity, because a caller may know bounds that hold only where it uses the value.
+    Bounds that do not fit the dtype are replaced by its whole range, since the value may then wrap. The bounds are part
+    of an expression's identity, because a caller may know bounds that hold only where it uses the value.
     """
     key = (op, dtype, args, data, bounds if within(bounds, dtype) else limits(dtype))
-    if (found := _known.get(key)) is None:
-        found = _known[key] = Expr(*key)
-    return found
+    if (x := _interned.get(key)) is None:
+        x = _interned[key] = Expr(*key)
+    return x
 
 
 def const(value: Any, dtype: Any) -> Expr:
@@ -148,38 +201,53 @@ TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 
 def var(dtype: np.dtype = INT64, bounds: Bounds | None = None, lane: Expr | None = None) -> Expr:
+    """Return a new variable. With `lane`, it holds a vector whose lanes that variable numbers."""
     variable = Expr("var", dtype, (), None, bounds or limits(dtype))
     variable.lane = lane
     return variable
 
 
 def counter(count: int) -> Expr:
+    """Return a new variable for an axis or a loop, which takes the values from 0 to `count - 1`."""
     return var(bounds=(0, max(count - 1, 0)))
 
 
 def lane_counter(lanes: Lanes) -> Expr:
+    """Return a new variable that numbers the lanes of a vector."""
     variable = Expr("var", INT32, (), lanes, (0, lanes.count - 1))
     variable.lane = variable
     return variable
 
 
 def is_half(dtype: np.dtype) -> bool:
+    """Return whether the dtype is float16 or bfloat16."""
     return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
 def is_narrow(dtype: np.dtype) -> bool:
+    """Return whether the dtype is one of NARROW_INTEGERS and NARROW_FLOATS."""
     return dtype.itemsize == 1 and dtype.kind not in "iub"
 
 
 def computed_in(dtype: np.dtype) -> np.dtype:
-    """The type that its arithmetic is done in. Each result is then rounded."""
+    """Return the dtype in which arithmetic on this dtype is done. Each result is then rounded back."""
     if dtype.itemsize > 2 or dtype.kind in "iub":
         return dtype
     return INT32 if dtype in NARROW_INTEGERS else FLOAT32
 
 
-def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
-    """From or to a complex or a narrow type, in the few steps that passes/plain_types.py knows."""
+def _may_exceed_float32(dtype: np.dtype) -> bool:
+    """Return whether a value of this real dtype may have more significant bits than a float32 has."""
+    return dtype.itemsize >= 4 and dtype != FLOAT32
+
+
+def _round_to_odd(x: Expr) -> Expr:
+    """Return a float32 that rounds to any shorter float just as `x` would, which avoids the error of rounding twice."""
+    return node("round_to_odd", FLOAT32, (x,))
+
+
+def _convert_complex_or_narrow(x: Expr, dtype: np.dtype) -> Expr:
+    """Convert from or to a complex or a narrow type, using only the few conversions that passes/plain_types.py has."""
     if is_narrow(x.dtype):
         return convert(node("convert", computed_in(x.dtype), (x,)), dtype)
     if dtype.kind == "c":
@@ -187,29 +255,29 @@ def _convert_unusual(x: Expr, dtype: np.dtype) -> Expr:
     if x.dtype.kind == "c":
         return convert(node("real", np.dtype(f"f{x.dtype.itemsize // 2}"), (x,)), dtype)
     if dtype in NARROW_FLOATS:
-        is_rounded_twice = x.dtype.itemsize >= 4 and x.dtype != FLOAT32
-        return node(
-            "convert", dtype, (node("round_to_odd", FLOAT32, (x,)) if is_rounded_twice else convert(x, FLOAT32),)
-        )
+        single = _round_to_odd(x) if _may_exceed_float32(x.dtype) else convert(x, FLOAT32)
+        return node("convert", dtype, (single,))
     wide = convert(x, INT32)
-    if x.dtype.kind not in "iub":  # a float saturates
+    if x.dtype.kind not in "iub":  # A float saturates, whereas an integer wraps.
         wide = convert(_clamp(wide, ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max), INT32)
     return node("convert", dtype, (wide,))
 
 
 def convert(x: Expr, dtype: np.dtype) -> Expr:
+    """Return the value in another dtype. Constants are folded, and integer conversions that change nothing cancel."""
     if x.dtype == dtype:
         return x
     if "c" in (x.dtype.kind, dtype.kind) or is_narrow(x.dtype) or is_narrow(dtype):
-        return _convert_unusual(x, dtype)
+        return _convert_complex_or_narrow(x, dtype)
     if x.op == "const" and (x.dtype == BOOL or within(x.bounds, dtype) or (x.bounds and dtype in ("f4", "f8"))):
         return const(x.value, dtype)
     if x.op == "const" and dtype == FLOAT32 and is_half(x.dtype):
         return const(x.value, dtype)
     if x.dtype == INT64 and dtype.kind not in "iu" and within(x.bounds, INT32):
-        x = convert(x, INT32)  # a vector holds twice as many of these
-    if is_half(dtype) and x.dtype != FLOAT32 and x.dtype.itemsize >= 4:
-        x = node("round_to_odd", FLOAT32, (x,))  # so that it is rounded only once
+        x = convert(x, INT32)  # A vector holds twice as many of these.
+    # A 16-bit float is converted only from or to a float32.
+    if is_half(dtype) and _may_exceed_float32(x.dtype):
+        x = _round_to_odd(x)
     elif FLOAT32 not in (x.dtype, dtype) and (is_half(x.dtype) or is_half(dtype)):
         x = convert(x, FLOAT32)
     if x.op == "index" and dtype in (INT32, INT64) and within(x.bounds, dtype):
@@ -226,11 +294,14 @@ def bit_cast(x: Expr, dtype: np.dtype) -> Expr:
 
 
 class Access(NamedTuple):
+    """One element of a buffer. `point` has an Index for each dimension."""
+
     buffer: Buffer
     point: Point
 
     @property
     def offset(self) -> Index:
+        """The offset is counted in elements, from the start of the buffer."""
         return flatten(self.point, self.buffer.shape)
 
     @property
@@ -238,7 +309,7 @@ class Access(NamedTuple):
         return tuple(dict.fromkeys(term for index in self.point for term in index.terms))
 
     def stride(self, variable: Expr | None) -> int | None:
-        """Return how many elements it moves when the variable grows by one, or None if that follows no pattern."""
+        """Return by how many elements the access moves when the variable grows by one, or None if that is irregular."""
         terms = self.offset.terms
         if any(term is not variable and variable in term.variables for term in terms):
             return None
@@ -246,17 +317,20 @@ class Access(NamedTuple):
 
     @property
     def is_spread(self) -> bool:
-        """Whether it is a vector's, and the elements of the lanes are not side by side."""
+        """An access is spread if it is a vector's, and the elements of the lanes are not side by side in memory."""
         return any(x.lane and (x.lane is not x or factor != 1) for x, factor in self.offset.terms.items())
 
     @property
     def is_inside(self) -> bool:
-        """Whether that is certain, even without the checks that come before it."""
+        """This says whether the element is sure to be inside the buffer, even without the checks that come first."""
         return not self.buffer.is_open and all(map(Index.is_inside, self.point, self.buffer.shape))
 
 
 def across(op: str, x: Expr) -> Expr:
-    """Folds the lanes of a vector into a scalar."""
+    """Return the scalar that results from folding the lanes of a vector with `op`.
+
+    A scalar stands for equal lanes. It is allowed only with "bit_or" and "bit_and", which leave such lanes as they are.
+    """
     if x.lane is None:
         assert op in ("bit_or", "bit_and")
         return x
@@ -264,7 +338,10 @@ def across(op: str, x: Expr) -> Expr:
 
 
 def load(buffer: Buffer, point: Point = (), mask: Expr | None = None, bounds: Bounds | None = None) -> Expr:
-    """Where `mask` is false, it touches no memory and gives zero. `bounds` are those of all that the buffer holds."""
+    """Return an element of a buffer. Where `mask` is false, the load touches no memory and gives zero.
+
+    `bounds` must hold for every element of the buffer.
+    """
     access = Access(buffer, point)
     if mask is FALSE:
         return const(0, buffer.dtype)
@@ -280,8 +357,9 @@ def mask_of(load: Expr) -> Expr | None:
 
 
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
-    """Each expression once, after its arguments. It does not enter those that are `known`."""
+    """Yield each expression under the roots once, after its arguments. Skip, and do not enter, those in `known`."""
     seen: set[Expr] = set()
+    # An expression is pushed twice: first to push its arguments, and then, marked as ready, to be yielded after them.
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         x, is_ready = stack.pop()
@@ -294,7 +372,10 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
 
 
 class Index:
-    """A constant plus multiples of integer expressions, in arithmetic that does not wrap."""
+    """A constant plus multiples of integer expressions, in arithmetic that does not wrap.
+
+    `terms` maps each expression to its factor, which is never zero. So `i*8 + j + 1` is `Index(1, {i: 8, j: 1})`.
+    """
 
     __slots__ = ("_hash", "constant", "terms")
 
@@ -305,6 +386,7 @@ class Index:
 
     @staticmethod
     def of(x: Expr) -> Index:
+        """Return an integer or a bool as an Index. A value that may be beyond FAR is clamped, so that nothing wraps."""
         if x.dtype == BOOL:
             x = convert(x, INT32)
         if x.op == "index":
@@ -314,7 +396,9 @@ class Index:
             return Index(x.bounds[0])
         if x.op == "convert" and within(x.args[0].bounds, x.dtype):
             return Index.of(x.args[0])
-        return Index(0, {x: 1}) if is_modest(x) else Index.of(_clamp(x, -FAR if x.dtype.kind == "i" else 0, FAR))
+        if is_modest(x):
+            return Index(0, {x: 1})
+        return Index.of(_clamp(x, -FAR if x.dtype.kind == "i" else 0, FAR))
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
@@ -355,14 +439,16 @@ class Index:
         return frozenset().union(*(term.variables for term in self.terms))
 
     def where(self, is_kept: Callable[[Expr], Any]) -> Index:
-        """Some of its terms, without the constant."""
+        """Return the sum of the terms for which `is_kept` holds, without the constant."""
         return Index(0, {term: factor for term, factor in self.terms.items() if is_kept(term)})
 
     def is_inside(self, size: int) -> bool:
+        """Return whether the index is sure to be at least 0 and less than `size`."""
         low, high = self.bounds
         return low >= 0 and high < size
 
     def expr(self) -> Expr:
+        """Return the index as an int64 expression."""
         low, high = self.bounds
         if low == high:
             return const(low, INT64)
@@ -371,12 +457,16 @@ class Index:
         return node("index", INT64, tuple(self.terms), self, (low, high))
 
     def _split(self, size: int) -> tuple[Index, Index]:
-        """What is plainly a multiple of `size`, divided by it, and the rest."""
-        whole = Index(self.constant // size, {t: f // size for t, f in self.terms.items() if f % size == 0})
+        """Return `whole` and `rest`, with `self == whole * size + rest`. `whole` has the terms that divide exactly."""
+        multiples = {term: factor // size for term, factor in self.terms.items() if factor % size == 0}
+        whole = Index(self.constant // size, multiples)
         return whole, self - whole * size
 
     def divmod(self, size: int) -> tuple[Index, Index]:
-        """Of an index that is not negative. In `quotient * size + remainder`, any division cancels."""
+        """Return the quotient and the remainder of the index, which must not be negative.
+
+        The remainder is written in terms of the quotient, so any division cancels in `quotient * size + remainder`.
+        """
         quotient = self._quotient(size)
         return quotient, self - quotient * size
 
@@ -384,12 +474,13 @@ class Index:
         whole, rest = self._split(size)
         if rest.is_inside(size):
             return whole
-        if rest.bounds[0] < 0:
+        if rest.bounds[0] < 0:  # "div" rounds towards zero, so it must not be given a negative part.
             whole, rest = Index(), self
-        for step in sorted({math.gcd(factor, size) for factor in rest.terms.values()} - {1, size}, reverse=True):
-            steps, small = rest._split(step)
-            if small.is_inside(step):  # which can never carry
-                return whole + steps._quotient(size // step)
+        # A part that stays below a divisor of the size can never carry. With j < 4, (i*4 + j) // 8 is i // 2.
+        for divisor in sorted({math.gcd(factor, size) for factor in rest.terms.values()} - {1, size}, reverse=True):
+            high_part, low_part = rest._split(divisor)
+            if low_part.is_inside(divisor):
+                return whole + high_part._quotient(size // divisor)
         dtype = INT32 if within(rest.bounds, INT32) and size < 2**31 else INT64
         bounds = (max(rest.bounds[0], 0) // size, rest.bounds[1] // size)
         return whole + Index.of(node("div", dtype, (convert(rest.expr(), dtype), const(size, dtype)), None, bounds))
@@ -402,6 +493,7 @@ Point = tuple[Index, ...]
 
 
 def _clamp(x: Expr, low: int, high: int) -> Expr:
+    """Return an integer limited to `low` and `high`, inclusive. The result may have another integer dtype than `x`."""
     assert x.bounds is not None
     least, most = (min(max(end, low), high) for end in x.bounds)
     if least == most:
@@ -417,10 +509,12 @@ def _clamp(x: Expr, low: int, high: int) -> Expr:
 
 
 def is_modest(x: Expr) -> bool:
+    """Return whether an expression is an integer between -FAR and FAR, and so can be a term of an Index."""
     return x.bounds is not None and x.bounds[0] >= -FAR and x.bounds[1] <= FAR
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
+    """Return the row-major offset of a point in an array of this shape."""
     offset = Index()
     for index, size in zip(indices, shape, strict=True):
         offset = offset * size + index
@@ -428,8 +522,9 @@ def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unflatten(offset: Index, shape: Sequence[int]) -> Point:
+    """Return the point at a row-major offset in an array of this shape."""
     indices = []
     for size in reversed(shape[1:]):
         offset, index = offset.divmod(size)
         indices.append(index)
-    return (offset, *reversed(indices))[: len(shape)]
+    return (offset, *reversed(indices)) if shape else ()

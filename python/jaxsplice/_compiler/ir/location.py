@@ -1,7 +1,8 @@
-"""Where in the user's source a statement or an expression came from.
+"""Records where in the user's source a statement or an expression came from.
 
 As in LLVM's and MLIR's builders, there is a current location, which each new statement takes. Lowering sets it for each
-equation, and a pass sets it to that of the statement that it is rewriting. The verifier refuses a statement without.
+equation, and a pass sets it to that of the statement that it is rewriting. The verifier refuses a statement that has no
+location.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Location:
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
-        """The user's Python call stack, innermost first. It takes a while to read, so that waits until it is needed."""
+        """This is the user's Python call stack, innermost first. It is slow to read, so it is read on demand."""
         if self.outer is None:
             return _compat.definition_of(self.source)
         return (*_compat.frames_of(self.source), *self.outer.frames)
@@ -43,6 +44,7 @@ class Location:
 
 @contextlib.contextmanager
 def located(location: Location | None) -> Iterator[None]:
+    """Make a location the current one, for the duration of a `with` block."""
     token = current_location.set(location)
     try:
         yield
@@ -51,7 +53,7 @@ def located(location: Location | None) -> Iterator[None]:
 
 
 def inside(eqn: Any) -> contextlib.AbstractContextManager[None]:
-    """Make an equation the current location, within the present one."""
+    """Return a context in which the current location is this equation, inside the location that is current now."""
     return located(Location(eqn, current_location.get()))
 
 

@@ -1,4 +1,4 @@
-"""The IR as text, for `debug=True` and for the examples in docstrings.
+"""Prints the IR as text, for `debug=True` and for the examples in docstrings.
 
 This is `x - x.max(1, keepdims=True)`, just after lowering:
 
@@ -7,7 +7,7 @@ This is `x - x.max(1, keepdims=True)`, just after lowering:
     map k < 4096, l < 64
       out[k, l] <- sub(in[k, l], tmp[k])
 
-An operation is written where it is used, unless it is used twice or is deeply nested. Then it is named, as `v = ...`.
+An operation is written where it is used, unless it is used twice or its text is long. Then it is named, as `v = ...`.
 """
 
 import collections
@@ -24,6 +24,8 @@ _MAX_INLINED_WIDTH = 60  # characters
 _COMMENT_COLUMN = 72
 _COUNTERS = "ijklmn"
 
+_Row = tuple[str, set[Location | None]]  # a line of the listing, and the locations that it came from
+
 
 def to_text(body: ir.Body, with_sources: bool = True) -> str:
     """Return a listing of a body. With sources, each row ends with the user's lines that it came from."""
@@ -32,10 +34,19 @@ def to_text(body: ir.Body, with_sources: bool = True) -> str:
 
 
 def _with_comment(text: str, locations: Iterable[Location | None]) -> str:
+    """Return the text with a comment such as `# model.py:3,7`, if any of the locations has a line."""
     lines = sorted({(os.path.basename(x.line.file), x.line.line) for x in locations if x and x.line})
     files = itertools.groupby(lines, lambda line: line[0])
     comment = " ".join(f"{file}:{','.join(str(number) for _, number in group)}" for file, group in files)
     return f"{text:{_COMMENT_COLUMN}}  # {comment}" if comment else text
+
+
+def _kind_of_loop(loop: ir.Loop) -> str:
+    if loop.threaded:
+        return "threads"
+    if loop.variable.lane:
+        return "lanes"
+    return "each" if loop.independent else "loop"
 
 
 class _Printer:
@@ -44,9 +55,10 @@ class _Printer:
     def __init__(self) -> None:
         self._names: dict[Expr | Buffer, str] = {}
         self._counts = collections.Counter[str]()
-        self._texts: MutableMapping[Expr, str] = {}  # of the operations of the statement that is being written
+        self._texts: MutableMapping[Expr, str] = {}  # how the current statement refers to each of its operations
 
     def _name(self, thing: Expr | Buffer, stem: str) -> str:
+        """Return the name of an expression or a buffer, such as `tmp`, `tmp1` or `tmp2`. Counters get a letter each."""
         if thing not in self._names:
             number = self._counts[stem]
             self._counts[stem] += 1
@@ -63,7 +75,9 @@ class _Printer:
 
     def _index(self, index: Index) -> str:
         terms = [self._value(x) if factor == 1 else f"{self._value(x)}*{factor}" for x, factor in index.terms.items()]
-        return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
+        if index.constant or not terms:
+            terms.append(str(index.constant))
+        return " + ".join(terms)
 
     def _element(self, access: Access) -> str:
         return f"{self._name(access.buffer, access.buffer.name)}[{', '.join(map(self._index, access.point))}]"
@@ -79,8 +93,10 @@ class _Printer:
             return f"({self._index(x.data)})"
         if x.op == "load":
             return self._masked(self._element(x.data), expr.mask_of(x))
-        name = x.dtype.name if x.op == "convert" else f"across_{x.data}" if x.op == "across" else x.op
-        return f"{name}({', '.join(map(self._value, x.args))})"
+        args = ", ".join(map(self._value, x.args))
+        if x.op == "across":
+            return f"across_{x.data}({args})"
+        return f"{x.dtype.name if x.op == 'convert' else x.op}({args})"
 
     def _head(self, s: ir.Statement) -> str:
         """Return the row above a statement that has axes."""
@@ -92,6 +108,7 @@ class _Printer:
         return f"over {self._axes(s.all_axes)}"
 
     def _actions(self, s: ir.Statement) -> list[str]:
+        """Return the rows that say what a statement does at each point. The body of a loop or a branch is left out."""
         match s:
             case ir.Let():
                 return [f"let {self._name(s.variable, 'v')} = {self._value(s.value)}"]
@@ -104,11 +121,12 @@ class _Printer:
             case ir.If():
                 return [f"if {self._value(s.condition)}"]
             case ir.Loop():
-                kind = "threads" if s.threaded else "lanes" if s.variable.lane else "each" if s.independent else "loop"
+                kind = _kind_of_loop(s)
                 return [f"{kind} {self._axes([(s.variable, s.count)])}" if s.count else kind]
             case ir.Call():
                 read = ", ".join(self._element(x.corner) for x in s.arguments if x.is_read)
-                return [f"call ({read}) -> ({', '.join(self._element(x.corner) for x in s.arguments if x.is_written)})"]
+                written = ", ".join(self._element(x.corner) for x in s.arguments if x.is_written)
+                return [f"call ({read}) -> ({written})"]
             case ir.Matmul():
                 a, b, c = (self._element(matrix.corner) for matrix in (s.a, s.b, s.c))
                 return [f"matmul {' x '.join(map(self._index, s.sizes))}: {c} {'+=' if s.adds else '<-'} {a} @ {b}"]
@@ -118,26 +136,33 @@ class _Printer:
         arrow = "<- atomically" if store.atomic else "<-"
         return self._masked(f"{self._element(store.targets[0])} {arrow} {self._value(store.value)}", store.mask)
 
-    def rows(self, body: ir.Body, indent: str, named: dict[Expr, str]) -> Iterator[tuple[str, set[Location | None]]]:
-        """Yield each row with its locations. `named` has the operations that are in scope, and read no memory."""
+    def rows(self, body: ir.Body, indent: str, named: dict[Expr, str]) -> Iterator[_Row]:
+        """Yield the rows of a body. `named` has the operations that have a name in this scope, and read no memory."""
         for s in body:
-            self._texts = collections.ChainMap({}, named)
-            nodes = [x for x in expr.walk(s.roots, named) if x.op not in ("const", "var")]
-            extents = set(expr.walk(term for _, extent in s.all_axes for term in extent.terms))
-            self._texts.update((x, self._operation(x)) for x in nodes if x in extents)
-            if s.all_axes:
-                yield indent + self._head(s), {s.location}
-            inner = indent + "  " if s.all_axes else indent
-            uses = collections.Counter([*s.roots, *(arg for x in nodes for arg in x.args)])
-            pending: dict[Expr, set[Location | None]] = {}  # of the operations that no row has shown yet
-            for x in (x for x in nodes if x not in extents):
-                text = self._texts[x] = self._operation(x)
-                pending[x] = {x.location}.union(*(pending.pop(arg, ()) for arg in x.args))
-                if len(text) > _MAX_INLINED_WIDTH or (uses[x] > 1 and x.op not in ("load", "index")):
-                    self._texts[x] = self._name(x, "v")
-                    yield f"{inner}{self._texts[x]} = {text}", pending.pop(x)
-                    if not s.all_axes and not x.reads:
-                        named[x] = self._texts[x]
-            yield from ((inner + action, {s.location}.union(*pending.values())) for action in self._actions(s))
+            yield from self._own_rows(s, indent, named)
             if isinstance(s, ir.Region):
                 yield from self.rows(s.body, indent + "  ", dict(named))
+
+    def _own_rows(self, s: ir.Statement, indent: str, named: dict[Expr, str]) -> Iterator[_Row]:
+        """Yield the rows of a statement without its body, and add to `named` what later statements can refer to."""
+        self._texts = collections.ChainMap({}, named)
+        operations = [x for x in expr.walk(s.roots, named) if x.op not in ("const", "var")]
+        # The head is the first row, so the operations in its extents are always written in place.
+        in_extents = set(expr.walk(term for _, extent in s.all_axes for term in extent.terms))
+        self._texts.update((x, self._operation(x)) for x in operations if x in in_extents)
+        if s.all_axes:
+            yield indent + self._head(s), {s.location}
+            indent += "  "
+
+        uses = collections.Counter([*s.roots, *(arg for x in operations for arg in x.args)])
+        unshown: dict[Expr, set[Location | None]] = {}  # the locations of the operations that are in no row yet
+        for x in (x for x in operations if x not in in_extents):
+            text = self._texts[x] = self._operation(x)
+            unshown[x] = {x.location}.union(*(unshown.pop(arg, ()) for arg in x.args))
+            if len(text) > _MAX_INLINED_WIDTH or (uses[x] > 1 and x.op not in ("load", "index")):
+                self._texts[x] = self._name(x, "v")
+                yield f"{indent}{self._texts[x]} = {text}", unshown.pop(x)
+                if not s.all_axes and not x.reads:
+                    named[x] = self._texts[x]
+        for action in self._actions(s):
+            yield indent + action, {s.location}.union(*unshown.values())

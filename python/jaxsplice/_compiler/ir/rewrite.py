@@ -1,4 +1,12 @@
-"""Copies of expressions and statements, with variables or buffers replaced. The copies are simplified again."""
+"""Copies expressions and statements, with variables or buffers replaced, and simplifies the copies again.
+
+For example, `Rewriter({i: Index(3)})` drops the axis `i` from
+
+    map i < 4, j < 8
+      out[i, j] <- in[i*8 + j]
+
+and leaves a Map over `j` that stores `out[3, j] <- in[j + 24]`.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -10,9 +18,13 @@ from .location import current_location
 
 
 class Rewriter:
-    """`values` replaces variables, or any other expressions, and may only narrow their ranges.
+    """Makes copies under one substitution. It remembers each expression's copy, so what was shared stays shared.
 
-    `move` gets each access after they have been put in, and `replace` each expression beside its copy.
+    `values` maps variables, or any other expressions, to their replacements. A replacement must stay within the bounds
+    of what it replaces, because earlier simplifications have relied on those bounds.
+
+    `move` is called with each access after `values` have been put in, and returns the access to use. `replace` is
+    called with each expression and its copy, and returns the expression to use.
     """
 
     def __init__(
@@ -22,7 +34,7 @@ class Rewriter:
         replace: Callable[[Expr, Expr], Expr] | None = None,
     ) -> None:
         self._values, self._move, self._replace = values, move, replace
-        self._done: dict[Expr, Expr] = {}
+        self._done: dict[Expr, Expr] = {}  # the copy of each expression that has been rewritten
 
     def index(self, index: Index) -> Index:
         result = Index(index.constant)
@@ -44,6 +56,7 @@ class Rewriter:
         return self._done[root]
 
     def _rebuilt(self, x: Expr) -> Expr:
+        """Return the copy of one expression, whose arguments have already been rewritten."""
         if (value := self._values.get(x)) is not None:
             return expr.convert(value.expr(), x.dtype) if isinstance(value, Index) else value
         if x.op == "load":
@@ -54,22 +67,26 @@ class Rewriter:
             return x
         if x.op == "index":
             index = self.index(x.data)
-            if x.dtype == expr.INT32 and not expr.within(index.bounds, x.dtype):  # in lanes that do not run
+            # The new bounds can exceed an int32 only in lanes that do not run, so the index keeps its dtype.
+            if x.dtype == expr.INT32 and not expr.within(index.bounds, x.dtype):
                 return expr.node("index", x.dtype, tuple(index.terms), index)
             return expr.convert(index.expr(), x.dtype)
         if x.op in ("round_to_odd", "across"):
             return expr.node(x.op, x.dtype, args, x.data)
-        if x.op in ("convert", "bit_cast"):
-            return (expr.convert if x.op == "convert" else expr.bit_cast)(args[0], x.dtype)
+        if x.op == "convert":
+            return expr.convert(args[0], x.dtype)
+        if x.op == "bit_cast":
+            return expr.bit_cast(args[0], x.dtype)
         return apply(x.op, *args)
 
     def store(self, store: ir.Store) -> ir.Store:
-        mask, (target, *old_to) = store.mask and self.expr(store.mask), map(self.access, store.targets)
+        mask = store.mask and self.expr(store.mask)
+        target, *old_to = map(self.access, store.targets)
         atomic = store.atomic and self.expr(store.atomic)
         return ir.Store(*target, self.expr(store.value), None if mask is TRUE else mask, atomic, *old_to)
 
     def axes(self, axes: Iterable[ir.Axis]) -> list[ir.Axis]:
-        """An axis goes if its variable has been given an Index, and is renamed if that has been given a variable."""
+        """Drop each axis whose variable is replaced by an Index. Rename each whose variable is replaced by another."""
         kept = (axis for axis in axes if not isinstance(self._values.get(axis[0]), Index))
         return [(self.expr(variable), self.index(extent)) for variable, extent in kept]
 
@@ -77,6 +94,7 @@ class Rewriter:
         return ir.transform(body, self._statement)
 
     def statement(self, s: ir.Statement) -> ir.Body:
+        """Return the copy of a statement as a body, since a constant condition can remove it or leave only its body."""
         return self.body([s])
 
     def where_used(self, body: ir.Body, buffers: Collection[Buffer]) -> ir.Body:
@@ -94,8 +112,8 @@ class Rewriter:
                 return [ir.Let(self.expr(s.variable), self.expr(s.value))]
             case ir.Check() | ir.Break():
                 condition = self.expr(s.condition)
-                shown = {"numbers": list(map(self.expr, s.numbers))} if isinstance(s, ir.Check) else {}
-                return [] if condition is TRUE else [s.replace(condition=condition, axes=self.axes(s.axes), **shown)]
+                extra = {"numbers": list(map(self.expr, s.numbers))} if isinstance(s, ir.Check) else {}
+                return [] if condition is TRUE else [s.replace(condition=condition, axes=self.axes(s.axes), **extra)]
             case ir.If():
                 condition = self.expr(s.condition)
                 if condition.op == "const":
@@ -114,11 +132,12 @@ class Rewriter:
 
 
 def renaming(buffers: Mapping[Buffer, Buffer]) -> Callable[[Access], Access]:
+    """Return a `move` for a Rewriter, which replaces these buffers and keeps each access's point."""
     return lambda access: Access(buffers.get(access.buffer, access.buffer), access.point)
 
 
 def fresh_copy(body: ir.Body, local: Iterable[Buffer]) -> ir.Body:
-    """With variables and local buffers of its own."""
+    """Return a copy of a body, with new variables for those that it defines and new buffers for the `local` ones."""
     variables = {v: expr.var(v.dtype, v.bounds) for statement in body for v in statement.defines}
     buffers = {buffer: buffer.reshaped(buffer.shape) for buffer in expr.in_order(local)}
     return Rewriter(variables, renaming(buffers)).body(body)

@@ -1,4 +1,4 @@
-"""A schedule as a value, and the hook by which a test decides it."""
+"""Describes the schedule of a nest as a value, and has the hook by which a test picks a schedule."""
 
 import contextvars
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Split(NamedTuple):
-    """The loop at this place in a nest takes `size` trips at a time, and those become the innermost."""
+    """Loop number `loop` of a nest takes `size` trips at a time, and those trips become the innermost."""
 
     loop: int
     size: int
@@ -15,12 +15,13 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """For one nest of independent loops, which have these `extents` at most.
+    """The schedule of one nest of independent loops. `extents` has the most trips that each loop can make.
 
-    `lanes` gives each trip of a split a lane of the vectors. `tiles` makes the splits axes of each statement instead,
-    so that products grow. `peels` adds a copy without masks for the groups of lanes that are full.
+    On a CPU, each trip of the `lanes` split gets a lane of the vectors. The splits in `tiles` become axes of each
+    statement instead, so that matrix products grow. `peels` adds a copy of the body without masks, for the groups of
+    lanes that are full. `threads` shares the outer loops among threads.
 
-    On a GPU, the only choice is the number of threads in the `team` that runs each trip.
+    On a GPU, the only choice is the number of threads in the `team` that runs each trip. On a CPU, `team` is 0.
     """
 
     extents: tuple[int, ...]
@@ -31,15 +32,16 @@ class Choice:
     team: int = 0
 
     def __str__(self) -> str:
+        extents = " x ".join(map(str, self.extents))
         if self.team:
             who = "a thread" if self.team == 1 else f"a team of {self.team} threads"
-            return f"{' x '.join(map(str, self.extents))}: {who} for each" if self.extents else f"in order, by {who}"
-        steps = [f"tiles of {size} along loop {loop}" for loop, size in self.tiles]
+            return f"{extents}: {who} for each" if self.extents else f"in order, by {who}"
+        parts = [f"tiles of {size} along loop {loop}" for loop, size in self.tiles]
         if self.lanes:
-            steps.append(f"{self.lanes.size} lanes along loop {self.lanes.loop}{', peeled' if self.peels else ''}")
+            parts.append(f"{self.lanes.size} lanes along loop {self.lanes.loop}{', peeled' if self.peels else ''}")
         if self.threads:
-            steps.append("threads")
-        return f"{' x '.join(map(str, self.extents))}: {', '.join(steps) or 'in order'}"
+            parts.append("threads")
+        return f"{extents}: {', '.join(parts) or 'in order'}"
 
 
 def describe_schedule(choices: Iterable[Choice]) -> str:
@@ -47,6 +49,6 @@ def describe_schedule(choices: Iterable[Choice]) -> str:
     return "\n".join(map(str, choices)) or "no independent loops"
 
 
-# Picks one of the legal choices for a nest, which come with the fastest first.
+# A chooser picks one of the legal choices for a nest, which come with the fastest first. Tests set one to try the rest.
 Chooser = Callable[[Sequence[Choice]], Choice]
 chooser: contextvars.ContextVar[Chooser] = contextvars.ContextVar("chooser", default=lambda legal: legal[0])

@@ -1,4 +1,7 @@
-"""Statements. They never change, so each works out once what it reads, writes and uses."""
+"""The kinds of statement, and helpers that walk and rebuild bodies. __init__.py shows how each kind is printed.
+
+A statement never changes, so it works out only once what it reads, writes and uses.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,8 @@ Axis = tuple[Expr, Index]  # a variable, and how many values it takes
 
 @dataclass(frozen=True)
 class Store:
+    """Writes `value` to one element of a buffer, unless `mask` is false. It is a part of a statement."""
+
     buffer: Buffer
     point: Point
     value: Expr
@@ -29,26 +34,33 @@ class Store:
 
     @property
     def targets(self) -> list[Access]:
+        """The written elements are the store's own, and then `old_to` if there is one."""
         return [Access(self.buffer, self.point), *filter(None, [self.old_to])]
 
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    """`all_axes`, `own_stores`, `roots` and `accesses` are those of the statement itself. The sets include its body."""
+    """The base of all statements, which are compared by identity.
+
+    The properties that are lists, such as `roots` and `accesses`, describe only the statement itself. The properties
+    that are sets, such as `reads` and `variables`, also cover the body of a loop or a branch.
+    """
 
     location: Location | None = dataclasses.field(default_factory=current_location.get, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.location is None and self._inside:  # a loop or a branch that a pass has put around other statements
-            object.__setattr__(self, "location", self._inside[0].location)
+        # A loop or a branch that a pass has put around other statements takes the location of the first.
+        if self.location is None and self._children:
+            object.__setattr__(self, "location", self._children[0].location)
 
     @property
     def locations(self) -> list[Location]:
-        """Its own location, and then those of the equations whose operations were fused into it."""
+        """The statement's own location comes first, and then those of the equations that were fused into it."""
         return list(filter(None, dict.fromkeys([self.location, *(x.location for x in self.nodes)])))
 
     @cached_property
     def all_axes(self) -> Sequence[Axis]:
+        """The axes that a reduction folds over are included, and come last."""
         return [*getattr(self, "axes", ()), *getattr(self, "inner", ())]
 
     @property
@@ -57,10 +69,11 @@ class Statement:
 
     @property
     def _operands(self) -> Iterable[Expr]:
+        """A subclass lists here the expressions that it evaluates outside its axes and its stores."""
         return ()
 
     @property
-    def _inside(self) -> Sequence[Statement]:
+    def _children(self) -> Sequence[Statement]:
         return getattr(self, "body", ())
 
     def replace(self, **changes: Any) -> Self:
@@ -68,13 +81,15 @@ class Statement:
 
     @cached_property
     def roots(self) -> list[Expr]:
-        found = [*self._operands, *(term for _, extent in self.all_axes for term in extent.terms)]
+        """The roots are the outermost expressions that the statement evaluates, including indices and extents."""
+        roots = [*self._operands, *(term for _, extent in self.all_axes for term in extent.terms)]
         for store in self.own_stores:
-            found += filter(None, [store.value, store.mask, *(x for target in store.targets for x in target.terms)])
-        return found
+            roots += filter(None, [store.value, store.mask, *(x for target in store.targets for x in target.terms)])
+        return roots
 
     @cached_property
     def nodes(self) -> list[Expr]:
+        """The nodes are the roots and all expressions inside them. Each comes once, after its arguments."""
         return list(expr.walk(self.roots))
 
     @cached_property
@@ -85,12 +100,12 @@ class Statement:
     @cached_property
     def reads(self) -> frozenset[Buffer]:
         updated = (store.buffer for store in self.own_stores if store.atomic)
-        return frozenset(updated).union(*(x.reads for x in self.roots), *(s.reads for s in self._inside))
+        return frozenset(updated).union(*(x.reads for x in self.roots), *(s.reads for s in self._children))
 
     @cached_property
     def writes(self) -> frozenset[Buffer]:
-        own = (target.buffer for store in self.own_stores for target in store.targets)
-        return frozenset(own).union(*(s.writes for s in self._inside))
+        stored = (target.buffer for store in self.own_stores for target in store.targets)
+        return frozenset(stored).union(*(s.writes for s in self._children))
 
     @cached_property
     def buffers(self) -> frozenset[Buffer]:
@@ -98,19 +113,21 @@ class Statement:
 
     @cached_property
     def defines(self) -> frozenset[Expr]:
-        own = [*(v for v, _ in self.all_axes), *(store.atomic for store in self.own_stores if store.atomic)]
+        """These are the variables to which the statement, or any statement inside it, gives a value."""
+        bound = [*(v for v, _ in self.all_axes), *(store.atomic for store in self.own_stores if store.atomic)]
         if isinstance(self, Let | Loop):
-            own.append(self.variable)
-        return frozenset(own).union(*(s.defines for s in self._inside))
+            bound.append(self.variable)
+        return frozenset(bound).union(*(s.defines for s in self._children))
 
     @cached_property
     def variables(self) -> frozenset[Expr]:
-        """Those that it takes from outside."""
-        used = frozenset().union(*(x.variables for x in self.roots), *(s.variables for s in self._inside))
+        """These are the free variables, which the statement uses and does not define."""
+        used = frozenset().union(*(x.variables for x in self.roots), *(s.variables for s in self._children))
         return used - self.defines
 
     @property
     def points(self) -> int:
+        """This is the greatest number of points that the axes can have. It is 1 without axes."""
         return math.prod(max(extent.most, 0) for _, extent in self.all_axes)
 
 
@@ -132,7 +149,7 @@ class Map(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Statement):
-    """Folds `store.value` over `inner`, in any order, for each point of `axes`."""
+    """Folds `store.value` with `op` over the `inner` axes, in any order, to one result at each point of `axes`."""
 
     axes: Sequence[Axis]
     inner: Sequence[Axis]
@@ -146,6 +163,8 @@ class Reduce(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Let(Statement):
+    """Evaluates `value` now, and gives it to `variable` for the rest of the body."""
+
     variable: Expr
     value: Expr
 
@@ -155,7 +174,7 @@ class Let(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class _Test(Statement):
+class _Conditional(Statement):
     condition: Expr
     axes: Sequence[Axis] = ()
 
@@ -165,8 +184,8 @@ class _Test(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Check(_Test):
-    """Fails the call, unless the condition holds at every point. The message shows the `numbers` of one that fails.
+class Check(_Conditional):
+    """Fails the call, unless the condition holds at every point. The message shows the `numbers` at a failing point.
 
     Without a message, the program gives up instead, and its caller runs it again in another way.
     """
@@ -180,10 +199,10 @@ class Check(_Test):
 
 
 @dataclass(frozen=True, eq=False)
-class Break(_Test):
-    """Leaves the loop whose body it is in, unless the condition holds at some point.
+class Break(_Conditional):
+    """Leaves the loop whose body it is directly in, unless the condition holds at some point.
 
-    Further trips change nothing for a point at which it does not hold, so any group of points may leave by itself.
+    Further trips change nothing for a point at which the condition is false, so any group of points may leave alone.
     """
 
 
@@ -194,10 +213,11 @@ class Barrier(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Statement):
-    """Without a `count`, it runs until a Break. `independent` trips can run in any order, or at once.
+    """Runs its body `count` times, or until a Break. `count` is None if only a Break ends the loop.
 
-    Each such trip has its own copy of the buffers that are used nowhere else. If `variable` numbers the lanes of a
-    vector, then all trips run together.
+    The trips of an `independent` loop can run in any order, or at once. Each such trip has its own copy of the buffers
+    that are used nowhere else. The trips of a `threaded` loop are shared among threads. If `variable` numbers the lanes
+    of a vector, then all trips run together.
     """
 
     variable: Expr
@@ -221,10 +241,12 @@ class If(Statement):
         return [self.condition]
 
 
-Region = Loop | If
+Region = Loop | If  # a statement that has a body
 
 
 class Matrix(NamedTuple):
+    """An operand of a Matmul. `corner` is its first element, and the strides are in elements."""
+
     corner: Access
     row_stride: int
     column_stride: int
@@ -232,7 +254,10 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matmul(Statement):
-    """A call of the micro-kernels, for `c = a @ b`, or `c += a @ b` if it `adds`. The rows of `c` are contiguous."""
+    """Calls the micro-kernels for `c = a @ b`, or `c += a @ b` if it `adds`. The rows of `c` are contiguous.
+
+    To the analyses, it looks like loads and a store of the matrices' corners. See `is_opaque`.
+    """
 
     sizes: tuple[Index, Index, Index]  # rows, columns, depth
     a: Matrix
@@ -242,11 +267,11 @@ class Matmul(Statement):
 
     @property
     def _operands(self) -> Iterable[Expr]:
-        corners = [self.a.corner, self.b.corner, *([self.c.corner] if self.adds else [])]
-        return [
-            *(expr.node("load", x.buffer.dtype, x.terms, x) for x in corners),
-            *(x for n in self.sizes for x in n.terms),
-        ]
+        corners = [self.a.corner, self.b.corner]
+        if self.adds:
+            corners.append(self.c.corner)
+        loads = [expr.node("load", corner.buffer.dtype, corner.terms, corner) for corner in corners]
+        return [*loads, *(term for size in self.sizes for term in size.terms)]
 
     @property
     def own_stores(self) -> Sequence[Store]:
@@ -254,6 +279,8 @@ class Matmul(Statement):
 
 
 class Argument(NamedTuple):
+    """A whole buffer that is passed to a Call."""
+
     buffer: Buffer
     is_read: bool
     is_written: bool
@@ -265,9 +292,10 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call(Statement):
-    """Runs something that is not generated code, on whole arrays. Only the front end knows what a `callee` is.
+    """Runs something that is not generated code, on whole buffers. Only the front end knows what a `callee` is.
 
-    It may fail. What it writes is never shared between the trips of an independent loop.
+    A call may fail. What it writes is never shared between the trips of an independent loop. To the analyses, it looks
+    like loads and stores of its arguments' first elements. See `is_opaque`.
     """
 
     callee: Any
@@ -285,7 +313,10 @@ class Call(Statement):
 
 
 def is_opaque(s: Statement) -> bool:
-    """Whether it touches memory in a way that its accesses do not show in full, so that they cannot be rearranged."""
+    """Return whether a statement touches memory in a way that its `accesses` do not show in full.
+
+    The accesses of such a statement cannot be rearranged.
+    """
     return isinstance(s, Matmul | Call) or any(store.atomic for store in s.own_stores)
 
 
@@ -304,8 +335,11 @@ def transform(body: Iterable[Statement], rewrite: Callable[[Statement], Body]) -
 
 def transform_leaves(body: Iterable[Statement], rewrite: Callable[[Statement], Body]) -> Body:
     """Do as `transform` does, at any depth, to each statement that is not a loop or a branch."""
-    entered = lambda region: [region.replace(body=transform_leaves(region.body, rewrite))]
-    return transform(body, lambda s: entered(s) if isinstance(s, Region) else rewrite(s))
+
+    def visit(s: Statement) -> Body:
+        return [s.replace(body=transform(s.body, visit))] if isinstance(s, Region) else rewrite(s)
+
+    return transform(body, visit)
 
 
 def has_call(body: Iterable[Statement]) -> bool:
@@ -321,11 +355,12 @@ def has_check(body: Iterable[Statement]) -> bool:
 
 
 def assign(cell: Buffer, value: Expr, point: Point = ()) -> Map:
+    """Return a statement that stores one element."""
     return Map([], [Store(cell, point, value)])
 
 
 def new_axes(shape: Sequence[int | Index]) -> tuple[list[Axis], Point]:
-    """Axes for a shape, and the point that they describe. A length of one needs no axis."""
+    """Return fresh axes for a shape, and the point that runs over the shape. A length of one gets no axis."""
     extents = [Index() + size for size in shape]
     axes = [(expr.counter(extent.most), extent) for extent in extents]
     point = tuple(Index() if extent == Index(1) else Index(0, {variable: 1}) for variable, extent in axes)
@@ -333,6 +368,7 @@ def new_axes(shape: Sequence[int | Index]) -> tuple[list[Axis], Point]:
 
 
 def nested(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Yield the statements of a body at every depth. A loop or a branch comes before its own body."""
     for statement in body:
         yield statement
         if isinstance(statement, Region):
@@ -340,11 +376,12 @@ def nested(body: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def leaves(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Yield the statements of a body at every depth, except for the loops and branches themselves."""
     return (statement for statement in nested(body) if not isinstance(statement, Region))
 
 
 def with_locals(body: Body, local: Set[Buffer]) -> Iterator[tuple[Statement, set[Buffer]]]:
-    """Given the buffers that only this body uses, each statement with those that only it uses.
+    """Yield each statement with the buffers that only it uses. `local` has the buffers that only this body uses.
 
     A temporary is filled before it is read, so such a buffer carries nothing from one trip of a loop to the next.
     """
@@ -354,14 +391,14 @@ def with_locals(body: Body, local: Set[Buffer]) -> Iterator[tuple[Statement, set
 
 
 def in_loops(axes: Sequence[Axis], body: Body, independent: bool = False) -> Body:
-    """The first axis's loop is the outermost."""
+    """Return the body inside a loop for each axis. The first axis's loop is the outermost."""
     for variable, count in reversed(axes):
-        body = [Loop(variable, count, body, independent)]
+        body = [Loop(variable, count, body, independent=independent)]
     return body
 
 
 def as_plain_loops(s: Statement) -> Body:
-    """Return a statement that is no reduction, with a loop in place of each of its axes."""
+    """Return the statement with a loop in place of each of its axes. The statement must not be a Reduce."""
     return in_loops(s.all_axes, [s.replace(axes=())]) if s.all_axes else [s]
 
 
@@ -370,8 +407,9 @@ def first_use(buffer: Buffer, body: Iterable[Statement]) -> Statement | None:
 
 
 def overwrites(buffer: Buffer, statement: Statement | None) -> bool:
-    """Whether it replaces every element, and reads none."""
+    """Return whether the statement replaces every element of the buffer, and reads none."""
     if not isinstance(statement, Map) or statement.ordered or buffer in statement.reads:
         return False
+    # Independent points store to different elements, so it is enough to count the points that are sure to run.
     count = math.prod(max(extent.bounds[0], 0) for _, extent in statement.axes)
     return count == buffer.size and any(store.buffer is buffer and store.mask is None for store in statement.stores)

@@ -1,4 +1,7 @@
-"""Expressions with Python's operators, so that a formula can be written as one."""
+"""Wraps expressions so that they have Python's operators, and a formula can be written as in mathematics.
+
+With `a = Term(x)`, `(2 * a + 1).x` is the Expr `add(mul(2.0, x), 1.0)`.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,11 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Term, Term | float], 
 
 @dataclass(frozen=True)
 class Term:
+    """Wraps the expression `x`. `==` compares the wrappers, so use `equals` and `differs` to build a comparison.
+
+    `>>` is a logical shift, even of a signed integer.
+    """
+
     x: Expr
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -50,11 +58,12 @@ class Term:
         return Term(expr.bit_cast(self.x, np.dtype(dtype)))
 
     def like(self, number: float) -> Term:
+        """Return a constant with this term's dtype."""
         return Term(expr.const(number, self.x.dtype))
 
 
 def call(op: str, *args: Term | float) -> Term:
-    """A Python number takes the type of the last Term."""
+    """Apply an operation to terms. A Python number takes the dtype of the last Term among the arguments."""
     last = next(arg for arg in reversed(args) if isinstance(arg, Term))
     return Term(apply(op, *(arg.x if isinstance(arg, Term) else last.like(arg).x for arg in args)))
 
