@@ -1,4 +1,29 @@
-"""Makes a loop of each independent axis, around as many statements as keep to it."""
+"""Makes an independent loop of each axis group, around as many statements as keep to their own elements along it.
+
+This fuses statements, and a temporary that only the loop uses loses the loop's dimension. It also gives the schedule
+the loops that it spreads over lanes and threads. This is `x - x.max(1, keepdims=True)`. Before:
+
+    reduce max over i < 64 for j < 4096
+      tmp[j] <- in[j, i]
+    map k < 4096, l < 64
+      out[k, l] <- sub(in[k, l], tmp[k])
+
+After:
+
+    each i < 4096
+      reduce max over j < 64
+        tmp[] <- in[i, j]
+      map k < 64
+        out[i, k] <- sub(in[i, k], tmp[])
+
+A *member* of a group is a statement that has one of the group's axes, at any depth. For each group in turn, the pass
+looks for *runs*: consecutive statements, members or not, that can share one loop. Each new loop is then deepened into a
+nest, by the groups that its whole body keeps to.
+
+A run ends at a Break, a Call, a Matmul or an atomic store, and wherever one trip would need another's elements. It gets
+no loop if its trips would repeat too much common work. A short axis is left to be unrolled, unless it has many
+mathematical functions for a vector, or much work for threads.
+"""
 
 import functools
 from collections.abc import Callable, Set
@@ -11,29 +36,37 @@ from .coalescing import coalesce
 
 
 def as_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps_loops: bool = False) -> ir.Body:
-    """For this body's statements, but not inside their own loops. Each new loop starts as deep a nest as it can."""
+    """Return the body with nests of independent loops around its statements. It does not enter loops or branches.
+
+    `is_outermost` says that no nest is around the body. With `keeps_loops`, the body's sequential loops stay outside
+    the new ones. An independent loop that is there already is deepened like a new one.
+    """
     given = {s for s in body if isinstance(s, ir.Loop) and s.independent}
     kept = {s for s in body if keeps_loops and isinstance(s, ir.Loop) and not s.independent}
-    groups, made = AxisGroups(body), set[ir.Statement](kept)
-    for group in _by_promise(groups):
+    groups = AxisGroups(body)
+    finished = set[ir.Statement](kept)
+    for group in _best_first(groups):
         if group.extent.most > tuning.SHORT_AXIS or is_outermost or _has_much_math(group):
-            body = _with_loops(body, local, groups, group, made, is_outermost)
-    nests = (made - kept) | given
-    return [_deepened(s, own) if isinstance(s, ir.Loop) and s in nests else s for s, own in ir.with_locals(body, local)]
+            body = _with_loops_over(body, local, groups, group, finished, is_outermost)
+    nests = (finished - kept) | given
+    return [
+        _deepened(s, private) if isinstance(s, ir.Loop) and s in nests else s
+        for s, private in ir.with_locals(body, local)
+    ]
 
 
 def _has_much_math(group: AxisGroup) -> bool:
-    """Whether even a short axis is worth a vector, with the other lanes idle."""
+    """Return whether even a short axis is worth a vector, with the other lanes idle."""
     calls = sum(s.points * sum(x.op in MATH for x in s.nodes) for s in group.statements)
     return group.extent.most > 2 and calls >= tuning.MUCH_MATH
 
 
-def _by_promise(groups: AxisGroups) -> list[AxisGroup]:
-    """Those that take in the most statements first, and among equals the outermost axis."""
+def _best_first(groups: AxisGroups) -> list[AxisGroup]:
+    """Return the groups, with those of the most statements first, and among equals those of the outermost axes."""
 
     def rank(group: AxisGroup) -> tuple[int, int]:
-        places = ([v for v, _ in s.all_axes].index(groups.variable_of(group, s)) for s in group.statements)  # type: ignore[arg-type]
-        return -len(group.statements), min(places)
+        positions = ([v for v, _ in s.all_axes].index(groups.variable_of(group, s)) for s in group.statements)  # type: ignore[arg-type]
+        return -len(group.statements), min(positions)
 
     return sorted(groups.all, key=rank)
 
@@ -42,41 +75,57 @@ def _is_member(s: ir.Statement, group: AxisGroup) -> bool:
     return not group.variables.keys().isdisjoint(s.defines)
 
 
-def _with_loops(
-    body: ir.Body, local: Set[Buffer], groups: AxisGroups, group: AxisGroup, made: set[ir.Statement], is_outermost: bool
+def _with_loops_over(
+    body: ir.Body,
+    local: Set[Buffer],
+    groups: AxisGroups,
+    group: AxisGroup,
+    finished: set[ir.Statement],
+    is_outermost: bool,
 ) -> ir.Body:
+    """Return the body with a loop over one group around each run that is worth it.
+
+    No run takes in a `finished` statement, and each new loop is added to that set.
+    """
     start = 0
-    while members := [k for k in range(start, len(body)) if body[k] not in made and _is_member(body[k], group)]:
-        run = _longest_run(body, functools.partial(_Run, body, local, groups, group), members, start, made)
-        if run is None or not run.is_worth_a_loop(is_outermost):
-            start = members[0] + 1 if run is None else run.end
-            continue
-        made.add(loop := run.loop(run.inside))
-        body = [*body[: run.start], *run.before, loop, *body[run.end :]]
-        start = run.start + len(run.before) + 1
+    while members := [k for k in range(start, len(body)) if body[k] not in finished and _is_member(body[k], group)]:
+        run = _longest_run(body, functools.partial(_Run, body, local, groups, group), members, start, finished)
+        if run is None:
+            start = members[0] + 1
+        elif run.is_worth_a_loop(is_outermost):
+            loop = run.loop(run.inside)
+            finished.add(loop)
+            body = [*body[: run.start], *run.before, loop, *body[run.end :]]
+            start = run.start + len(run.before) + 1
+        else:
+            start = run.end
     return body
 
 
 class _Run:
-    """The statements `body[start:end]`, or as many of them as keep to the group.
+    """The statements `body[start:end]`, or as many of the first of them as can share a loop over the group.
 
-    Those that stay `before` the loop are the same for every place, and need nothing from `inside` it.
+    Each goes `inside` the loop, or stays `before` it if it is the same for every trip and needs nothing from inside.
+    `leak` is the first statement inside whose result is needed outside, though each trip would compute a copy of its
+    own. A run that has a leak cannot become a loop.
     """
 
     def __init__(
         self, body: ir.Body, local: Set[Buffer], groups: AxisGroups, group: AxisGroup, start: int, end: int
     ) -> None:
-        self.group, self.start, self.end = group, start, start
+        self.group = group
+        self.start = self.end = start
         self.before: ir.Body = []
         self.inside: ir.Body = []
         self._separation = groups.separation(group)
-        of_members = {buffer for s in body[start:end] if _is_member(s, group) for buffer in s.writes}
+        member_writes = {buffer for s in body[start:end] if _is_member(s, group) for buffer in s.writes}
+        # These sets describe the statements that are inside so far.
         touched, written, defined = set[Buffer](), set[Buffer](), set[expr.Expr]()
         for s in body[start:end]:
             if isinstance(s, ir.Break) or ir.has_call([s]):
                 break
             is_apart = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched) and s.variables.isdisjoint(defined)
-            if is_apart and not _is_member(s, group) and s.writes.isdisjoint(of_members):
+            if is_apart and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
                 self.before.append(s)
             elif not any(map(ir.is_opaque, ir.nested([s]))) and self._separation.try_add(s):
                 self.inside.append(s)
@@ -86,35 +135,36 @@ class _Run:
             else:
                 break
             self.end += 1
-        others = [*body[:start], *self.before, *body[self.end :]]
-        self._local = {buffer for buffer in written if buffer in local}.difference(*(s.buffers for s in others))
-        # What every place would compute for itself must not be seen from outside.
-        escaping = {*(self._separation.common - self._local), *(defined & group.extent.variables)}
+        outside = [*body[:start], *self.before, *body[self.end :]]
+        self._private = {buffer for buffer in written if buffer in local}.difference(*(s.buffers for s in outside))
+        # What every trip would compute for itself must not be used outside the loop, or by the loop's own count.
+        escaping = {*(self._separation.common - self._private), *(defined & group.extent.variables)}
         escaping.update(*(s.variables & defined for s in body[self.end :]))
-        self.offender = next((s for s in self.inside if not escaping.isdisjoint(s.writes | s.defines)), None)
+        self.leak = next((s for s in self.inside if not escaping.isdisjoint(s.writes | s.defines)), None)
 
     @property
     def has_members(self) -> bool:
         return any(_is_member(s, self.group) for s in self.inside)
 
     def repeats_little(self, statements: ir.Body, sharing: int = 1) -> bool:
-        """Whether each place can afford to run them, though some are the same for all places."""
-
+        """Return whether each trip can afford the statements' common work, if `sharing` trips do that work as one."""
         common = work(statements, lambda s: not _is_member(s, self.group))
-        own = (work(statements) - common) / max(self.group.extent.most, 1)
-        return common / sharing <= tuning.FREE_REPEATED_WORK + tuning.REPEATED_WORK * own
+        per_trip = (work(statements) - common) / max(self.group.extent.most, 1)
+        return common / sharing <= tuning.FREE_REPEATED_WORK + tuning.REPEATED_WORK * per_trip
 
     def is_worth_a_loop(self, is_outermost: bool) -> bool:
-        if all(isinstance(s, ir.Loop) and s.independent for s in self.inside):  # they will take it in themselves
-            return False
-        if self.group.extent.most <= tuning.SHORT_AXIS and not _has_much_math(self.group):  # only threads can gain
+        if all(isinstance(s, ir.Loop) and s.independent for s in self.inside):
+            return False  # Those loops will take in the axis themselves, when they are deepened.
+        if self.group.extent.most <= tuning.SHORT_AXIS and not _has_much_math(self.group):
+            # The axis is too short for vectors, so only threads can gain from a loop.
             return any(isinstance(s, ir.Loop) for s in self.inside) and work(self.inside) > tuning.WORK_FOR_THREADS
         return self.repeats_little(self.inside, tuning.EXPECTED_LANES if is_outermost else 1)
 
     def loop(self, statements: ir.Body) -> ir.Loop:
+        """Return a loop over the group around the statements. Buffers that only it uses lose the group's dimension."""
         variable = expr.counter(self.group.extent.most)
         shrunk = {}
-        for buffer in expr.in_order(self._separation.divided & self._local):
+        for buffer in expr.in_order(self._separation.divided & self._private):
             k = self._separation.stripes[buffer][0].dimension
             shrunk[buffer] = buffer.reshaped((*buffer.shape[:k], *buffer.shape[k + 1 :])), k
 
@@ -129,22 +179,27 @@ class _Run:
 
 
 def _longest_run(
-    body: ir.Body, make: Callable[[int, int], _Run], members: list[int], earliest: int, made: Set[ir.Statement]
+    body: ir.Body, make_run: Callable[[int, int], _Run], members: list[int], earliest: int, finished: Set[ir.Statement]
 ) -> _Run | None:
-    """One that starts with the first member, or with what sets up that member's loops."""
+    """Return the longest run without a leak that holds the first member, or None.
+
+    `members` are positions in the body. The run may start before the first, though not before `earliest`.
+    """
     start, end = members[0], members[-1] + 1
-    end = next((k for k in range(start, end) if body[k] in made), end)
+    end = next((k for k in range(start, end) if body[k] in finished), end)
+    # The statements that set up what a member's loop carries belong in the run, so that the carry can shrink too.
     carried = {buffer for k in members if k < end and isinstance(body[k], ir.Region) for buffer in body[k].writes}
     for k in reversed(range(earliest, start) if carried else ()):
-        if body[k] in made or isinstance(body[k], ir.Break):
+        if body[k] in finished or isinstance(body[k], ir.Break):
             break
         if not body[k].writes.isdisjoint(carried):
             start = k
+    # Each failure cuts the range at the obstacle, and keeps the side that has the first member.
     while start <= members[0] < end:
-        run = make(start, end)
-        if run.offender is None and run.has_members:
+        run = make_run(start, end)
+        if run.leak is None and run.has_members:
             return run
-        obstacle = run.end if run.offender is None else body.index(run.offender)
+        obstacle = run.end if run.leak is None else body.index(run.leak)
         if obstacle < members[0]:
             start = obstacle + 1
         elif obstacle < end:
@@ -155,7 +210,7 @@ def _longest_run(
 
 
 def _deepened(outer: ir.Loop, local: Set[Buffer]) -> ir.Loop:
-    """With the axes that all of its body keeps to as loops directly inside it."""
+    """Return a loop with further loops directly inside it, for the axes that all of its body keeps to."""
     nest = [outer]
     while True:
         body = nest[-1].body
@@ -166,6 +221,7 @@ def _deepened(outer: ir.Loop, local: Set[Buffer]) -> ir.Loop:
             nest = deeper
         else:
             break
+        # A buffer that has lost a dimension is a new one, which only this nest uses.
         local = set(local) | (nest[-1].writes - outer.buffers)
     result = nest[-1]
     for loop in reversed(nest[:-1]):
@@ -174,19 +230,21 @@ def _deepened(outer: ir.Loop, local: Set[Buffer]) -> ir.Loop:
 
 
 def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None:
+    """Return the nest with one more axis of its innermost body as a loop, or None if no axis will do."""
     body = nest[-1].body
     groups = AxisGroups(body)
     lets = {s.variable for s in body if isinstance(s, ir.Let)}
-    for group in _by_promise(groups)[: tuning.NEST_TRIALS]:
+    for group in _best_first(groups)[: tuning.NEST_TRIALS]:
         run = _Run(body, local, groups, group, 0, len(body))
-        if run.end < len(body) or run.offender or not run.has_members or not run.repeats_little(body):
+        if run.end < len(body) or run.leak or not run.has_members or not run.repeats_little(body):
             continue
         if not group.extent.variables.isdisjoint(lets) or not all(s.writes <= local for s in run.before):
             continue
         if group.extent.bounds[0] < 1 and ir.has_check(run.before):
-            continue  # a loop without trips would skip the check, which may be the very one that explains why
+            continue  # A loop without trips would skip the check, which may be the very one that explains why.
         inner = run.loop(body)
         deeper = coalesce([*nest, inner], set(local) | (inner.writes - nest[-1].buffers))
+        # A short axis is worth taking only if it has joined a loop that was there.
         if group.extent.most > tuning.SHORT_AXIS or len(deeper) == len(nest):
             return deeper
     return None

@@ -19,6 +19,7 @@ After:
 It leaves alone a temporary that a loop sweeps again and again, which may yet move to registers or get a better layout.
 """
 
+import collections
 from collections.abc import Collection, Set
 
 from .. import ir
@@ -27,39 +28,37 @@ from ..ir.rewrite import renaming
 
 
 def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]) -> ir.Body:
-    places: dict[Buffer, list[int]] = {}
-    last_write: dict[Buffer, int] = {}
-    for k, s in enumerate(body):
-        for buffer in s.buffers:
-            places.setdefault(buffer, []).append(k)
-        last_write |= dict.fromkeys(s.writes, k)
-    # What a loop sweeps again and again may yet move to registers, or get another layout, unless it is a result.
-    loops = [s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent]
-    swept = {x for loop in loops for s in ir.leaves(loop.body) for x in s.writes & loop.reads if 2 * s.points >= x.size}
-    homes: dict[Buffer, Buffer] = {}
+    users = collections.Counter(buffer for s in body for buffer in s.buffers)
+    last_write = {buffer: k for k, s in enumerate(body) for buffer in s.writes}
+    movable = local - _swept(body)
+    replacements: dict[Buffer, Buffer] = {}
     kept: ir.Body = []
     for k, s in enumerate(body):
-        rest = []
+        remaining = []
         for store in s.own_stores:
-            source = store.value.data.buffer if store.value.op == "load" else None
-            if (
-                source is not None
-                and source in local
-                and source not in homes
-                and source not in swept
-                and last_write[source] < k
-                and store.buffer in results
-                and places[store.buffer] == [k]
-                and source.shape == store.buffer.shape
-                and source.size > 1
-                and store.value is expr.load(source, store.point)
-                and ir.overwrites(store.buffer, s)
-            ):
-                homes[source] = store.buffer
+            source = _copied_whole(s, store) if store.buffer in results and users[store.buffer] == 1 else None
+            if source is not None and source in movable and source not in replacements and last_write[source] < k:
+                replacements[source] = store.buffer
             else:
-                rest.append(store)
-        if len(rest) == len(s.own_stores):
+                remaining.append(store)
+        if len(remaining) == len(s.own_stores):
             kept.append(s)
-        elif rest:
-            kept.append(s.replace(stores=rest))
-    return Rewriter({}, renaming(homes)).where_used(kept, homes)
+        elif remaining:
+            kept.append(s.replace(stores=remaining))
+    return Rewriter({}, renaming(replacements)).where_used(kept, replacements)
+
+
+def _swept(body: ir.Body) -> set[Buffer]:
+    """Return the buffers that a sequential loop reads, and of which one statement in it writes at least half."""
+    loops = [s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent]
+    return {x for loop in loops for s in ir.leaves(loop.body) for x in s.writes & loop.reads if 2 * s.points >= x.size}
+
+
+def _copied_whole(s: ir.Statement, store: ir.Store) -> Buffer | None:
+    """Return the array, of more than one element, that a store of this statement copies exactly, if there is one."""
+    if store.value.op != "load":
+        return None
+    source: Buffer = store.value.data.buffer
+    if source.shape != store.buffer.shape or source.size <= 1:
+        return None
+    return source if store.value is expr.load(source, store.point) and ir.overwrites(store.buffer, s) else None

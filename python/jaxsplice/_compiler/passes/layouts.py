@@ -1,4 +1,26 @@
-"""Chooses the order of arrays' axes in memory, so that vectors can be loaded whole."""
+"""Moves a long axis to the end of each temporary whose last axis is too short for a vector, as in a batch of points.
+
+Vectors can then be loaded whole along the long axis. This is `jnp.concatenate([x, -x], 1).sum(1)`. Before:
+
+    map i < 100, j < 2
+      tmp[i, j] <- in[i, j]
+    map k < 100, l < 2
+      tmp[k, l + 2] <- neg(in[k, l])
+    reduce add over m < 4 for n < 100
+      out[n] <- tmp[n, m]
+
+After:
+
+    map i < 100, j < 2
+      tmp[j, i] <- in[i, j]
+    map k < 100, l < 2
+      tmp[l + 2, k] <- neg(in[k, l])
+    reduce add over m < 4 for n < 100
+      out[n] <- tmp[m, n]
+
+Inputs, results and the buffers that a Call sees keep their layouts. An axis moves only if a statement that writes the
+buffer runs along it, so one that only a loop steps through stays where it is.
+"""
 
 import collections
 from collections.abc import Mapping, Set
@@ -11,14 +33,14 @@ def with_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
     return (*items[:axis], *items[axis + 1 :], items[axis])
 
 
-def moving_last(homes: Mapping[Buffer, tuple[Buffer, int]]) -> Rewriter:
-    """`homes` has each buffer's replacement, and the axis that is last in that."""
+def moving_last(replacements: Mapping[Buffer, tuple[Buffer, int]]) -> Rewriter:
+    """Return a Rewriter that replaces buffers. Each maps to its replacement, and to the axis that moves to the end."""
 
     def move(access: Access) -> Access:
-        if access.buffer not in homes:
+        if access.buffer not in replacements:
             return access
-        home, axis = homes[access.buffer]
-        return Access(home, with_last(access.point, axis))
+        replacement, axis = replacements[access.buffer]
+        return Access(replacement, with_last(access.point, axis))
 
     return Rewriter({}, move)
 
@@ -29,14 +51,18 @@ def never_passed(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
 
 
 def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
-    """In temporaries whose last axis is too short for a vector, such as a batch of points."""
     narrow = {x for x in never_passed(body, local) if len(x.shape) > 1 and x.shape[-1] <= tuning.SHORT_AXIS}
-    swept: dict[Buffer, set[int]] = collections.defaultdict(set)  # the long axes that some statement runs along
+    swept: dict[Buffer, set[int]] = collections.defaultdict(set)  # the long axes that a buffer's writers run along
     for s in ir.leaves(body):
-        for buffer, point in s.accesses if not narrow.isdisjoint(s.writes) else ():
+        if narrow.isdisjoint(s.writes):
+            continue
+        for buffer, point in s.accesses:
             if buffer in narrow and buffer in s.writes:
-                long = (k for k, size in enumerate(buffer.shape) if size >= tuning.LONG_AXIS)
-                swept[buffer].update(k for k in long if not s.defines.isdisjoint(point[k].terms))
-    axes = {x: max(sorted(swept[x]), key=x.shape.__getitem__) for x in expr.in_order(swept) if swept[x]}
-    homes = {buffer: (buffer.reshaped(with_last(buffer.shape, axis)), axis) for buffer, axis in axes.items()}
-    return moving_last(homes).where_used(body, homes)
+                long_axes = (k for k, size in enumerate(buffer.shape) if size >= tuning.LONG_AXIS)
+                swept[buffer].update(k for k in long_axes if not s.defines.isdisjoint(point[k].terms))
+    replacements = {}
+    for buffer in expr.in_order(swept):
+        if swept[buffer]:
+            longest = max(sorted(swept[buffer]), key=buffer.shape.__getitem__)
+            replacements[buffer] = buffer.reshaped(with_last(buffer.shape, longest)), longest
+    return moving_last(replacements).where_used(body, replacements)

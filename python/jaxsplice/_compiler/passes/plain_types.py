@@ -1,6 +1,28 @@
-"""Rewrites a program so that it has only the types that C++ has.
+"""Rewrites a program so that it has only *plain* types, which are those that C++ has.
 
-A complex temporary becomes two arrays, which suits vectors. A complex array that others see gains a last axis of two.
+A complex value becomes two *parts*, real and imaginary. A complex temporary becomes two arrays, which suits vectors.
+This is `z - z.sum()`. Before:
+
+    reduce add over i < 100
+      tmp[] <- in[i]
+    map j < 100
+      out[j] <- sub(in[j], tmp[])
+
+After:
+
+    reduce add over i < 100
+      tmp[] <- in[i, 0]
+    reduce add over j < 100
+      tmp1[] <- in[j, 1]
+    map k < 100
+      out[k, 0] <- sub(in[k, 0], tmp[])
+      out[k, 1] <- sub(in[k, 1], tmp1[])
+
+An input, a result or an array that a Call sees is never split, since others rely on its layout. It gains a last axis
+of two instead.
+
+A narrow number, which is a float or an integer of a few bits as in ir/narrow.py, has one part: the byte that holds it.
+Its conversions become arithmetic on that byte.
 """
 
 import dataclasses
@@ -20,7 +42,7 @@ def _is_plain(dtype: np.dtype) -> bool:
     return dtype.kind != "c" and not expr.is_narrow(dtype)
 
 
-def _parts_of(dtype: np.dtype) -> list[np.dtype]:
+def _part_dtypes(dtype: np.dtype) -> list[np.dtype]:
     if dtype.kind == "c":
         return [complexes.part_dtype(dtype)] * 2
     return [_BYTE if expr.is_narrow(dtype) else dtype]
@@ -33,46 +55,52 @@ def to_plain_types(program: Program) -> Program:
         return program
     passed = (buffer for s in statements if isinstance(s, ir.Call) for buffer in s.buffers)
     splitter = _Splitter({*program.read, *program.written, *passed})
-    read, written = ([splitter.homes(buffer)[0] for buffer in side] for side in (program.read, program.written))
+    read = [splitter.plain_buffers(buffer)[0] for buffer in program.read]
+    written = [splitter.plain_buffers(buffer)[0] for buffer in program.written]
     return dataclasses.replace(program, body=splitter.body(program.body), read=read, written=written)
 
 
 class _Splitter(Rewriter):
-    """`expr` gives the copy of a plain expression. `parts` takes any."""
+    """A Rewriter that splits values into plain parts. Its `expr` and `access` suit only values with one part."""
 
     def __init__(self, seen_outside: set[Buffer]) -> None:
         super().__init__({})
         self._seen_outside = seen_outside
-        self._homes: dict[Buffer, list[Buffer]] = {}
+        self._plain_buffers: dict[Buffer, list[Buffer]] = {}
         self._parts: dict[Expr, Sequence[Expr]] = {}
 
-    def homes(self, buffer: Buffer) -> list[Buffer]:
-        if buffer not in self._homes:
-            dtypes, value = _parts_of(buffer.dtype), buffer.value
-            if _is_plain(buffer.dtype):
-                self._homes[buffer] = [buffer]
-            elif len(dtypes) == 2 and buffer not in self._seen_outside:
-                values = (None, None) if value is None else (value.real.copy(), value.imag.copy())
-                self._homes[buffer] = [Buffer(buffer.name, dtypes[0], buffer.shape, buffer.fixed, x) for x in values]
-            else:
-                shape = (*buffer.shape, 2) if len(dtypes) == 2 else buffer.shape
-                value = None if value is None else np.frombuffer(value.tobytes(), dtypes[0]).reshape(shape)
-                self._homes[buffer] = [Buffer(buffer.name, dtypes[0], shape, buffer.fixed, value)]
-        return self._homes[buffer]
+    def plain_buffers(self, buffer: Buffer) -> list[Buffer]:
+        """Return what replaces a buffer: two buffers for a complex temporary or constant, and otherwise one."""
+        if buffer not in self._plain_buffers:
+            self._plain_buffers[buffer] = [buffer] if _is_plain(buffer.dtype) else self._new_buffers(buffer)
+        return self._plain_buffers[buffer]
 
-    def _places(self, access: Access) -> list[Access]:
-        homes, point = self.homes(access.buffer), tuple(map(self.index, access.point))
-        if len(homes[0].shape) > len(point):
-            return [Access(homes[0], (*point, Index(k))) for k in range(2)]
-        return [Access(home, point) for home in homes]
+    def _new_buffers(self, buffer: Buffer) -> list[Buffer]:
+        dtype = _part_dtypes(buffer.dtype)[0]
+        is_complex = buffer.dtype.kind == "c"
+        value = buffer.value
+        if is_complex and buffer not in self._seen_outside:
+            values = (None, None) if value is None else (value.real.copy(), value.imag.copy())
+            return [Buffer(buffer.name, dtype, buffer.shape, buffer.fixed, part) for part in values]
+        shape = (*buffer.shape, 2) if is_complex else buffer.shape
+        value = None if value is None else np.frombuffer(value.tobytes(), dtype).reshape(shape)
+        return [Buffer(buffer.name, dtype, shape, buffer.fixed, value)]
+
+    def _part_accesses(self, access: Access) -> list[Access]:
+        buffers = self.plain_buffers(access.buffer)
+        point = tuple(map(self.index, access.point))
+        if len(buffers[0].shape) > len(point):  # The parts lie along a new last axis.
+            return [Access(buffers[0], (*point, Index(k))) for k in range(2)]
+        return [Access(buffer, point) for buffer in buffers]
 
     def access(self, access: Access) -> Access:
-        return self._places(access)[0]
+        return self._part_accesses(access)[0]
 
     def expr(self, root: Expr) -> Expr:
         return self.parts(root)[0]
 
     def parts(self, root: Expr) -> Sequence[Expr]:
+        """Return the plain expressions that stand for an expression of any type."""
         for x in expr.walk([root], self._parts):
             is_untouched = _is_plain(x.dtype) and all(_is_plain(arg.dtype) for arg in x.args)
             self._parts[x] = [self._rebuilt(x)] if is_untouched else self._split(x)
@@ -82,7 +110,9 @@ class _Splitter(Rewriter):
         return self._parts[root]
 
     def _split(self, x: Expr) -> Sequence[Expr]:
-        dtypes, args = _parts_of(x.dtype), [self._parts[arg] for arg in x.args]
+        """Return the parts of one operation whose result or operands are not plain. Its operands are split already."""
+        dtypes = _part_dtypes(x.dtype)
+        args = [self._parts[arg] for arg in x.args]
         match x.op:
             case "const":
                 return [expr.const(part, dtypes[0]) for part in np.frombuffer(x.data, dtypes[0])]
@@ -90,7 +120,7 @@ class _Splitter(Rewriter):
                 return [expr.var(dtype) for dtype in dtypes]
             case "load":
                 mask = expr.mask_of(x)
-                return [expr.load(*place, mask and self.expr(mask)) for place in self._places(x.data)]
+                return [expr.load(*access, mask and self.expr(mask)) for access in self._part_accesses(x.data)]
             case "select":
                 return [apply("select", args[0][0], *pair) for pair in zip(args[1], args[2], strict=True)]
             case "bit_cast":
@@ -107,7 +137,8 @@ class _Splitter(Rewriter):
             return [narrow.decode(Term(parts[0]), old).x]
         if expr.is_narrow(new):
             return [narrow.encode(Term(parts[0]), new).x]
-        dtypes = _parts_of(new)
+        # A real number gains an imaginary part of zero, and a conversion to a real type drops the imaginary part.
+        dtypes = _part_dtypes(new)
         padded = [*parts, expr.const(0, dtypes[0])]
         return [expr.convert(part, dtype) for part, dtype in zip(padded, dtypes, strict=False)]
 
@@ -115,8 +146,8 @@ class _Splitter(Rewriter):
         if store.atomic:
             return [self.store(store)]
         mask = store.mask and self.expr(store.mask)
-        pairs = zip(self._places(store.targets[0]), self.parts(store.value), strict=True)
-        return [ir.Store(*place, part, mask) for place, part in pairs]
+        pairs = zip(self._part_accesses(store.targets[0]), self.parts(store.value), strict=True)
+        return [ir.Store(*access, part, mask) for access, part in pairs]
 
     def _statement(self, s: ir.Statement) -> ir.Body:
         if isinstance(s, ir.Map):
@@ -125,13 +156,14 @@ class _Splitter(Rewriter):
             return list(map(ir.Let, self.parts(s.variable), self.parts(s.value)))
         if not isinstance(s, ir.Reduce) or s.store.value.dtype.kind != "c":
             return super()._statement(s)
-        if s.op != "add":
-            return self.body(_step_by_step(s))
+        if s.op != "add":  # Only a sum can take each part by itself.
+            return self.body(_as_sequential_loops(s))
         axes, inner = self.axes(s.axes), self.axes(s.inner)
         return [new for store in self._stores(s.store) for new in with_new_axes(ir.Reduce(axes, inner, "add", store))]
 
 
-def _step_by_step(s: ir.Reduce) -> ir.Body:
+def _as_sequential_loops(s: ir.Reduce) -> ir.Body:
+    """Return a reduction as loops that combine one term at a time into its result."""
     target = s.store.targets[0]
     start = ir.Map(s.axes, [ir.Store(*target, neutral(s.op, s.store.value.dtype))])
     step = ir.Map(s.axes, [ir.Store(*target, apply(s.op, expr.load(*target), s.store.value))])

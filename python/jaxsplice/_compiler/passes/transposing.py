@@ -1,4 +1,27 @@
-"""Transposes, before a loop, each matrix that the loop would read by columns."""
+"""Transposes, before a loop, each matrix that every trip would read by columns, as in a product with a vector.
+
+This is a loop of twenty steps `x = w @ x`. Vectors run along `k`, which is not contiguous in `w`. Before:
+
+    loop i < 20
+      reduce add over j < 32 for k < 32
+        tmp1[k] <- unrounded_mul(in[k, j], tmp[j])
+      map l < 32
+        tmp[l] <- tmp1[l]
+
+After:
+
+    map i < 32, j < 32
+      transposed[j, i] <- in[i, j]
+    loop k < 20
+      reduce add over l < 32 for m < 32
+        tmp1[m] <- unrounded_mul(transposed[l, m], tmp[l])
+      map n < 32
+        tmp[n] <- tmp1[n]
+
+No copy is made for a loop that is independent or has few trips, or of a matrix that is very large, that the loop
+writes, or of which each trip reads a different part. Nor is one made for a product of a vector with long rows, which
+are summed well in vectors as they are.
+"""
 
 import functools
 from collections.abc import Set
@@ -10,29 +33,34 @@ from .layouts import moving_last, with_last
 
 
 def transpose_invariants(body: ir.Body) -> ir.Body:
-    """A loop gets a transposed copy of each matrix that it would read by columns, as for a product with a vector."""
     result: ir.Body = []
     for s in body:
         if isinstance(s, ir.Loop) and not s.independent and trips(s.count) >= tuning.MIN_TRANSPOSED_TRIPS:
-            homes: dict[Buffer, tuple[Buffer, int]] = {}
-            (s,) = ir.transform_leaves([s], functools.partial(_reading_copies, s.writes, homes))
-            for buffer, (home, axis) in homes.items():
+            copies: dict[Buffer, tuple[Buffer, int]] = {}
+            (s,) = ir.transform_leaves([s], functools.partial(_reading_copies, s.writes, copies))
+            for buffer, (transposed, axis) in copies.items():
                 axes, point = ir.new_axes(buffer.shape)
-                copy = ir.Store(home, with_last(point, axis), expr.load(buffer, point))
-                result.append(ir.Map(axes, [copy], location=s.location))
+                store = ir.Store(transposed, with_last(point, axis), expr.load(buffer, point))
+                result.append(ir.Map(axes, [store], location=s.location))
         result.append(s.replace(body=transpose_invariants(s.body)) if isinstance(s, ir.Region) else s)
     return result
 
 
-def _reading_copies(changing: Set[Buffer], homes: dict[Buffer, tuple[Buffer, int]], s: ir.Statement) -> ir.Body:
+def _reading_copies(changing: Set[Buffer], copies: dict[Buffer, tuple[Buffer, int]], s: ir.Statement) -> ir.Body:
+    """Return a statement that reads transposed copies, in place of the matrices that it would read by columns.
+
+    `changing` has the buffers that the loop writes. `copies` collects each matrix's copy, and the axis that moves last.
+    """
     if not isinstance(s, ir.Map | ir.Reduce) or not s.axes or s.axes[-1][1].most <= tuning.SHORT_AXIS:
         return [s]
-    column, chosen = Index(0, {s.axes[-1][0]: 1}), {}
-    for buffer, point in (x.data for x in s.nodes if x.op == "load" and column in x.data.point[:-1]):
+    last_variable, _ = s.axes[-1]
+    innermost = Index(0, {last_variable: 1})
+    chosen = {}
+    for buffer, point in (x.data for x in s.nodes if x.op == "load" and innermost in x.data.point[:-1]):
         is_reused = all(index.variables <= s.defines for index in point) and buffer not in changing
         is_slow = buffer.shape[-1] <= tuning.LONG_ROW or len(s.axes) > 1
-        if is_reused and is_slow and point[-1] != column and buffer.nbytes <= tuning.MAX_TRANSPOSED_BYTES:
-            axis = point.index(column)
-            home = Buffer("transposed", buffer.dtype, with_last(buffer.shape, axis), fixed=True)
-            chosen[buffer] = homes.setdefault(buffer, (home, axis))
+        if is_reused and is_slow and point[-1] != innermost and buffer.nbytes <= tuning.MAX_TRANSPOSED_BYTES:
+            axis = point.index(innermost)
+            transposed = Buffer("transposed", buffer.dtype, with_last(buffer.shape, axis), fixed=True)
+            chosen[buffer] = copies.setdefault(buffer, (transposed, axis))
     return moving_last(chosen).statement(s) if chosen else [s]
