@@ -1,4 +1,4 @@
-"""What the compiler knows of a processor. Every figure that depends on one is here."""
+"""Describes the processors that the compiler writes code for. Every figure that depends on the processor is here."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,30 +6,40 @@ from typing import ClassVar
 
 from .. import _toolchain
 
-PRODUCT_ROWS = 6  # of the block of sums that the micro-kernels in detail/tile/matmul.h keep in registers
+# The micro-kernels in detail/tile/matmul.h keep a block of sums in registers, which has this many rows.
+PRODUCT_ROWS = 6
 
 
 @dataclass(frozen=True)
 class Cpu:
+    """Describes a family of CPUs with the same vector instructions. Its sizes of caches are typical ones."""
+
     platform: ClassVar[str] = "cpu"
     name: str
-    vector_bytes: int  # of a register; zero if generated code has no explicit vectors
-    registers: int
+    vector_bytes: int  # the size of a register, or zero if generated code has no explicit vectors
+    registers: int  # the number of vector registers
     # A block of six rows by this many vectors of sums, with one row of the right side, fills the registers.
     product_vectors: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    # What work is divided for. It is not this machine's count, because results must not depend on that.
+    # Work is divided for this many cores. It is not this machine's count, because results must not depend on that.
     cores: int = 4
-    is_standalone: bool = False  # then there is no LAPACK, and nothing asks a loop to stop
+    # A standalone library has no LAPACK, and nothing asks its loops to stop.
+    is_standalone: bool = False
 
     def lanes(self, itemsize: int) -> int:
+        """Return how many elements of this size a register holds, which is one if there are no vectors."""
         return max(self.vector_bytes // itemsize, 1)
+
+    def lanes_for(self, length: int, itemsize: int) -> int:
+        """Return the lanes of the narrowest vector that holds so many elements, or else those of a whole register."""
+        next_power_of_two = 1 << (length - 1).bit_length()
+        return min(self.lanes(itemsize), next_power_of_two)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """Any CUDA GPU. The generated source is the same for all of them."""
+    """Stands for any CUDA GPU. The generated source is the same for all of them."""
 
     platform: ClassVar[str] = "cuda"
 
@@ -46,11 +56,12 @@ HEXAGON = Cpu("Hexagon", vector_bytes=0, registers=32, product_vectors=2, l1_byt
 
 
 def standalone(target: Cpu) -> Cpu:
-    """Such a library has one thread."""
+    """Return the same CPU as the target of a standalone library, which has one thread."""
     return dataclasses.replace(target, cores=1, is_standalone=True)
 
 
 def target_for(machine: _toolchain.Target) -> Cpu:
+    """Return the CPU with the widest vectors that a toolchain's target supports."""
     if machine.triple.startswith("hexagon"):
         return HEXAGON
     if machine.triple.startswith("aarch64"):
@@ -61,5 +72,5 @@ def target_for(machine: _toolchain.Target) -> Cpu:
 
 
 def host(platform: str) -> Target:
-    """Return the target for this machine's CPU, or for "cuda"."""
+    """Return the target for a platform of this machine, which is "cpu" or "cuda"."""
     return target_for(_toolchain.host_target()) if platform == "cpu" else Gpu()

@@ -1,4 +1,26 @@
-"""The legal ways to run a nest of independent loops, each with its code and its cost."""
+"""Lists the legal ways to run a nest of independent loops, each with its code and its cost.
+
+A nest can run in order, with lanes along one of its loops, or in tiles. The last two split a loop into *groups* of
+consecutive trips. If the last group is not full, then every group runs under a mask, since all share one body. So there
+is also a *peeled* option, with a second copy of the body for the full groups. This is `-x`, under a mask:
+
+    loop i < 32
+      lanes lane < min((i*-32 + 1001), 32)
+        out[i*32 + lane] <- neg(in[i*32 + lane])
+
+And this is the same, peeled:
+
+    loop i < 32
+      if le(32, min((i*-32 + 1001), 32))
+        lanes lane < 32
+          out[i*32 + lane] <- neg(in[i*32 + lane])
+      if bit_not(le(32, min((i*-32 + 1001), 32)))
+        lanes lane < min((i*-32 + 1001), 32)
+          out[i*32 + lane] <- neg(in[i*32 + lane])
+
+A long body is never peeled. A body gets no lanes if it has an atomic store or calls the micro-kernels, if the length of
+an axis would differ between the lanes, or if the lanes' temporaries would be too large.
+"""
 
 import math
 from collections.abc import Iterator, Set
@@ -19,116 +41,152 @@ from .matmuls import with_matmuls
 from .staging import stage_inputs
 from .tiles import as_axis
 
+_NARROWEST_VECTOR_BYTES = 16  # as in SSE and NEON
+
 
 @dataclass(frozen=True)
 class Option:
-    """`body` runs once for each point of `loops`, and takes `cycles` each time."""
+    """One way to run a nest: `body` runs once for each point of `loops`, and takes `cycles` each time.
+
+    If it `streams`, the loops in `body` pass over whole rows of a tile, which the processor fetches ahead best.
+    """
 
     choice: Choice
     loops: list[ir.Axis]
     body: ir.Body
     cycles: float
-    streams: bool = False  # whether its loops take whole rows of a tile, which the processor fetches ahead best
+    streams: bool = False
 
 
 class Nest:
-    """Independent loops directly inside each other, whose counts do not depend on each other."""
+    """A nest is a run of independent loops directly inside each other, whose counts do not depend on each other.
+
+    Its methods name a loop by its position `k`. The loop whose results are closest together in memory comes last.
+    """
 
     def __init__(self, outermost: ir.Loop, local: Set[Buffer], target: Cpu) -> None:
         self._local, self._target = local, target
-        self.loops, self.body = flatten_nest(outermost, local)
-        self._extents = tuple(count.most for _, count in self.loops)
+        self._loops, self._body = flatten_nest(outermost, local)
+        self._extents = tuple(count.most for _, count in self._loops)
+        self._shared = ir.written(self._body) - local  # what the nest writes for the code around it
 
-    def _distance(self, variable: Expr) -> int:
-        return distance(variable, self.body, self._local)
-
-    def options(self, may_tile: bool) -> Iterator[Option]:
-        in_order = prices.estimate(self.body, self._target).overlapped
-        yield Option(Choice(self._extents), self.loops, self.body, in_order)
-        for k in range(len(self.loops)):
+    def options(self, *, may_tile: bool) -> Iterator[Option]:
+        """Yield every legal option, without threads. The scheduler may add those to any of them."""
+        cycles = prices.estimate(self._body, self._target).overlapped
+        yield Option(Choice(self._extents), self._loops, self._body, cycles)
+        for k in range(len(self._loops)):
             yield from self._in_lanes(k)
-        if may_tile and not any(isinstance(s, ir.Matmul) for s in ir.leaves(self.body)):
+        if may_tile and not any(isinstance(s, ir.Matmul) for s in ir.leaves(self._body)):
             yield from self._in_tiles()
 
-    def _split(self, loops: list[ir.Axis], split: Split, inner: Expr, body: ir.Body) -> tuple[Index, ir.Body]:
-        """Puts the loop over groups in `loops`. Returns the trips of a group, and the body in terms of `inner`."""
-        (variable, count), size = loops[split.loop], split.size
-        groups = (count + size - 1).divmod(size)[0]
-        group = expr.counter(groups.most)
-        first = Index.of(group) * size
-        loops[split.loop] = group, groups
-        is_even = not count.where(lambda term: count.terms[term] % size).terms and count.constant % size == 0
-        trips = Index(size) if is_even else (count - first).clamp(0, size)
-        return trips, Rewriter({variable: first + Index(0, {inner: 1})}).body(body)
+    def _is_contiguous(self, k: int) -> bool:
+        """Return whether successive trips of a loop store their results side by side."""
+        variable, _ = self._loops[k]
+        return distance(variable, self._body, self._local) == 1
 
     def _in_lanes(self, k: int) -> Iterator[Option]:
-        statements = list(ir.nested(self.body))
+        """Yield the options with lanes along one loop, in which each value takes one register, then two, and so on."""
+        statements = list(ir.nested(self._body))
         if any(isinstance(s, ir.Matmul) or any(store.atomic for store in s.own_stores) for s in statements):
             return
+        variable, count = self._loops[k]
         itemsize = max(prices.widest_itemsize(s.nodes) for s in statements)
-        width = min(self._target.lanes(itemsize), 1 << (self._extents[k] - 1).bit_length())
-        if width * itemsize < 16:
+        width = self._target.lanes_for(count.most, itemsize)
+        if width * itemsize < _NARROWEST_VECTOR_BYTES:
             return
-        staged = reduce_conditions(stage_inputs(self.body, self.loops[k][0]))
-        local = {*self._local, *(buffer for s in staged for buffer in s.writes)} - self._shared
+        staged = reduce_conditions(stage_inputs(self._body, variable))
+        local = {*self._local, *ir.written(staged)} - self._shared
         lines = size_in_lines(staged)
-        for registers in (1, 2, 4, 8) if ir.has_loop(self.body) else (1, 2, 4):
+        # More registers give the core independent work while it waits for a result, as it must most of all in a loop.
+        for registers in (1, 2, 4, 8) if ir.has_loop(self._body) else (1, 2, 4):
+            split = Split(k, width * registers)
+            is_half_idle = split.size // 2 >= count.most
             is_too_long = lines * registers // 2 > tuning.MAX_LANE_LINES
-            if registers > 1 and (width * registers // 2 >= self._extents[k] or is_too_long):
+            if registers > 1 and (is_half_idle or is_too_long):
                 break
-            lane, loops = expr.lane_counter(Lanes(width * registers, width, itemsize)), list(self.loops)
-            trips, body = self._split(loops, split := Split(k, width * registers), lane, staged)
-            known = Divergence(body, lane, local)
+            lane = expr.lane_counter(Lanes(split.size, width, itemsize))
+            loops, trips, body = _split_loop(self._loops, split, lane, staged)
+            divergence = Divergence(body, lane, local)
             extents = [term for s in ir.nested(body) for _, extent in s.all_axes for term in extent.terms]
-            private = sum(x.nbytes for x in known.varying if isinstance(x, Buffer)) * split.size
-            if known.differs(extents) or private > tuning.MAX_LANE_BYTES:
+            bytes_per_lane = sum(x.nbytes for x in divergence.varying if isinstance(x, Buffer))
+            if divergence.differs(extents) or bytes_per_lane * split.size > tuning.MAX_LANE_BYTES:
                 return
-            time = prices.estimate(body, self._target, prices.InLanes(lane, known, local))
+            time = prices.estimate(body, self._target, prices.InLanes(lane, divergence, local))
             cycles = (time.overlapped + 1) * (1 + tuning.COST_PER_LINE * registers * min(lines, 100))
-            masked = ir.Loop(lane, trips, body, independent=True)
-            yield Option(Choice(self._extents, split), loops, [masked], cycles * (tuning.MASKING if trips.terms else 1))
-            if trips.terms and lines <= tuning.MAX_PEELED_LINES:
-                yield Option(Choice(self._extents, split, peels=True), loops, _peeled(masked, local), cycles)
-
-    @property
-    def _shared(self) -> set[Buffer]:
-        return {buffer for s in self.body for buffer in s.writes if buffer not in self._local}
+            over_lanes = ir.Loop(lane, trips, body, independent=True)
+            is_masked = bool(trips.terms)
+            masking = tuning.MASKING if is_masked else 1
+            yield Option(Choice(self._extents, split), loops, [over_lanes], cycles * masking)
+            if is_masked and lines <= tuning.MAX_PEELED_LINES:
+                yield Option(Choice(self._extents, split, peels=True), loops, _peeled(over_lanes, local), cycles)
 
     def _in_tiles(self) -> Iterator[Option]:
-        last = len(self.loops) - 1
-        known, tilings = Divergence(self.body, self.loops[last][0], self._local), []
-        if any(s.all_axes and known.is_common(s) for s in ir.leaves(self.body)):
-            tilings.append([(last, tuning.SHARING_ROWS)])
-        if self._distance(self.loops[last][0]) == 1 and any(isinstance(s, ir.Loop) for s in self.body):
-            tilings.append([(last, tuning.STREAMED_ROW)])
-        if has_product(self.body):
-            tilings += [[(k, rows)] for k in range(max(last - 1, 0), last + 1) for rows, _ in tuning.PRODUCT_TILES]
-            tilings += [[(last - 1, rows), (last, columns)] for rows, columns in tuning.PRODUCT_TILES if last > 0]
-        for splits in dict.fromkeys(tuple(Split(k, self._tile_size(k, most)) for k, most in x) for x in tilings):
-            loops, body = list(self.loops), self.body
-            for split in reversed(splits):
-                is_last = self._distance(self.loops[split.loop][0]) == 1
-                trips, body = self._split(loops, split, inner := expr.counter(split.size), body)
-                local = ir.written(body) - self._shared
-                if split.size < 2 or (widened := as_axis(inner, trips, body, local, is_last)) is None:
-                    break
-                body = widened
-            else:
-                body = with_matmuls(body, ir.written(body) - self._shared)
-                cycles = prices.estimate(body, self._target).busy
-                streams = splits[-1].size > tuning.PRODUCT_TILES[-1][1]
-                yield Option(Choice(self._extents, tiles=splits), loops, body, cycles, streams)
+        tilings = (tuple(map(self._evened, limits)) for limits in self._largest_tiles())
+        return filter(None, map(self._tiled, dict.fromkeys(tilings)))
 
-    def _tile_size(self, k: int, most: int) -> int:
-        """Tiles of even size, which is a multiple of the micro-kernels' block."""
-        is_row = most % PRODUCT_ROWS == 0 and self._distance(self.loops[k][0]) != 1
-        extent, step = self._extents[k], PRODUCT_ROWS if is_row else min(most, 64)
-        return min(math.ceil(extent / math.ceil(extent / most) / step) * step, extent) if extent else 0
+    def _largest_tiles(self) -> Iterator[list[Split]]:
+        """Yield each kind of tile that might pay, as the most trips that it takes of one loop or of two."""
+        last = len(self._loops) - 1
+        variable, _ = self._loops[last]
+        divergence = Divergence(self._body, variable, self._local)
+        if any(s.all_axes and divergence.is_common(s) for s in ir.leaves(self._body)):
+            yield [Split(last, tuning.SHARING_ROWS)]  # what all trips have in common is then done once for each tile
+        if self._is_contiguous(last) and any(isinstance(s, ir.Loop) for s in self._body):
+            yield [Split(last, tuning.STREAMED_ROW)]  # the inner loop then runs along rows, and not down a column
+        if has_product(self._body):
+            for k in range(max(last - 1, 0), last + 1):
+                yield from ([Split(k, rows)] for rows, _ in tuning.PRODUCT_TILES)
+            if last > 0:
+                yield from ([Split(last - 1, rows), Split(last, columns)] for rows, columns in tuning.PRODUCT_TILES)
+
+    def _evened(self, limit: Split) -> Split:
+        """Return a split into tiles of about equal size, which is a multiple of the micro-kernels' block."""
+        extent = self._extents[limit.loop]
+        if extent == 0:
+            return Split(limit.loop, 0)
+        numbers_rows = limit.size % PRODUCT_ROWS == 0 and not self._is_contiguous(limit.loop)
+        block = PRODUCT_ROWS if numbers_rows else min(limit.size, 64)
+        tiles = math.ceil(extent / limit.size)
+        return Split(limit.loop, min(math.ceil(extent / tiles / block) * block, extent))
+
+    def _tiled(self, splits: tuple[Split, ...]) -> Option | None:
+        """Return the option with these tiles, or None if one of the splits cannot become an axis."""
+        loops, body = self._loops, self._body
+        for split in reversed(splits):
+            if split.size < 2:
+                return None
+            inner = expr.counter(split.size)
+            loops, trips, body = _split_loop(loops, split, inner, body)
+            local = ir.written(body) - self._shared
+            if (widened := as_axis(inner, trips, body, local, is_last=self._is_contiguous(split.loop))) is None:
+                return None
+            body = widened
+        body = with_matmuls(body, ir.written(body) - self._shared)
+        cycles = prices.estimate(body, self._target).busy
+        _, most_product_columns = tuning.PRODUCT_TILES[-1]
+        streams = splits[-1].size > most_product_columns
+        return Option(Choice(self._extents, tiles=splits), loops, body, cycles, streams=streams)
+
+
+def _split_loop(loops: list[ir.Axis], split: Split, inner: Expr, body: ir.Body) -> tuple[list[ir.Axis], Index, ir.Body]:
+    """Split one loop of a nest into groups, within which `inner` numbers the trips.
+
+    Return the nest's loops with a loop over the groups in its place, the number of trips in a group, and the new body.
+    """
+    variable, count = loops[split.loop]
+    groups, _ = (count + split.size - 1).divmod(split.size)
+    group = expr.counter(groups.most)
+    first = Index.of(group) * split.size
+    all_are_full = all(factor % split.size == 0 for factor in (count.constant, *count.terms.values()))
+    trips = Index(split.size) if all_are_full else (count - first).clamp(0, split.size)
+    new_loops = [*loops[: split.loop], (group, groups), *loops[split.loop + 1 :]]
+    return new_loops, trips, Rewriter({variable: first + Index(0, {inner: 1})}).body(body)
 
 
 def _peeled(masked: ir.Loop, local: Set[Buffer]) -> ir.Body:
+    """Return a branch that runs a copy of a loop over lanes if its group is full, and the masked loop otherwise."""
     assert masked.count is not None
-    lane, size = masked.variable, masked.variable.data.count
-    is_full = compare("le", size, masked.count)
-    full = ir.Loop(lane, Index(size), fresh_copy(masked.body, local), independent=True)
+    lane = masked.variable
+    is_full = compare("le", lane.data.count, masked.count)
+    full = ir.Loop(lane, Index(lane.data.count), fresh_copy(masked.body, local), independent=True)
     return [ir.If(is_full, [full]), ir.If(negated(is_full), [masked])]

@@ -1,4 +1,10 @@
-"""A CPU's prices for the counts of analysis/cost.py: how many cycles a body takes. They only rank schedules."""
+"""Estimates how many cycles a body takes on a CPU, by putting prices on the counts of analysis/cost.py.
+
+The estimates only have to rank the options of a nest, so they are rough. Each has two parts: how long the core is busy,
+and how long it would take if it only waited for results. Eight additions that each need the last one keep it busy for
+4 cycles, but make a chain of 32. A loop in order pays the larger figure. Independent trips overlap, and so hide part of
+the wait.
+"""
 
 import math
 from collections.abc import Set
@@ -14,161 +20,193 @@ from ..ir import Access, Buffer, Expr, expr
 from ..target import PRODUCT_ROWS, Cpu
 from .matmuls import as_matmul
 
-_ONE_AT_A_TIME = ("lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter")
+# These functions have no version for vectors, so they are called for one lane after another.
+_SCALAR_MATH = ("lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter")
 
 
 class Time(NamedTuple):
     busy: float = 0  # cycles in which the core's units are taken
-    chain: float = 0  # the longest wait of one result for another
+    chain: float = 0  # cycles in the longest run of operations that each wait for the one before
 
     @property
     def overlapped(self) -> float:
-        """As one of many independent trips."""
+        """Return the cycles of one of many independent trips. The shorter they are, the more of them overlap."""
         waiting = max(self.chain * min(self.busy / tuning.WINDOW, 1) - self.busy, 0)
         return self.busy + tuning.EXPOSED_WAIT * waiting
 
 
 @dataclass(frozen=True)
 class InLanes:
+    """Describes the loop over lanes that a body is in. `local` has the buffers that only that loop uses."""
+
     lane: Expr
-    known: Divergence
+    divergence: Divergence
     local: Set[Buffer]
 
     @property
+    def count(self) -> int:
+        return int(self.lane.data.count)
+
+    @property
     def registers_per_value(self) -> int:
-        return int(self.lane.data.count // self.lane.data.width)
+        return self.count // int(self.lane.data.width)
 
 
-def estimate(body: ir.Body, target: Cpu, lanes: InLanes | None = None, moving: Expr | None = None) -> Time:
-    """`moving` counts the trips of the loop that it is the body of."""
+def estimate(body: ir.Body, target: Cpu, lanes: InLanes | None = None, loop_variable: Expr | None = None) -> Time:
+    """Return the time of one run of a body. `loop_variable` counts the trips of the innermost loop around it."""
     busy = chain = 0.0
     for s in body:
         if isinstance(s, ir.Loop):
-            time = _loop(s, target, lanes)
-        elif isinstance(s, ir.If) and all(isinstance(inner, ir.Check) for inner in ir.leaves(s.body)):
-            time = Time(tuning.ISSUE)
+            time = _loop_time(s, target, lanes)
         elif isinstance(s, ir.If):
-            is_rare = s.condition.op == "eq" and not (lanes and lanes.known.splits(s))
-            share = tuning.RARE_BRANCH if is_rare else 1
-            time = Time(*(part * share for part in estimate(s.body, target, lanes, moving)))
+            time = _branch_time(s, target, lanes, loop_variable)
         elif isinstance(s, ir.Matmul):
-            time = Time(_matmul(s, target))
+            time = Time(_matmul_cycles(s, target))
         elif isinstance(s, ir.Call):
-            time = Time(_call(s) * (lanes.lane.data.count if lanes else 1))
-        elif lanes and not lanes.known.is_common(s):
-            time = _in_lanes(s, target, lanes, moving)
+            time = Time(_call_cycles(s) * (lanes.count if lanes else 1))
+        elif lanes and not lanes.divergence.is_common(s):
+            time = _time_in_lanes(s, target, lanes, loop_variable)
         else:
-            time = _alone(s, target)
-        busy, chain = busy + time.busy, chain + time.chain
+            time = _time_with_own_lanes(s, target)
+        busy += time.busy
+        chain += time.chain
     return Time(busy, chain)
 
 
-def _loop(loop: ir.Loop, target: Cpu, lanes: InLanes | None) -> Time:
+def widest_itemsize(nodes: list[Expr]) -> int:
+    """Return the bytes of the widest value that would be in a vector, but at least four. An index takes four there."""
+    is_index = lambda x: x.dtype == expr.INT64 and x.op in ("var", "index", "const", "convert")
+    return max([4, *(x.dtype.itemsize for x in nodes if not is_index(x))])
+
+
+def _loop_time(loop: ir.Loop, target: Cpu, lanes: InLanes | None) -> Time:
     trip = estimate(loop.body, target, lanes, loop.variable)
-    cycles = trip.overlapped if loop.independent else max(trip)
+    cycles = trip.overlapped if loop.independent else max(trip.busy, trip.chain)
     if lanes:
-        carried = sum(buffer.size for buffer in loop.reads & loop.writes & lanes.known.varying)  # type: ignore[attr-defined]
+        # The values that pass from trip to trip spill if they would fit in the registers only with fewer lanes.
+        carried = sum(buffer.size for buffer in loop.reads & loop.writes if buffer in lanes.divergence.varying)
         if carried < target.registers < (carried + 2) * lanes.registers_per_value:
             cycles *= tuning.SPILLING
-        if lanes.known.splits(loop):
-            cycles *= 1 + tuning.SLOWEST_LANE * math.log2(lanes.lane.data.count)
+        if lanes.divergence.splits(loop):
+            cycles *= 1 + tuning.SLOWEST_LANE * math.log2(lanes.count)
     return Time(trips(loop.count) * (cycles + 1))
+
+
+def _branch_time(branch: ir.If, target: Cpu, lanes: InLanes | None, loop_variable: Expr | None) -> Time:
+    if all(isinstance(s, ir.Check) for s in ir.leaves(branch.body)):  # such a branch only reports a failure
+        return Time(tuning.ISSUE)
+    is_rare = branch.condition.op == "eq" and not (lanes and lanes.divergence.splits(branch))
+    share = tuning.RARE_BRANCH if is_rare else 1
+    taken = estimate(branch.body, target, lanes, loop_variable)
+    return Time(taken.busy * share, taken.chain * share)
 
 
 def _instructions(x: Expr) -> int:
     return instructions(x, tuning.CPU_INSTRUCTIONS, tuning.HALF_INSTRUCTIONS if expr.is_half(x.dtype) else 1)
 
 
-def _chain(s: ir.Statement) -> float:
-    ready: dict[Expr, float] = {}
+def _chain_cycles(s: ir.Statement) -> float:
+    """Return the longest wait for a value of a statement. Half of an operation's instructions are taken to overlap."""
+    ready_at: dict[Expr, float] = {}
     for x in s.nodes:
-        ready[x] = max((ready[arg] for arg in x.args), default=0) + math.ceil(_instructions(x) / 2) * tuning.LATENCY
-    return max(ready.values(), default=0)
+        start = max((ready_at[arg] for arg in x.args), default=0)
+        ready_at[x] = start + math.ceil(_instructions(x) / 2) * tuning.LATENCY
+    return max(ready_at.values(), default=0)
 
 
-def _arithmetic(nodes: list[Expr], lanes: int, registers: int) -> float:
-    slow = sum(x.op in _ONE_AT_A_TIME for x in nodes)
-    return tuning.ISSUE * registers * sum(map(_instructions, nodes)) + slow * lanes * tuning.SCALAR_MATH_CYCLES
+def _arithmetic_cycles(nodes: list[Expr], *, lanes: int, registers: int) -> float:
+    """Return the cycles of these operations, on values that have so many lanes in so many registers."""
+    scalar_calls = sum(x.op in _SCALAR_MATH for x in nodes) * lanes
+    return tuning.ISSUE * registers * sum(map(_instructions, nodes)) + scalar_calls * tuning.SCALAR_MATH_CYCLES
 
 
-def _alone(s: ir.Statement, target: Cpu) -> Time:
-    """A statement that may take lanes along any of its own axes."""
+def _time_with_own_lanes(s: ir.Statement, target: Cpu) -> Time:
+    """Return the time of a statement that has no lanes yet, if it later takes them along the best of its own axes."""
     if calls := as_matmul(s):
         return estimate(calls, target)
-    cycles = s.points * (_arithmetic(s.nodes, 1, 1) + tuning.ISSUE * len(s.accesses))
+    cycles = s.points * (_arithmetic_cycles(s.nodes, lanes=1, registers=1) + tuning.ISSUE * len(s.accesses))
     width = target.lanes(widest_itemsize(s.nodes))
-    for axis in s.all_axes if width > 1 and not getattr(s, "ordered", False) else ():
-        variable, length = axis[0], max(axis[1].most, 1)
-        nodes = [x for x in s.nodes if variable in x.variables]
-        used = [access for access in s.accesses if variable in access.offset.variables]
-        memory = sum(tuning.ISSUE if x.stride(variable) == 1 else tuning.SCATTERED * min(width, length) for x in used)
-        row = math.ceil(length / width) * (_arithmetic(nodes, width, 1) + memory)
-        if axis not in free_axes(s):
-            row += tuning.ACROSS
-        cycles = min(cycles, s.points / length * (row + 1))
-    return Time(cycles, _chain(s) + (tuning.LATENCY * tuning.ACROSS if isinstance(s, ir.Reduce) else 0))
+    if width > 1 and not (isinstance(s, ir.Map) and s.ordered):
+        cycles = min([cycles, *(_cycles_along(s, axis, width) for axis in s.all_axes)])
+    folding = tuning.LATENCY * tuning.ACROSS if isinstance(s, ir.Reduce) else 0
+    return Time(cycles, _chain_cycles(s) + folding)
 
 
-def widest_itemsize(nodes: list[Expr]) -> int:
-    """Of the values that would be in vectors. Indices take four bytes there."""
-    is_index = lambda x: x.dtype == expr.INT64 and x.op in ("var", "index", "const", "convert")
-    return max([4, *(x.dtype.itemsize for x in nodes if not is_index(x))])
+def _cycles_along(s: ir.Statement, axis: ir.Axis, width: int) -> float:
+    """Return the cycles of a statement with vectors of `width` lanes along one of its axes."""
+    variable, extent = axis
+    length = max(extent.most, 1)
+    nodes = [x for x in s.nodes if variable in x.variables]
+    accesses = [access for access in s.accesses if variable in access.offset.variables]
+    memory = sum(tuning.ISSUE if x.stride(variable) == 1 else tuning.SCATTERED * min(width, length) for x in accesses)
+    per_row = math.ceil(length / width) * (_arithmetic_cycles(nodes, lanes=width, registers=1) + memory)
+    if axis not in free_axes(s):
+        per_row += tuning.ACROSS
+    return s.points / length * (per_row + 1)
 
 
-def _in_lanes(s: ir.Statement, target: Cpu, lanes: InLanes, moving: Expr | None) -> Time:
-    known, count, registers = lanes.known, lanes.lane.data.count, lanes.registers_per_value
-    if isinstance(s, ir.Reduce) and s.axes and (loads := factors_of(s)):
-        varying = [x for x in loads if known.differs([x])]
-        if len(varying) == 1 and varying[0].data.buffer in lanes.local and s.points >= 32:
-            loading = 1 + registers / PRODUCT_ROWS
-            per_point = max(tuning.ISSUE * max(registers, loading), tuning.LATENCY / PRODUCT_ROWS)
-            return Time(tuning.CALL + s.points * per_point)
-    cycles = _arithmetic([x for x in s.nodes if known.differs([x])], count, registers) + tuning.ISSUE
+def _time_in_lanes(s: ir.Statement, target: Cpu, lanes: InLanes, loop_variable: Expr | None) -> Time:
+    """Return the time of a statement that differs between the lanes of the loop around it."""
+    registers = lanes.registers_per_value
+    if _has_lanes_as_columns(s, lanes):
+        loads_per_point = 1 + registers / PRODUCT_ROWS  # one broadcast, and a share of a row of the right side
+        per_point = max(tuning.ISSUE * max(registers, loads_per_point), tuning.LATENCY / PRODUCT_ROWS)
+        return Time(tuning.CALL + s.points * per_point)
+    vectors = [x for x in s.nodes if lanes.divergence.differs([x])]
+    cycles = _arithmetic_cycles(vectors, lanes=lanes.count, registers=registers) + tuning.ISSUE
     for access in s.accesses:
-        if access.buffer in known.varying and not known.differs(access.terms):
-            cycles += registers * _of_temporary(access.buffer.nbytes * count, access.buffer.size, target)
-        elif not known.differs(access.offset.terms):
-            cycles += tuning.ISSUE
-        elif access.stride(lanes.lane) == 1 and not known.differs(access.offset.terms.keys() - {lanes.lane}):
-            is_small = access.buffer.nbytes <= target.l1_bytes // 2
-            cycles += registers * tuning.ISSUE if is_small else registers + _jump(access, moving, count)
-        else:
-            cycles += _scattered(access, lanes.lane) * count
+        cycles += _access_cycles(access, target, lanes, loop_variable)
     if isinstance(s, ir.Reduce):
         cycles = max(cycles, tuning.LATENCY / 2)
-    return Time(s.points * cycles, _chain(s))
+    return Time(s.points * cycles, _chain_cycles(s))
 
 
-def _scattered(access: Access, lane: Expr) -> float:
-    """Cycles for one element."""
-    stride = abs(access.offset.terms.get(lane, 0)) * access.buffer.dtype.itemsize
-    return tuning.FAR_APART if stride >= tuning.FAR_BYTES else tuning.SCATTERED
+def _has_lanes_as_columns(s: ir.Statement, lanes: InLanes) -> bool:
+    """Return whether a statement multiplies one matrix by a vector of each lane, which the micro-kernels will do."""
+    if not isinstance(s, ir.Reduce) or not s.axes:
+        return False
+    varying = [x for x in factors_of(s) if lanes.divergence.differs([x])]
+    return len(varying) == 1 and varying[0].data.buffer in lanes.local and s.points >= 32
 
 
-def _jump(access: Access, moving: Expr | None, length: int) -> float:
-    """For a stretch of so many elements, of which each trip of a loop takes another."""
-    stride = abs(access.offset.terms.get(moving, 0)) if moving else 0
-    return tuning.JUMP if stride > length else 0
+def _access_cycles(access: Access, target: Cpu, lanes: InLanes, loop_variable: Expr | None) -> float:
+    """Return the cycles to load or store one element for each lane."""
+    divergence, registers, terms = lanes.divergence, lanes.registers_per_value, access.offset.terms
+    if access.buffer in divergence.varying and not divergence.differs(access.terms):
+        return registers * _temporary_cycles(access.buffer, target, lanes)
+    if not divergence.differs(terms):  # one element serves all lanes
+        return tuning.ISSUE
+    if access.stride(lanes.lane) == 1 and not divergence.differs(terms.keys() - {lanes.lane}):
+        if access.buffer.nbytes <= target.l1_bytes // 2:
+            return registers * tuning.ISSUE
+        skips_elements = loop_variable is not None and abs(terms.get(loop_variable, 0)) > lanes.count
+        return registers + (tuning.JUMP if skips_elements else 0)
+    bytes_apart = abs(terms.get(lanes.lane, 0)) * access.buffer.dtype.itemsize
+    return lanes.count * (tuning.FAR_APART if bytes_apart >= tuning.FAR_BYTES else tuning.SCATTERED)
 
 
-def _of_temporary(nbytes: int, size: int, target: Cpu) -> float:
-    """Cycles to move a vector from or to it. A small one is in registers."""
-    if size <= target.registers // 2:
+def _temporary_cycles(buffer: Buffer, target: Cpu, lanes: InLanes) -> float:
+    """Return the cycles to move a register from or to a temporary of which each lane has a copy."""
+    if buffer.size <= target.registers // 2:  # so small a temporary stays in registers
         return 0
-    return tuning.ISSUE if nbytes <= target.l1_bytes // 2 else 1 if nbytes <= target.l2_bytes // 2 else 2
+    nbytes = buffer.nbytes * lanes.count
+    if nbytes <= target.l1_bytes // 2:
+        return tuning.ISSUE
+    return 1 if nbytes <= target.l2_bytes // 2 else 2
 
 
-def _call(s: ir.Call) -> float:
-    """A guess, since what it calls is unknown."""
+def _call_cycles(s: ir.Call) -> float:
+    """Return a guess from the sizes of the arguments, since the compiler knows nothing of the callee."""
     return tuning.CALL + tuning.SCATTERED * sum(x.buffer.size for x in s.arguments)
 
 
-def _matmul(s: ir.Matmul, target: Cpu) -> float:
+def _matmul_cycles(s: ir.Matmul, target: Cpu) -> float:
+    """Return the cycles in which the micro-kernels pack the right side, multiply, and store the results."""
     rows, columns, depth = (size.most for size in s.sizes)
     width = target.lanes(s.c.corner.buffer.dtype.itemsize)
     vectors = math.ceil(columns / width)
     broadcasts = tuning.BROADCAST * math.ceil(vectors / target.product_vectors)
     per_row = max(tuning.ISSUE * vectors, tuning.LATENCY / min(rows, PRODUCT_ROWS), broadcasts)
     packing = depth * (2 * vectors + 8 if s.b.column_stride == 1 else tuning.SCATTERED * columns)
-    results = rows * vectors * (1 if rows * columns * 4 <= target.l1_bytes else 2)
-    return tuning.CALL + packing + rows * depth * per_row + results
+    storing = rows * vectors * (1 if rows * columns * 4 <= target.l1_bytes else 2)
+    return tuning.CALL + packing + rows * depth * per_row + storing

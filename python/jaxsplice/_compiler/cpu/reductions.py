@@ -1,4 +1,28 @@
-"""Writes a reduction for a CPU: in order, with several partial results, or across the lanes of a vector."""
+"""Writes a reduction as loops, with several partial results so that no operation has to wait for the one before.
+
+`across_lanes` keeps a partial result in each lane of a vector, and folds the lanes at the end. This is `x.max()` of 100
+elements, of which the last 4 go under a mask:
+
+    partial[lane] <- -inf
+    loop i < 3
+      partial[lane] <- max(partial[lane], in[i*32 + lane])
+    v = lt(lane, 4)
+    v1 = select(v, max(partial[lane], in[lane + 96] if v), partial[lane])
+    partial[lane] <- v1
+    tmp[] <- across_max(partial[lane])
+
+`in_order` is for a reduction that has no axis long enough for that, or whose lanes are already taken. It deals the
+terms out among several cells. This is `x.max(0)` of 20 rows, with a lane for each column:
+
+    partial[lane] <- -inf
+    partial1[lane] <- -inf
+    loop i < 10
+      partial[lane] <- max(partial[lane], in[i*2, lane])
+      partial1[lane] <- max(partial1[lane], in[i*2 + 1, lane])
+    out[lane] <- max(partial[lane], partial1[lane])
+
+It never leaves terms over, so the number of cells must divide the length of the last axis.
+"""
 
 import math
 
@@ -10,52 +34,74 @@ from ..target import Cpu
 from . import prices
 
 
-def in_order(s: ir.Reduce, most_ways: int) -> ir.Body:
-    """Without vectors of its own, but with up to so many partial results."""
+def in_order(s: ir.Reduce, most_partials: int) -> ir.Body:
+    """Return loops that compute a reduction without vectors of its own, with up to so many partial results."""
     if not s.inner:
-        return [ir.Map(s.axes, [ir.Store(*s.store.targets[0], _alone(s))])]
-    *middle, (last, extent) = s.inner
-    most_ways = min(most_ways, max(extent.constant // tuning.MIN_PARTIAL_TERMS, 1))
-    ways = max(k for k in range(1, most_ways + 1) if extent.constant % k == 0)
-    group = expr.counter(extent.constant // ways)
-    terms = [Rewriter({last: Index.of(group) * ways + k}).expr(s.store.value) for k in range(ways)]
-    return fold_in_order(s, [*middle, (group, Index(extent.constant // ways))], terms)
-
-
-def _alone(s: ir.Reduce) -> Expr:
-    return apply(s.op, neutral(s.op, s.store.value.dtype), s.store.value)
+        only_term = apply(s.op, neutral(s.op, s.store.value.dtype), s.store.value)
+        return [ir.Map(s.axes, [ir.Store(*s.store.targets[0], only_term)])]
+    *outer_axes, (variable, extent) = s.inner
+    length = extent.constant
+    most_partials = min(most_partials, max(length // tuning.MIN_PARTIAL_TERMS, 1))
+    partials = max(k for k in range(1, most_partials + 1) if length % k == 0)
+    trip = expr.counter(length // partials)
+    terms = [Rewriter({variable: Index.of(trip) * partials + k}).expr(s.store.value) for k in range(partials)]
+    return fold_in_order(s, [*outer_axes, (trip, Index(length // partials))], terms)
 
 
 def across_lanes(s: ir.Reduce, target: Cpu) -> ir.Body | None:
-    """With vectors along one of the axes that it sums over. None if none is long enough."""
-    loads = [x.data for x in s.nodes if x.op == "load"]
-    adjacent = lambda axis: (sum(access.stride(axis[0]) == 1 for access in loads), axis[1].most)
-    axis = max((axis for axis in s.inner if axis[1].most > tuning.SHORT_AXIS), key=adjacent, default=None)
+    """Return loops that compute a reduction with vectors along an axis that it folds, or None if no axis suits them."""
+    axis = _best_axis(s)
     itemsize = prices.widest_itemsize(s.nodes)
     if axis is None or target.lanes(itemsize) == 1:
         return None
-    (variable, extent), others = axis, [other for other in s.inner if other is not axis]
-    width = min(target.lanes(itemsize), 1 << (extent.most - 1).bit_length())
-    each = max(tuning.ISSUE * size_in_lines([s]), 1)
-    time = lambda n: math.ceil(extent.most / (n * width)) * max(n * each, tuning.LATENCY) + n * tuning.LATENCY
-    count = width * min((1, 2, 4), key=time)
+    variable, extent = axis
+    other_axes = [other for other in s.inner if other is not axis]
+    width = target.lanes_for(extent.most, itemsize)
+    count = width * _best_registers(s, extent.most, width)
     lane = expr.lane_counter(Lanes(count, width, itemsize))
-    fold, (whole, rest) = Fold(s, lane, 1), divmod(extent.most, count)
+    place = Index(0, {lane: 1})
+    fold = Fold(s, lane, 1)
     cells, start = fold.new_cells()
-    body: ir.Body = [start]
 
-    def steps(axes: list[ir.Axis], first: Index, mask: Expr | None) -> ir.Body:
-        def masked(old: Expr, new: Expr) -> Expr:
+    def add_vectors(axes: list[ir.Axis], first: Index, mask: Expr | None) -> ir.Body:
+        """Return loops over `axes` that each time add one vector of terms, of which `first` is the first."""
+
+        def with_mask(old: Expr, new: Expr) -> Expr:
             if mask is None or new.op != "load" or new.lane is None:
                 return new
             return expr.load(new.data.buffer, new.data.point, apply("bit_and", mask, expr.mask_of(new) or expr.TRUE))
 
-        term = Rewriter({variable: first + Index(0, {lane: 1})}, replace=masked).expr(s.store.value)
+        term = Rewriter({variable: first + place}, replace=with_mask).expr(s.store.value)
         return fold.over(axes, lambda cells: fold.add(cells, [term], mask), cells)
 
-    if whole:
-        groups, (group,) = ir.new_axes([whole])
-        body += steps([*others, *groups], group * count, None)
-    if rest:
-        body += steps(others, Index(whole * count), compare("lt", Index(0, {lane: 1}), rest))
-    return ir.in_loops(s.axes, [*body, ir.assign(s.store.buffer, expr.across(s.op, fold.total(cells)), s.store.point)])
+    body: ir.Body = [start]
+    full_vectors, left_over = divmod(extent.most, count)
+    if full_vectors:
+        vector_axes, (vector,) = ir.new_axes([full_vectors])
+        body += add_vectors([*other_axes, *vector_axes], vector * count, None)
+    if left_over:
+        body += add_vectors(other_axes, Index(full_vectors * count), compare("lt", place, left_over))
+    body.append(ir.assign(s.store.buffer, expr.across(s.op, fold.total(cells)), s.store.point))
+    return ir.in_loops(s.axes, body)
+
+
+def _best_axis(s: ir.Reduce) -> ir.Axis | None:
+    """Return the long axis along which the most loads are contiguous, and among equals the longest."""
+    loads = [x.data for x in s.nodes if x.op == "load"]
+
+    def merit(axis: ir.Axis) -> tuple[int, int]:
+        variable, extent = axis
+        return sum(access.stride(variable) == 1 for access in loads), extent.most
+
+    return max((axis for axis in s.inner if axis[1].most > tuning.SHORT_AXIS), key=merit, default=None)
+
+
+def _best_registers(s: ir.Reduce, length: int, width: int) -> int:
+    """Return how many registers of partial results to keep. More of them wait less, but take longer to fold."""
+    per_register = max(tuning.ISSUE * size_in_lines([s]), 1)
+
+    def cycles(registers: int) -> float:
+        trips = math.ceil(length / (registers * width))
+        return trips * max(registers * per_register, tuning.LATENCY) + registers * tuning.LATENCY
+
+    return min((1, 2, 4), key=cycles)

@@ -1,7 +1,30 @@
 """Fits small temporaries to the vectors that use them. The lanes' axis goes last, and rows are padded to whole vectors.
 
 Padding lets a row be stored without a mask. A processor hands a plain store straight to the loads that follow it, but
-they must wait for a masked one to reach the cache.
+they must wait for a masked one to reach the cache. This is a loop that adds `x[i]` to all of `x`. Where a line has
+two `if`s, the first masks a load and the last masks the store. Before:
+
+    v = lt(lane, 13)
+    tmp[lane] <- in[lane] if v if v
+    loop i < 10
+      v1 = lt(lane1, 13)
+      tmp1[lane1] <- add(tmp[lane1] if v1, tmp[i]) if v1
+      v2 = lt(lane2, 13)
+      tmp[lane2] <- tmp1[lane2] if v2 if v2
+    v3 = lt(lane3, 13)
+    out[lane3] <- tmp[lane3] if v3 if v3
+
+After, with both temporaries grown from 13 elements to 16, so that no store to them has a mask:
+
+    tmp[lane] <- in[lane] if lt(lane, 13)
+    loop i < 10
+      tmp1[lane1] <- add(select(lt(lane1, 13), tmp[lane1], 0.0), tmp[i])
+      tmp[lane2] <- select(lt(lane2, 13), tmp1[lane2], 0.0)
+    v = lt(lane3, 13)
+    out[lane3] <- select(v, tmp[lane3], 0.0) if v
+
+The pass leaves alone a temporary that is larger than the first cache, or that a call or the micro-kernels use. It also
+keeps every mask that does anything but turn off the lanes past the end of a row.
 """
 
 import collections
@@ -16,37 +39,44 @@ from ..target import Cpu
 
 
 class _Use(NamedTuple):
+    """A load or a store, which runs so many `times`."""
+
     access: Access
     mask: Expr | None
     times: int
 
 
 class _Layout(NamedTuple):
-    """The buffer that replaces another, and the other's axis that is last in it."""
+    """`buffer` replaces a temporary, and has that temporary's `axis` as its last."""
 
-    home: Buffer
+    buffer: Buffer
     axis: int
 
     def moved(self, access: Access) -> Access:
-        return Access(self.home, with_last(access.point, self.axis))
+        return Access(self.buffer, with_last(access.point, self.axis))
 
-    def needs_mask(self, access: Access, mask: Expr | None) -> bool:
-        return mask is not None and not 0 < _reach(access, mask, self.axis) <= self.home.shape[-1]
+    def spares_mask(self, access: Access, mask: Expr | None) -> bool:
+        """Return whether an access to the old temporary has a mask that the padding makes needless."""
+        return 0 < _unmasked_reach(access, mask, self.axis) <= self.buffer.shape[-1]
 
     def cost(self, use: _Use) -> int:
+        """Return the cost of a use, counted in plain loads."""
         if self.moved(use.access).is_spread:
             return use.times * tuning.SPREAD_ACCESS
-        return use.times * (tuning.MASKED_ACCESS if self.needs_mask(use.access, use.mask) else 1)
+        if use.mask is not None and not self.spares_mask(use.access, use.mask):
+            return use.times * tuning.MASKED_ACCESS
+        return use.times
 
 
 def fit_rows(body: ir.Body, local: Set[Buffer], target: Cpu) -> ir.Body:
-    with_strides = {buffer for s in ir.leaves(body) if isinstance(s, ir.Matmul) for buffer in s.buffers}
-    small = {buffer for buffer in never_passed(body, local) - with_strides if buffer.nbytes <= target.l1_bytes}
-    uses: dict[Buffer, list[_Use]] = collections.defaultdict(list)
+    """Return a body that already has its vectors, with the cheapest layout for each small temporary."""
+    in_matmuls = {buffer for s in ir.leaves(body) if isinstance(s, ir.Matmul) for buffer in s.buffers}
+    small = {buffer for buffer in never_passed(body, local) - in_matmuls if buffer.nbytes <= target.l1_bytes}
+    uses_of: dict[Buffer, list[_Use]] = collections.defaultdict(list)
     for use in _uses(body):
         if use.access.buffer in small and use.access.point:
-            uses[use.access.buffer].append(use)
-    layouts = {buffer: layout for buffer, found in uses.items() if (layout := _better_layout(buffer, found))}
+            uses_of[use.access.buffer].append(use)
+    layouts = {buffer: layout for buffer, uses in uses_of.items() if (layout := _better_layout(buffer, uses))}
     return ir.transform(body, _Mover(layouts).statement) if layouts else body
 
 
@@ -56,52 +86,46 @@ def _uses(body: ir.Body) -> Iterator[_Use]:
         yield from (_Use(target, store.mask, times) for store in s.own_stores for target in store.targets)
 
 
-def _reach(access: Access, mask: Expr | None, axis: int) -> int:
-    """How far along the axis a vector goes, if its mask turns off just the lanes past the end. Otherwise zero."""
-    index, lanes = access.point[axis], [term for term in access.terms if term.lane]
-    if mask is None or len(lanes) != 1 or lanes[0].lane is not lanes[0] or index.terms.get(lanes[0]) != 1:
+def _unmasked_reach(access: Access, mask: Expr | None, axis: int) -> int:
+    """Return how long an axis must be for a vector's access to need no mask, or zero if no length is enough.
+
+    Padding is enough only if the lanes run along this axis alone, and the mask turns off just those past its end.
+    """
+    lanes = [term for term in access.terms if term.lane]
+    if mask is None or len(lanes) != 1:
         return 0
-    place, shape = Index(0, {lanes[0]: 1}), access.buffer.shape
+    (lane,) = lanes
+    index, shape = access.point[axis], access.buffer.shape
+    if lane.lane is not lane or index.terms.get(lane) != 1 or index.bounds[0] < 0:
+        return 0
     others = [(x, size) for k, (x, size) in enumerate(zip(access.point, shape, strict=True)) if k != axis]
-    if index.bounds[0] < 0 or not all(x.is_inside(size) and lanes[0] not in x.terms for x, size in others):
+    if not all(x.is_inside(size) and lane not in x.terms for x, size in others):
         return 0
-    left = Index.of((Index(shape[axis]) - (index - place)).clamp(0, lanes[0].data.count).expr())
-    return index.most + 1 if mask is compare("lt", place, left) else 0
+    place = Index(0, {lane: 1})
+    start = index - place
+    lanes_inside = (Index(shape[axis]) - start).clamp(0, lane.data.count)
+    return index.most + 1 if mask is compare("lt", place, Index.of(lanes_inside.expr())) else 0
 
 
 def _better_layout(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
+    """Try each axis as the last, padded, and return the cheapest layout, or None if none beats the present one."""
     if not any(term.lane for use in uses for term in use.access.terms):
         return None
     best = present = _Layout(buffer, len(buffer.shape) - 1)
-    cost = lambda layout: sum(map(layout.cost, uses))
+    total_cost = lambda layout: sum(map(layout.cost, uses))
     for axis, size in reversed(list(enumerate(buffer.shape))):
-        padded = max(size, *(_reach(use.access, use.mask, axis) for use in uses))
+        padded = max(size, *(_unmasked_reach(use.access, use.mask, axis) for use in uses))
         shape = (*with_last(buffer.shape, axis)[:-1], padded)
-        best = min(best, _Layout(buffer.reshaped(shape), axis), key=cost)
+        best = min(best, _Layout(buffer.reshaped(shape), axis), key=total_cost)
     return None if best is present else best
 
 
 class _Mover:
+    """Rewrites statements for the temporaries' new layouts, and drops the masks that those make needless."""
+
     def __init__(self, layouts: dict[Buffer, _Layout]) -> None:
         self._layouts = layouts
-        self._rewriter = Rewriter({}, self._move, self._load)
-
-    def _move(self, access: Access) -> Access:
-        return self._layouts[access.buffer].moved(access) if access.buffer in self._layouts else access
-
-    def _is_whole(self, access: Access, mask: Expr | None) -> bool:
-        return bool(
-            mask and access.buffer in self._layouts and not self._layouts[access.buffer].needs_mask(access, mask)
-        )
-
-    def _load(self, old: Expr, new: Expr) -> Expr:
-        if old.op == new.op == "load" and self._is_whole(old.data, expr.mask_of(old)):
-            return apply("select", expr.mask_of(new) or expr.TRUE, expr.load(*new.data), expr.const(0, new.dtype))
-        return new
-
-    def _store(self, old: ir.Store) -> ir.Store:
-        new = self._rewriter.store(old)
-        return ir.Store(new.buffer, new.point, new.value) if self._is_whole(old.targets[0], old.mask) else new
+        self._rewriter = Rewriter({}, self._move, self._unmask_load)
 
     def statement(self, s: ir.Statement) -> ir.Body:
         if s.buffers.isdisjoint(self._layouts):
@@ -114,3 +138,19 @@ class _Mover:
         if isinstance(s, ir.Loop):
             return [s.replace(count=s.count and self._rewriter.index(s.count), body=body)]
         return [ir.If(self._rewriter.expr(s.condition), body)]
+
+    def _move(self, access: Access) -> Access:
+        return self._layouts[access.buffer].moved(access) if access.buffer in self._layouts else access
+
+    def _spares_mask(self, access: Access, mask: Expr | None) -> bool:
+        return access.buffer in self._layouts and self._layouts[access.buffer].spares_mask(access, mask)
+
+    def _unmask_load(self, old: Expr, new: Expr) -> Expr:
+        if old.op == new.op == "load" and self._spares_mask(old.data, expr.mask_of(old)):
+            # A masked load gives zeros in the lanes that are off, whereas the padding may hold anything.
+            return apply("select", expr.mask_of(new) or expr.TRUE, expr.load(*new.data), expr.const(0, new.dtype))
+        return new
+
+    def _store(self, old: ir.Store) -> ir.Store:
+        new = self._rewriter.store(old)
+        return ir.Store(new.buffer, new.point, new.value) if self._spares_mask(old.targets[0], old.mask) else new

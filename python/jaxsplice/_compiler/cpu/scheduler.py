@@ -1,4 +1,26 @@
-"""Walks a body from the outside in. At each level it finds the independent loops, and takes a choice for each nest."""
+"""Decides which loops get lanes, tiles and threads.
+
+The scheduler walks a body from the outside in. At each level it makes a loop of each independent axis, takes the
+cheapest option for each nest of such loops, and then schedules the body of that option in the same way. A *task* is one
+trip of the loops that an option leaves, which is what threads share. This is `x - x.max(1, keepdims=True)`. Before:
+
+    reduce max over i < 64 for j < 4096
+      tmp[j] <- in[j, i]
+    map k < 4096, l < 64
+      out[k, l] <- sub(in[k, l], tmp[k])
+
+After, with threads for the rows and lanes within each row:
+
+    threads i < 4096
+      reduce max over j < 64
+        tmp[] <- in[i, j]
+      loop k < 2
+        lanes lane < 32
+          out[i, k*32 + lane] <- sub(in[i, k*32 + lane], tmp[])
+
+It wakes no threads for work that takes less time than waking them, and it never tiles the inside of a tile. The axis
+that a reduction folds is left to reductions.py.
+"""
 
 import dataclasses
 import math
@@ -18,17 +40,25 @@ from .matmuls import with_matmuls
 from .options import Nest, Option
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Context:
-    is_outermost: bool = True
-    may_thread: bool = True
-    may_tile: bool = True
-    keeps_loops: bool = False  # outside the loops over a tile's axes, so that each trip passes over the whole tile
+    """Says what the nests around a body have left for the nests inside it to do."""
+
+    is_outermost: bool
+    may_thread: bool
+    may_tile: bool
+    # If set, the body's loops stay outside the loops over a tile's axes, so that each trip passes over the whole tile.
+    keeps_loops: bool = False
+
+
+_OUTERMOST = _Context(is_outermost=True, may_thread=True, may_tile=True)
+_AMONG_LANES = _Context(is_outermost=False, may_thread=False, may_tile=False)
 
 
 def schedule(body: ir.Body, local: Set[Buffer], target: Cpu) -> tuple[ir.Body, list[Choice]]:
+    """Return the scheduled body, and the choice that was made for each nest. Outer nests come before inner ones."""
     scheduler = _Scheduler(target)
-    body = scheduler.block(body, local, _Context())
+    body = scheduler.schedule_body(body, local, _OUTERMOST)
     return reduce_conditions(body), scheduler.choices
 
 
@@ -37,84 +67,103 @@ class _Scheduler:
         self._target = target
         self.choices: list[Choice] = []
 
-    def block(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
+    def schedule_body(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
         if not context.may_thread:  # otherwise a product's own rows and columns may yet become tasks
             body = with_matmuls(body, local)
-        shared = {buffer for s in body for buffer in s.writes if buffer not in local}
+        shared = ir.written(body) - local
         body = as_loops(body, local, context.is_outermost, context.keeps_loops)
         result: ir.Body = []
-        for s, own in ir.with_locals(body, ir.written(body) - shared):
+        for s, inner_local in ir.with_locals(body, ir.written(body) - shared):
             if isinstance(s, ir.Loop) and s.independent:
-                result += self._nest(s, own, context)
+                result += self._schedule_nest(s, inner_local, context)
             elif isinstance(s, ir.Reduce) and _has_few_long_sums(s):
                 (nest,) = ir.in_loops(s.axes, [s.replace(axes=[])], independent=True)
                 assert isinstance(nest, ir.Loop)
-                result += self._nest(nest, own, dataclasses.replace(context, may_tile=False))
+                # A tile would only turn these loops into axes again.
+                result += self._schedule_nest(nest, inner_local, dataclasses.replace(context, may_tile=False))
             elif isinstance(s, ir.Region):
-                result.append(s.replace(body=self.block(s.body, own, context)))
+                result.append(s.replace(body=self.schedule_body(s.body, inner_local, context)))
             else:
                 result.append(s)
         return result
 
-    def _nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
+    def _schedule_nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
         with located(outermost.location):
             option = self._choose(Nest(outermost, local, self._target), context)
-        self.choices.append(choice := option.choice)
-        local = ir.written(option.body) - (outermost.writes - local)
+        choice = option.choice
+        self.choices.append(choice)
+        shared = outermost.writes - local
+        inner_local = ir.written(option.body) - shared  # an option may have temporaries of its own
         if choice.lanes:
-            body = self._around_lanes(option.body, local)
+            body = self._schedule_common(option.body, inner_local)
         else:
             # If there are few tasks, the threads that are left over help inside them.
-            may_thread = context.may_thread and nest_trips(option.loops) < 2 * self._target.cores and not choice.tiles
-            may_tile = context.may_tile and not choice.tiles
-            inside = _Context(is_outermost=False, may_thread=may_thread, may_tile=may_tile, keeps_loops=option.streams)
-            body = self.block(option.body, local, inside)
+            has_few_tasks = nest_trips(option.loops) < 2 * self._target.cores
+            inside = _Context(
+                is_outermost=False,
+                may_thread=context.may_thread and has_few_tasks and not choice.tiles,
+                may_tile=context.may_tile and not choice.tiles,
+                keeps_loops=option.streams,
+            )
+            body = self.schedule_body(option.body, inner_local, inside)
         loops = [(variable, count) for variable, count in option.loops if count != Index(1)]
         return _on_threads(loops, body, outermost.location) if choice.threads else ir.in_loops(loops, body)
 
     def _choose(self, nest: Nest, context: _Context) -> Option:
+        """Return the fastest option for a nest, with threads or without, unless a test's chooser picks another."""
         timed: list[tuple[float, Option]] = []
-        for option in nest.options(context.may_tile):
+        for option in nest.options(may_tile=context.may_tile):
             tasks = nest_trips(option.loops)
             timed.append((tasks * option.cycles, option))
             if context.may_thread and tasks > 1 and self._target.cores > 1:
                 threaded = dataclasses.replace(option, choice=dataclasses.replace(option.choice, threads=True))
                 timed.append((tuning.WAKING + math.ceil(tasks / self._target.cores) * option.cycles, threaded))
-        options = {option.choice: option for _, option in sorted(timed, key=lambda pair: pair[0])}
-        return options[chooser.get()(list(options))]
+        fastest_first = {option.choice: option for _, option in sorted(timed, key=lambda pair: pair[0])}
+        choose = chooser.get()
+        return fastest_first[choose(list(fastest_first))]
 
-    def _around_lanes(self, body: ir.Body, local: Set[Buffer], known: Divergence | None = None) -> ir.Body:
-        """A statement that is the same in every lane takes lanes of its own."""
+    def _schedule_common(self, body: ir.Body, local: Set[Buffer], divergence: Divergence | None = None) -> ir.Body:
+        """Give lanes of its own to each statement that is the same in all lanes of the loop around it.
+
+        `divergence` is that of the loop over lanes, once the walk has entered it.
+        """
         result: ir.Body = []
-        for s, own in ir.with_locals(body, local):
+        for s, inner_local in ir.with_locals(body, local):
             if isinstance(s, ir.Loop) and s.variable.lane:
-                result.append(s.replace(body=self._around_lanes(s.body, own, Divergence(s.body, s.variable, own))))
+                of_lanes = Divergence(s.body, s.variable, inner_local)
+                result.append(s.replace(body=self._schedule_common(s.body, inner_local, of_lanes)))
             elif isinstance(s, ir.Region):
-                result.append(s.replace(body=self._around_lanes(s.body, own, known)))
-            elif known and s.all_axes and known.is_common(s) and not is_short(s, in_lanes=True):
-                result += self.block([s], own, _Context(is_outermost=False, may_thread=False, may_tile=False))
+                result.append(s.replace(body=self._schedule_common(s.body, inner_local, divergence)))
+            elif divergence and s.all_axes and divergence.is_common(s) and not is_short(s, in_lanes=True):
+                result += self.schedule_body([s], inner_local, _AMONG_LANES)
             else:
                 result.append(s)
         return result
 
 
 def _has_few_long_sums(s: ir.Reduce) -> bool:
-    """Then a vector with idle lanes, one sum to each of the others, may beat folding a vector for each sum."""
+    """Return whether a reduction has long sums, but too few of them for its axes to have become loops.
+
+    A lane for each sum, with the other lanes idle, may still beat folding a vector for each sum.
+    """
     are_few = bool(s.axes) and all(2 < extent.most <= tuning.SHORT_AXIS for _, extent in s.axes)
     return are_few and not is_short(s, in_lanes=False)
 
 
 def _on_threads(loops: list[ir.Axis], body: ir.Body, location: Location | None) -> ir.Body:
+    """Return a nest whose trips the threads share. Its outer loops are joined into one until that has enough trips."""
     count = next((k for k in range(1, len(loops)) if nest_trips(loops[:k]) >= tuning.ENOUGH_TASKS), len(loops))
-    shared, body = loops[:count], ir.in_loops(loops[count:], body)
-    if len(shared) == 1:
-        return [ir.Loop(*shared[0], body, independent=True, threaded=True)]
-    total = expr.const(1, expr.INT64)
-    for _, extent in shared:
-        total = apply("mul", total, extent.expr())
-    rest = task = expr.counter(Index.of(total).most)
-    lets: ir.Body = []
-    for variable, extent in reversed(shared):
-        lets.append(ir.Let(variable, apply("rem", rest, extent.expr()), location=location))
-        rest = apply("div", rest, extent.expr())
-    return [ir.Loop(task, Index.of(total), [*lets, *body], independent=True, threaded=True)]
+    joined = loops[:count]
+    body = ir.in_loops(loops[count:], body)
+    if len(joined) == 1:
+        return [ir.Loop(*joined[0], body, independent=True, threaded=True)]
+    tasks = expr.const(1, expr.INT64)
+    for _, extent in joined:
+        tasks = apply("mul", tasks, extent.expr())
+    # The variables of the joined loops are the digits of the task's number, each in the base of its loop's count.
+    quotient = task = expr.counter(Index.of(tasks).most)
+    digits: ir.Body = []
+    for variable, extent in reversed(joined):
+        digits.append(ir.Let(variable, apply("rem", quotient, extent.expr()), location=location))
+        quotient = apply("div", quotient, extent.expr())
+    return [ir.Loop(task, Index.of(tasks), [*digits, *body], independent=True, threaded=True)]
