@@ -1,26 +1,29 @@
-"""Lines of C++ that know which names they define and use, so that they can be moved into functions."""
+"""Holds C++ as lines that know which names they define and use, so that they can be moved into functions.
+
+A variable is a Name object and not a string. It gets its spelling, such as `v3`, only when its function is rendered.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, eq=False)
 class Name:
-    """A C++ variable. Only a cell is assigned after its definition."""
+    """A C++ variable. Only a cell is assigned after its definition. Its spelling starts with the `stem`."""
 
     type: str
     stem: str = "v"
     is_cell: bool = False
 
 
-Text = tuple[str | Name, ...]
+Text = tuple[str | Name, ...]  # a stretch of C++ whose variables are not spelled yet
 Part = str | Name | Text
 
 
 def text(*parts: Part) -> Text:
+    """Concatenate the parts."""
     return tuple(item for part in parts for item in (part if isinstance(part, tuple) else (part,)))
 
 
@@ -31,25 +34,25 @@ def call(function: str, *arguments: Part) -> Text:
 
 @dataclass(eq=False)
 class Line:
-    """With a `body`, the text opens a block and `tail` closes it. What it `defines` is then in scope only there.
+    """A line of C++, or a whole block.
 
-    `weight` counts the instructions that the C++ compiler will have to deal with.
+    With a `body`, the text opens the block and `tail` closes it. What the line `defines` is then in scope only there.
     """
 
     text: Text
     defines: tuple[Name, ...] = ()
-    assigns: tuple[Name, ...] = ()
+    assigns: tuple[Name, ...] = ()  # the cells that it changes
     body: list[Line] | None = None
     tail: str = "}"
-    weight: int = 1
-    can_fail: bool = False
-    stays: bool = False  # in its function, because it leaves a loop or returns a value
+    weight: int = 1  # the instructions that the C++ compiler will have to deal with, apart from the body's
+    can_fail: bool = False  # whether it may return a failure from its function
+    is_pinned: bool = False  # whether it must stay in its function, because it leaves a loop or returns a value
     tasks: Tasks | None = None
 
 
 @dataclass
 class Tasks:
-    """Marks a loop whose trips threads share. Its body becomes a function of these names."""
+    """Marks a loop whose trips threads share. The loop becomes a function that runs the trips from `begin` to `end`."""
 
     count: Text
     begin: Name = field(default_factory=lambda: Name("int64_t", "begin"))
@@ -65,13 +68,13 @@ def all_lines(lines: list[Line]) -> Iterator[Line]:
 
 
 def names_in(line: Line) -> Iterator[Name]:
-    """Of the line itself."""
+    """Yield each name that the line mentions, apart from those in its body."""
     parts = (*line.text, *(line.tasks.count if line.tasks else ()))
     return (part for part in parts if isinstance(part, Name))
 
 
 class Names(dict[Name, str]):
-    """Numbers names in the order that they appear, so equal functions read the same."""
+    """Spells names by numbering them in the order that they appear, so equal functions read the same."""
 
     def __missing__(self, name: Name) -> str:
         return self.setdefault(name, f"{name.stem}{len(self)}")
@@ -81,4 +84,5 @@ def render(lines: list[Line], names: Names) -> Iterator[str]:
     for line in lines:
         yield "".join(part if isinstance(part, str) else names[part] for part in line.text)
         if line.body is not None:
-            yield from itertools.chain((f"  {row}" for row in render(line.body, names)), [line.tail])
+            yield from (f"  {row}" for row in render(line.body, names))
+            yield line.tail

@@ -1,6 +1,13 @@
 """Cuts long code into functions, because a C++ compiler's time grows faster than a function's length.
 
-Equal functions are shared. The body of a threaded loop is a function too.
+A run of lines becomes a function whose parameters are the names that it takes from outside, and the names that later
+lines need from it. Equal functions are shared. For 2000 square roots in a row, this is what remains, with `f1` twice:
+
+    float v1; f0(routine0, v1);
+    float v2; f1(v1, v2);
+    float v3; f1(v2, v3);
+
+A line that leaves a loop or returns a value is never moved. A loop on threads always becomes a function.
 """
 
 import collections
@@ -15,7 +22,7 @@ FAILED = '""'  # returned for a failure that the context already knows of
 
 @dataclass(frozen=True)
 class Function:
-    """It returns null, or the message of a failure."""
+    """A C++ function, which returns null or the message of a failure."""
 
     name: str
     parameters: str
@@ -27,85 +34,111 @@ def _weight(lines: Iterable[Line]) -> int:
     return sum(line.weight for line in all_lines(list(lines)))
 
 
-def _assigned(lines: list[Line]) -> tuple[Name, ...]:
+def _assigned_cells(lines: list[Line]) -> tuple[Name, ...]:
     return tuple(dict.fromkeys(name for line in all_lines(lines) for name in line.assigns))
 
 
 class Functions:
-    """`found` has each function after those that it calls. `threads` names the kernel's pool of tasks."""
+    """Collects the functions of one routine, whose code is `lines`. `threads` names the routine's pool of tasks."""
 
     def __init__(self, lines: list[Line], threads: Name) -> None:
-        self.found: dict[tuple[str, str], Function] = {}
+        # The keys are the parameters and the body. Each function comes after the functions that it calls.
+        self.defined: dict[tuple[str, str], Function] = {}
         self._threads = threads
+        # This counts the mentions of each cell, to tell whether a function holds all of them.
         self._cell_uses = collections.Counter(x for line in all_lines(lines) for x in names_in(line) if x.is_cell)
 
     def cut(self, lines: list[Line]) -> list[Line]:
+        """Return the lines with calls in place of long runs, at any depth. It changes the lines' bodies in place."""
         for line in lines:
             if line.body is not None:
                 line.body = self.cut(line.body)
-        lines = [self._threaded(line) if line.tasks else line for line in lines]
-        while _weight(lines) > tuning.LONG_FUNCTION and len(shorter := list(self._in_pieces(lines))) < len(lines):
+        lines = [self._on_threads(line) if line.tasks else line for line in lines]
+        # The calls may themselves be so many that they are cut again.
+        while _weight(lines) > tuning.LONG_FUNCTION:
+            shorter = list(self._outline_runs(lines))
+            if len(shorter) >= len(lines):
+                break
             lines = shorter
         return lines
 
-    def _in_pieces(self, lines: list[Line]) -> Iterator[Line]:
+    def _outline_runs(self, lines: list[Line]) -> Iterator[Line]:
+        """Yield a call for each run of lines that weighs about FUNCTION_PIECE, and the lines that stay between them."""
         last_use = {name: k for k, line in enumerate(lines) for inner in all_lines([line]) for name in names_in(inner)}
         start = weight = 0
         for k, line in enumerate(lines):
-            if not line.stays:
+            if not line.is_pinned:
                 weight += _weight([line])
-            if line.stays or weight >= tuning.FUNCTION_PIECE or k == len(lines) - 1:
-                end = k if line.stays else k + 1
-                piece = lines[start:end]
-                defined = [name for part in piece if part.body is None for name in part.defines]
-                outputs = [name for name in defined if last_use[name] >= end]
-                yield from piece if weight < tuning.FUNCTION_PIECE // 4 else [self._call(piece, outputs)]
-                yield from lines[end : k + 1]
+            if line.is_pinned or weight >= tuning.FUNCTION_PIECE or k == len(lines) - 1:
+                end = k if line.is_pinned else k + 1
+                run = lines[start:end]
+                if weight < tuning.FUNCTION_PIECE // 4:
+                    yield from run
+                else:
+                    defined = [name for part in run if part.body is None for name in part.defines]
+                    yield self._outline(run, outputs=[name for name in defined if last_use[name] >= end])
+                if line.is_pinned:
+                    yield line
                 start, weight = k + 1, 0
 
-    def _call(self, piece: list[Line], outputs: list[Name]) -> Line:
-        """One line, which declares the outputs and then calls."""
-        invocation = self.define(piece, outputs)
-        can_fail = any(line.can_fail for line in all_lines(piece))
-        statement = (
-            text("if (const char* message = ", invocation, ") return message;") if can_fail else text(invocation, ";")
-        )
+    def _outline(self, run: list[Line], outputs: list[Name]) -> Line:
+        """Move the run to a function, and return one line that declares the outputs and then calls that function."""
+        invocation = self.define(run, outputs)
+        can_fail = any(line.can_fail for line in all_lines(run))
+        if can_fail:
+            statement = text("if (const char* message = ", invocation, ") return message;")
+        else:
+            statement = text(invocation, ";")
         declarations = [text(f"{name.type} ", name, "; ") for name in outputs]
-        weight = 4 + sum(isinstance(part, Name) for part in invocation) // 2
-        return Line(text(*declarations, statement), tuple(outputs), _assigned(piece), weight=weight, can_fail=can_fail)
+        arguments = sum(1 for part in invocation if isinstance(part, Name))
+        return Line(
+            text(*declarations, statement),
+            defines=tuple(outputs),
+            assigns=_assigned_cells(run),
+            weight=4 + arguments // 2,
+            can_fail=can_fail,
+        )
 
-    def _threaded(self, loop: Line) -> Line:
-        tasks, loop.tasks = loop.tasks, None
+    def _on_threads(self, loop: Line) -> Line:
+        """Move a loop to a function, and return a block in which the pool's threads call that function."""
+        tasks = loop.tasks
         assert tasks is not None
-        own = tasks.begin, tasks.end, tasks.scratch
+        loop.tasks = None  # the caller evaluates the count, so the function must not take the count's names
         parameters = text("[&](int64_t ", tasks.begin, ", int64_t ", tasks.end, ", char* ", tasks.scratch, ") {")
         head = text("if (!", self._threads, "->run(", tasks.count, ", ", parameters)
-        body = [Line(text("return ", self.define([loop], []), ";"), stays=True)]
-        return Line(head, own, body=body, tail=f"}})) return {FAILED};", can_fail=True)
+        body = [Line(text("return ", self.define([loop], []), ";"), is_pinned=True)]
+        defines = tasks.begin, tasks.end, tasks.scratch
+        return Line(head, defines, body=body, tail=f"}})) return {FAILED};", can_fail=True)
 
     def define(self, lines: list[Line], outputs: Sequence[Name]) -> Text:
-        """Returns a call of a function that runs the lines."""
-        every = list(all_lines(lines))
-        uses = collections.Counter(name for line in every for name in names_in(line))
-        defined = {name for line in every for name in line.defines}
-        own = [name for name in uses if name.is_cell and uses[name] == self._cell_uses[name]]
-        shared = [name for name in uses if name.is_cell and uses[name] < self._cell_uses[name]]
-        assigned = set(_assigned(lines))
+        """Define a function that runs the lines, unless an equal one exists, and return a call of it.
+
+        The `outputs` are passed by reference, and so are the cells that other code uses too. The function works on
+        copies of them, which can stay in registers, and writes those back at its end.
+        """
+        uses = collections.Counter(name for line in all_lines(lines) for name in names_in(line))
+        defined = {name for line in all_lines(lines) for name in line.defines}
+        assigned = set(_assigned_cells(lines))
         inputs = [name for name in uses if name not in defined and not name.is_cell]
-        self._cell_uses.subtract({name: uses[name] - 1 for name in shared})
+        local_cells = [name for name in uses if name.is_cell and uses[name] == self._cell_uses[name]]
+        shared_cells = [name for name in uses if name.is_cell and uses[name] < self._cell_uses[name]]
+        changed_cells = [name for name in shared_cells if name in assigned]
+        # The call mentions each shared cell once, in place of all its mentions in the lines.
+        self._cell_uses.subtract({name: uses[name] - 1 for name in shared_cells})
 
         names = Names()
-        parameters = [f"{_parameter(name)} {names[name]}" for name in inputs]
-        parameters += [f"{name.type}& {names[name]}_" for name in (*shared, *outputs)]
-        rows = [f"{name.type} {names[name]} = {names[name]}_;" for name in shared]
-        rows += [f"{name.type} {names[name]} = {{}};" for name in own if name not in defined]
+        parameters = [f"{_input_type(name)} {names[name]}" for name in inputs]
+        parameters += [f"{name.type}& {names[name]}_" for name in (*shared_cells, *outputs)]
+        rows = [f"{name.type} {names[name]} = {names[name]}_;" for name in shared_cells]
+        rows += [f"{name.type} {names[name]} = {{}};" for name in local_cells if name not in defined]
         rows += render(lines, names)
-        rows += [f"{names[name]}_ = {names[name]};" for name in (*filter(assigned.__contains__, shared), *outputs)]
-        key = ", ".join(parameters), "".join(f"  {row}\n" for row in (*rows, "return nullptr;"))
-        if key not in self.found:
-            self.found[key] = Function(f"f{len(self.found)}", *key, _weight(lines))
-        return call(self.found[key].name, *inputs, *shared, *outputs)
+        rows += [f"{names[name]}_ = {names[name]};" for name in (*changed_cells, *outputs)]
+        rows.append("return nullptr;")
+        key = ", ".join(parameters), "".join(f"  {row}\n" for row in rows)
+        if key not in self.defined:
+            self.defined[key] = Function(f"f{len(self.defined)}", *key, _weight(lines))
+        return call(self.defined[key].name, *inputs, *shared_cells, *outputs)
 
 
-def _parameter(name: Name) -> str:
+def _input_type(name: Name) -> str:
     return f"const {name.type}&" if name.type.startswith("t::Vector") else f"{name.type} const"

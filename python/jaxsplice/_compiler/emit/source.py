@@ -1,4 +1,8 @@
-"""Puts the C++ together as routines, in files that build in parallel."""
+"""Puts the C++ together as routines, in files that build in parallel.
+
+A routine is the functions that hold its code, and an *entry* that the runtime calls. The entry finds *scratch*, the
+memory for temporaries. That is an array that the caller gives, if it is large enough, or else the stack or the heap.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +13,10 @@ from ..._module.records import MAX_ROUTINE_ARRAYS
 from .. import ir, tuning
 from ..ir import Program
 from ..passes.allocation import ALIGNMENT
-from ..passes.buffers import find_cells, pack_constants, plan_memory
+from ..passes.buffers import Arena, find_cells, pack_constants, plan_memory
 from ..target import Cpu
-from .code import Name, text
-from .cpu import Outside, to_lines
+from .code import Name, Text, text
+from .cpu import Runtime, to_lines
 from .functions import Function, Functions
 from .types import identifier
 
@@ -33,85 +37,113 @@ using jaxsplice::detail::Routine;
 
 @dataclass(frozen=True)
 class Source:
-    """One routine. It takes the arrays that it reads, any `constants`, those that it writes, and any scratch."""
+    """A routine in C++. It takes the arrays that it reads, any `constants`, those that it writes, and any scratch."""
 
     name: str
     functions: tuple[Function, ...]
     entry: str
     callees: tuple[Any, ...]  # in the order of the thunk's children
     constants: bytes = field(repr=False)
-    given_bytes: int  # of the scratch
+    given_bytes: int  # of the scratch that the caller gives
     heap_bytes: int  # what it asks its context for, on one thread
     schedule: str = ""
-    # Compiles it for another target, as a kernel that takes the same arrays.
+    # This compiles the routine for another target, as a kernel that takes the same arrays.
     retarget: Callable[[Cpu], "Source"] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return "\n".join(to_files([self])[0])
+        files, _ = to_files([self])
+        return "\n".join(files)
 
 
-def to_source(program: Program, body: ir.Body, target: Cpu, given: int | None) -> Source:
-    """`body` is the program's in its final form. It takes `given` bytes of scratch, or if None, as many as it needs."""
+def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | None) -> Source:
+    """Return the routine of a program, whose `body` has been through every pass.
+
+    The caller will give it `given_bytes` of scratch. If that is None, it asks for what does not fit on the stack.
+    """
     temporaries = program.temporaries(body)
     cells = find_cells(body, temporaries)
     arena = plan_memory(body, temporaries - cells.keys())
-    routine, scratch, threads = Name("const Routine*", "routine"), Name("char*", "scratch"), Name("t::Tasks*", "tasks")
-    context = Name("js::Context*", "context")
-    array = lambda k: text("(char*)", routine, f"->arrays[{k}]")
-    constants, offsets = pack_constants(program.body)
-    addresses = {buffer: text(array(len(program.read)), f" + {offset}") for buffer, offset in offsets.items()}
-    arrays = [*program.read, *([None] if constants else []), *program.written]
-    addresses |= {buffer: array(k) for k, buffer in enumerate(arrays) if buffer}
-    callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))
-    lines = to_lines(body, Outside(context, routine, addresses, callees), cells, arena, scratch, target)
-    functions = Functions(lines, threads)
-    invocation = functions.define(functions.cut(lines), [])
+    if given_bytes is None:
+        given_bytes = arena.nbytes if arena.nbytes > tuning.STACK_BYTES else 0
 
-    if given is None:
-        given = arena.nbytes if arena.nbytes > tuning.STACK_BYTES else 0
+    context, routine = Name("js::Context*", "context"), Name("const Routine*", "routine")
+    scratch, threads = Name("char*", "scratch"), Name("t::Tasks*", "tasks")
+
+    def array_address(k: int) -> Text:
+        return text("(char*)", routine, f"->arrays[{k}]")
+
+    constants, offsets = pack_constants(program.body)
+    arrays = [*program.read, *([None] if constants else []), *program.written]  # None stands for the constants
     if len(arrays) >= MAX_ROUTINE_ARRAYS:
         raise UnsupportedError(
             f"{program.name} has over {MAX_ROUTINE_ARRAYS - 1:,} arrays. Stack some of them into one"
         )
-    arguments = {context: "&context", routine: "routine", scratch: "scratch", threads: "&tasks"}
-    call = "".join(part if isinstance(part, str) else arguments[part] for part in invocation)
-    rows = [
-        "const Routine* const routine = reinterpret_cast<const Routine*>(view.data());",
-        *([f"t::Tasks tasks(context, {arena.task_bytes});"] if arena.inner else []),
-        *_scratch_rows(arena.nbytes, given, len(arrays)),
-        f"if (const char* message = {call}) context.fail(message);",
-    ]
-    entry = "static void entry(js::Context& context, js::InOut<uint8_t, 1> view) {\n"
-    entry += "".join(f"  {row}\n" for row in rows) + "}\n"
-    heap = arena.depth * (arena.task_bytes + 2 * ALIGNMENT) if arena.task_bytes else 0
-    heap += arena.nbytes if arena.nbytes > max(tuning.STACK_BYTES, given) else 0
-    name = identifier(program.name)
-    return Source(name, tuple(functions.found.values()), entry, callees, constants, given, heap)
+    addresses = {buffer: text(array_address(len(program.read)), f" + {offset}") for buffer, offset in offsets.items()}
+    addresses |= {buffer: array_address(k) for k, buffer in enumerate(arrays) if buffer}
+    callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))
+
+    lines = to_lines(body, Runtime(context, routine, addresses, callees), cells, arena, scratch, target)
+    functions = Functions(lines, threads)
+    invocation = functions.define(functions.cut(lines), [])
+    spellings = {context: "&context", routine: "routine", scratch: "scratch", threads: "&tasks"}
+    call = "".join(part if isinstance(part, str) else spellings[part] for part in invocation)
+    return Source(
+        identifier(program.name),
+        tuple(functions.defined.values()),
+        _entry(call, arena, given_bytes, scratch_index=len(arrays)),
+        callees,
+        constants,
+        given_bytes,
+        _heap_bytes(arena, given_bytes),
+    )
 
 
-def _scratch_rows(nbytes: int, given: int, place: int) -> list[str]:
-    if 0 < nbytes <= given:
-        return [f"char* const scratch = static_cast<char*>(routine->arrays[{place}]);"]
-    if nbytes > tuning.STACK_BYTES:
-        return [f"char* const scratch = context.scratch<char>({nbytes});", "if (context.failed()) return;"]
-    return [f"alignas({ALIGNMENT}) char scratch[{nbytes}];"] if nbytes else []
+def _entry(call: str, arena: Arena, given_bytes: int, scratch_index: int) -> str:
+    """Return the C++ function that sets up the threads and the scratch, and then makes the `call`."""
+    rows = ["const Routine* const routine = reinterpret_cast<const Routine*>(view.data());"]
+    if arena.inner:
+        rows.append(f"t::Tasks tasks(context, {arena.task_bytes});")
+    if 0 < arena.nbytes <= given_bytes:
+        rows.append(f"char* const scratch = static_cast<char*>(routine->arrays[{scratch_index}]);")
+    elif arena.nbytes > tuning.STACK_BYTES:
+        rows += [f"char* const scratch = context.scratch<char>({arena.nbytes});", "if (context.failed()) return;"]
+    elif arena.nbytes:
+        rows.append(f"alignas({ALIGNMENT}) char scratch[{arena.nbytes}];")
+    rows.append(f"if (const char* message = {call}) context.fail(message);")
+    head = "static void entry(js::Context& context, js::InOut<uint8_t, 1> view) {\n"
+    return head + "".join(f"  {row}\n" for row in rows) + "}\n"
+
+
+def _heap_bytes(arena: Arena, given_bytes: int) -> int:
+    """Return the bytes that a routine asks its context for, if it runs on one thread."""
+    for_tasks = arena.depth * (arena.task_bytes + 2 * ALIGNMENT) if arena.task_bytes else 0
+    for_scratch = arena.nbytes if arena.nbytes > max(tuning.STACK_BYTES, given_bytes) else 0
+    return for_tasks + for_scratch
 
 
 def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
-    """The texts of the files, and the names that the kernels have in them."""
+    """Return the texts of the files, and the name that each source's kernel has in them.
+
+    Each function goes to the file that is lightest so far. The first file also gets all of the entries.
+    """
     names = [f"{source.name}_{i}" if len(sources) > 1 else source.name for i, source in enumerate(sources)]
     functions = [(i, function) for i, source in enumerate(sources) for function in source.functions]
-    count = min(max(sum(function.weight for _, function in functions) // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES)
-    head = lambda function: f"JAXSPLICE_APART const char* {function.name}({function.parameters})"
-    declarations = [f"namespace k{i} {{ {head(function)}; }}\n" for i, function in functions] if count > 1 else []
-    files, weights = [[_HEAD, *declarations] for _ in range(count)], [0] * count
+    total_weight = sum(function.weight for _, function in functions)
+    count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES)
+    declarations = [f"namespace k{i} {{ {_signature(function)}; }}\n" for i, function in functions] if count > 1 else []
+    files = [[_HEAD, *declarations] for _ in range(count)]
+    weights = [0] * count
     for i, function in functions:
-        k = weights.index(min(weights))
-        weights[k] += function.weight
-        files[k].append(f"namespace k{i} {{\n{head(function)} {{\n{function.body}}}\n}}\n")
+        lightest = weights.index(min(weights))
+        weights[lightest] += function.weight
+        files[lightest].append(f"namespace k{i} {{\n{_signature(function)} {{\n{function.body}}}\n}}\n")
     for i, (name, source) in enumerate(zip(names, sources, strict=True)):
         files[0].append(
             f"namespace k{i} {{\n{source.entry}}}\n"
             f"JAXSPLICE_KERNEL({name}, JAXSPLICE_ROUTINE_SIGNATURE, k{i}::entry);\n"
         )
     return ["\n".join(parts) for parts in files], names
+
+
+def _signature(function: Function) -> str:
+    return f"JAXSPLICE_APART const char* {function.name}({function.parameters})"

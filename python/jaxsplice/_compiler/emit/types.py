@@ -1,4 +1,4 @@
-"""The C++ types of values, and their literals."""
+"""Spells the C++ types of values, and their literals."""
 
 import re
 
@@ -19,7 +19,7 @@ SCALAR_TYPES = {
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
-    """Memory that nothing has written yet is not a valid bool."""
+    """Return the dtype of an element in memory. A bool is a byte there, as unwritten memory is not a valid bool."""
     return np.dtype(np.uint8) if dtype == BOOL else dtype
 
 
@@ -28,13 +28,15 @@ def stored_type(dtype: np.dtype) -> str:
 
 
 def value_type(dtype: np.dtype, lanes: Lanes | None) -> str:
-    """Of one register. A vector of bools is a mask: integers with all bits set or none."""
+    """Return the type of one register. A vector of bools is a mask: integers with all bits set or none."""
     if lanes is None:
         return SCALAR_TYPES[dtype]
-    return f"t::Vector<{f'int{8 * lanes.itemsize}_t' if dtype == BOOL else SCALAR_TYPES[dtype]}, {lanes.width}>"
+    element = f"int{8 * lanes.itemsize}_t" if dtype == BOOL else SCALAR_TYPES[dtype]
+    return f"t::Vector<{element}, {lanes.width}>"
 
 
 def literal(x: Expr) -> str:
+    """Return a constant as C++. One that has no plain literal, such as a NaN, is made from its bits."""
     name = SCALAR_TYPES[x.dtype]
     if x.dtype.kind in "bi" and abs(int(x.value)) < 2**63:
         return f"{name}({int(x.value)})"
@@ -44,9 +46,13 @@ def literal(x: Expr) -> str:
 
 
 def quoted(text: str) -> str:
-    """As a string literal that holds no brace, so that it can stand in a template."""
-    safe = lambda byte: 32 <= byte < 127 and chr(byte) not in '"\\?{}'
-    return '"' + "".join(chr(c) if safe(c) else f"\\{c:03o}" for c in text.encode(errors="replace")) + '"'
+    """Return the text as a string literal that holds no brace, so that it can stand in a template."""
+
+    def escaped(byte: int) -> str:
+        is_plain = 32 <= byte < 127 and chr(byte) not in '"\\?{}'
+        return chr(byte) if is_plain else f"\\{byte:03o}"
+
+    return '"' + "".join(map(escaped, text.encode(errors="replace"))) + '"'
 
 
 def identifier(name: str) -> str:

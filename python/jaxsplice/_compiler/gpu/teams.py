@@ -1,22 +1,40 @@
-"""Writes a body for a *team* of threads that run it together. A team is a whole block, or a part of one warp.
+"""Rewrites a body for a team of threads that run it together. A team is a whole block, or a part of one warp.
 
 All threads follow the same loops and branches, and compute the same scalars. They share out the points of each
-statement that has axes, and fold reductions by warp shuffles. Here is a row of a softmax, for 256 threads:
+statement that has axes, and fold reductions by warp shuffles.
 
-    map j < 1024:  tmp[j] <- exp(in[j])           loop k < 4:  tmp[k] <- exp(in[k*256 + thread])
-    reduce add over j < 1024:  sum[] <- tmp[j]    loop k < 4:  partial[] <- add(partial[], tmp[k])
-                                                  sum[] <- across(partial[])
-    map j < 1024:  out[j] <- div(tmp[j], sum[])   loop k < 4:  out[k*256 + thread] <- div(tmp[k], sum[])
+This is row `j` of `y / y.sum(1, keepdims=True)`, where `y = jnp.exp(x)`. Before:
 
-A temporary is kept in the first of these that suits it:
-- A copy in every thread, if it is small and all threads compute all of it, as `sum` is.
-- A part in every thread, if each element is only ever touched by one thread, as `tmp` is.
-- Shared memory, if there is room.
-- A stretch of global memory that belongs to the team.
+    map i < 1024
+      tmp[i] <- exp(in[j, i])
+    reduce add over k < 1024
+      tmp1[] <- tmp[k]
+    map l < 1024
+      out[j, l] <- div(tmp[l], tmp1[])
+
+After, for thread `k` of 256:
+
+    loop i < 4
+      tmp[i] <- exp(in[j, i*256 + k])
+    partial[] <- 0.0
+    loop l < 4
+      partial[] <- add(partial[], tmp[l])
+    partial[] <- across_('add', 256)(partial[])
+    tmp1[] <- partial[]
+    loop m < 4
+      out[j, m*256 + k] <- div(tmp[m], tmp1[])
+
+A temporary is kept in the first of these ways that suits it:
+- It is *replicated* in every thread, if it is small and all threads compute all of it, as `tmp1` is.
+- It is *distributed* over the threads, if each element is only ever touched by one thread, as `tmp` is.
+- It is in shared memory, if there is room.
+- It *overflows* to a part of global memory that belongs to the team.
+
+The threads do not share a map whose points run in order. Thread 0 runs that, as it does a store of a single element
+to memory that the team has in common.
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -37,132 +55,173 @@ FOLDING_BYTES = 256  # at the start of shared memory, which `across` in detail/g
 
 @dataclass(frozen=True)
 class TeamCode:
-    """Any temporary of `body` that neither arena has is private to each thread."""
+    """Each thread of a team runs `body`. A temporary that is in neither arena is private to each thread."""
 
     body: ir.Body
     shared: Arena
     overflow: Arena  # in global memory
 
 
-def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, size: int) -> TeamCode:
-    """`thread` numbers the team's `size` threads. Only this body uses the `local` buffers."""
-    body = ir.transform(body, functools.partial(_arranged, size))
-    steps = list(_steps(body, local))
-    copied = _computed_by_all([s for s, _ in steps], local)
-    owned = _touched_by_one([s for s, _ in steps], local - copied, size)
-    private = copied | owned | {x for s, own in steps if isinstance(s, ir.Loop) for x in own}
-    room = SHARED_BYTES * min(size, prices.WARP) // prices.WARP - FOLDING_BYTES
-    shared, overflow = _place(body, local - private, room)
-    places = {x: range(offset, offset + x.nbytes) for x, offset in shared.offsets.items()}
-    places |= {x: range(SHARED_BYTES + at, SHARED_BYTES + at + x.nbytes) for x, at in overflow.offsets.items()}
-    body = _Distributor(Index.of(thread), size, copied).block(with_barriers(body, private, places))
+def for_a_team(body: ir.Body, local: Set[Buffer], thread: Expr, team_size: int) -> TeamCode:
+    """Return the code of one thread, whose number within its team is `thread`. Only this body uses `local` buffers."""
+    body = _choose_shared_axes(body, team_size)
+    collective = list(_collective_statements(body, local))
+    statements = [s for s, _ in collective]
+    replicated = _computed_by_all(statements, local)
+    distributed = _touched_by_one(statements, local - replicated, team_size)
+    # One thread runs a whole trip of a shared loop, so it has that trip's temporaries to itself.
+    of_one_trip = {x for s, buffers in collective if isinstance(s, ir.Loop) for x in buffers}
+    private = replicated | distributed | of_one_trip
 
-    parts = {x: x.reshaped([math.ceil(x.size / size)]) for x in expr.in_order(owned)}
-    to_part = lambda x: Access(parts[x.buffer], (x.offset.divmod(size)[0],)) if x.buffer in parts else x
-    return TeamCode(Rewriter({}, to_part).body(body), shared, overflow)
-
-
-def _arranged(size: int, s: ir.Statement) -> ir.Body:
-    """Settles what the threads share out. Afterwards, they share the trips of every loop that is still independent."""
-    if isinstance(s, ir.Loop) and not prices.shares_trips(s, size):
-        return [s.replace(body=ir.transform(s.body, functools.partial(_arranged, size)), independent=False)]
-    if isinstance(s, ir.If):
-        return [s.replace(body=ir.transform(s.body, functools.partial(_arranged, size)))]
-    if isinstance(s, ir.Reduce):
-        s = s.replace(axes=prices.adjacent_last(s.axes, s), inner=prices.adjacent_last(s.inner, s))
-        return ir.in_loops(s.axes, [s.replace(axes=[])]) if prices.threads_per_result(s, size) == size else [s]
-    return [s.replace(axes=prices.adjacent_last(s.axes, s)) if isinstance(s, ir.Map) and not s.ordered else s]
+    # The teams of one warp are in the same block, so they divide its shared memory.
+    room = SHARED_BYTES * min(team_size, prices.WARP) // prices.WARP - FOLDING_BYTES
+    shared, overflow = _lay_out(body, local - private, room)
+    # The overflow is numbered as if it came after shared memory, so that the two never seem to overlap.
+    addresses = {x: range(offset, offset + x.nbytes) for x, offset in shared.offsets.items()}
+    addresses |= {x: range(SHARED_BYTES + at, SHARED_BYTES + at + x.nbytes) for x, at in overflow.offsets.items()}
+    body = with_barriers(body, private, addresses)
+    body = _Distributor(Index.of(thread), team_size, replicated).block(body)
+    return TeamCode(_keep_own_parts(body, distributed, team_size), shared, overflow)
 
 
-def _steps(body: ir.Body, local: Set[Buffer]) -> Iterator[tuple[ir.Statement, set[Buffer]]]:
-    """Each statement that all threads reach together, with the buffers that only it uses.
+def _choose_shared_axes(body: ir.Body, team_size: int) -> ir.Body:
+    """Settle what the threads share out, and put last the axis along which adjacent threads should lie.
 
-    For a branch, or a loop whose trips are not shared, that is its test and then the statements inside it.
+    Afterwards, the threads share the trips of every loop that is still independent.
     """
-    for s, own in ir.with_locals(body, local):
+
+    def arrange(s: ir.Statement) -> ir.Body:
+        if isinstance(s, ir.Loop) and not prices.shares_trips(s, team_size):
+            return [s.replace(body=ir.transform(s.body, arrange), independent=False)]
+        if isinstance(s, ir.If):
+            return [s.replace(body=ir.transform(s.body, arrange))]
+        if isinstance(s, ir.Reduce):
+            s = s.replace(axes=prices.adjacent_last(s.axes, s), inner=prices.adjacent_last(s.inner, s))
+            if prices.threads_per_result(s, team_size) == team_size:
+                return ir.in_loops(s.axes, [s.replace(axes=[])])
+        elif isinstance(s, ir.Map) and not s.ordered:
+            s = s.replace(axes=prices.adjacent_last(s.axes, s))
+        return [s]
+
+    return ir.transform(body, arrange)
+
+
+def _collective_statements(body: ir.Body, local: Set[Buffer]) -> Iterator[tuple[ir.Statement, set[Buffer]]]:
+    """Yield each statement that all threads reach together, with the buffers that only that statement uses.
+
+    A branch, or a loop whose trips are not shared, is yielded without its body, and then the statements of its body.
+    """
+    for s, buffers in ir.with_locals(body, local):
         if isinstance(s, ir.If) or (isinstance(s, ir.Loop) and not s.independent):
             yield s.replace(body=[]), set()
-            yield from _steps(s.body, own)
+            yield from _collective_statements(s.body, buffers)
         else:
-            yield s, own
+            yield s, buffers
 
 
-def _computed_by_all(steps: Sequence[ir.Statement], local: Set[Buffer]) -> set[Buffer]:
+def _computed_by_all(statements: Sequence[ir.Statement], local: Set[Buffer]) -> set[Buffer]:
+    """Return the small buffers that are only written one element at a time, with a value that every thread has."""
+
     def stores_one_element(s: ir.Statement) -> bool:
         return isinstance(s, ir.Map | ir.Reduce) and not s.axes and [x.atomic for x in s.own_stores] == [None]
 
     small = {buffer for buffer in local if buffer.nbytes <= tuning.MAX_COPIED_BYTES}
-    return small.difference(*(s.writes for s in steps if not stores_one_element(s)))
+    return small - ir.written(s for s in statements if not stores_one_element(s))
 
 
-def _touched_by_one(steps: Sequence[ir.Statement], local: Set[Buffer], size: int) -> set[Buffer]:
+def _touched_by_one(statements: Sequence[ir.Statement], local: Set[Buffer], team_size: int) -> set[Buffer]:
     """Return the buffers whose element `p` is only touched at point `p` of a statement, and so always by one thread."""
-    found = {buffer for buffer in local if buffer.size <= tuning.MAX_OWNED * size}
-    for s in steps:
+    candidates = {buffer for buffer in local if buffer.size <= tuning.MAX_OWNED * team_size}
+    for s in statements:
         is_plain_map = isinstance(s, ir.Map) and not s.ordered and not any(store.atomic for store in s.stores)
         is_whole_reduction = isinstance(s, ir.Reduce) and not s.axes
-        if not (is_plain_map or is_whole_reduction) or not s.all_axes or any(n.terms for _, n in s.all_axes):
-            found -= s.buffers
-            continue
-        point = expr.flatten([Index(0, {v: 1}) for v, _ in s.all_axes], [n.constant for _, n in s.all_axes])
-        found -= {access.buffer for access in s.accesses if access.offset != point}
-    return found
+        has_fixed_axes = s.all_axes and not any(extent.terms for _, extent in s.all_axes)
+        if (is_plain_map or is_whole_reduction) and has_fixed_axes:
+            point = [Index(0, {variable: 1}) for variable, _ in s.all_axes]
+            position = expr.flatten(point, [extent.constant for _, extent in s.all_axes])
+            candidates -= {access.buffer for access in s.accesses if access.offset != position}
+        else:
+            candidates -= s.buffers
+    return candidates
 
 
-def _place(body: ir.Body, buffers: Set[Buffer], room: int) -> tuple[Arena, Arena]:
-    """Return the layout of shared memory, which gets the smallest buffers, and that of the others."""
+def _lay_out(body: ir.Body, buffers: Set[Buffer], room: int) -> tuple[Arena, Arena]:
+    """Return the layouts of shared memory, which gets the smallest buffers up to `room` bytes, and of the overflow."""
     by_size = sorted(expr.in_order(buffers), key=lambda buffer: buffer.nbytes)
-    is_too_large = lambda count: plan_memory(body, set(by_size[:count])).nbytes > room
-    count = bisect.bisect_left(range(1, len(by_size) + 1), True, key=is_too_large)
-    return plan_memory(body, set(by_size[:count])), plan_memory(body, set(by_size[count:]))
+
+    def bytes_of_smallest(count: int) -> int:
+        return plan_memory(body, set(by_size[:count])).nbytes
+
+    fitting = bisect.bisect_right(range(1, len(by_size) + 1), room, key=bytes_of_smallest)
+    return plan_memory(body, set(by_size[:fitting])), plan_memory(body, set(by_size[fitting:]))
+
+
+def _keep_own_parts(body: ir.Body, distributed: Set[Buffer], team_size: int) -> ir.Body:
+    """Shrink each distributed buffer to the elements of one thread, which has one element for each of its turns."""
+    parts = {x: x.reshaped([math.ceil(x.size / team_size)]) for x in expr.in_order(distributed)}
+
+    def redirect(access: Access) -> Access:
+        if access.buffer not in parts:
+            return access
+        turn, _ = access.offset.divmod(team_size)
+        return Access(parts[access.buffer], (turn,))
+
+    return Rewriter({}, redirect).body(body)
 
 
 class _Distributor:
     """Rewrites each statement as the part of it that one thread runs."""
 
-    def __init__(self, thread: Index, size: int, copied: Set[Buffer]) -> None:
-        self._thread, self._size, self._copied = thread, size, copied
+    def __init__(self, thread: Index, team_size: int, replicated: Set[Buffer]) -> None:
+        self._thread = thread
+        self._team_size = team_size
+        self._replicated = replicated
 
     def block(self, body: ir.Body) -> ir.Body:
         return ir.transform(body, self._statement)
 
     def _statement(self, s: ir.Statement) -> ir.Body:
         if isinstance(s, ir.Loop) and s.independent:
-            loops, inside = flatten_nest(s, set())
-            return share_out(loops, for_one_thread(inside), self._thread, self._size)
+            loops, trip = flatten_nest(s, set())
+            return share_out(loops, for_one_thread(trip), self._thread, self._team_size)
         if isinstance(s, ir.Region):
             return [s.replace(body=self.block(s.body))]
         if isinstance(s, ir.Reduce):
             return self._reduction(s)
         if isinstance(s, ir.Map) and s.axes and not s.ordered:
-            return share_out(s.axes, [s.replace(axes=())], self._thread, self._size)
-        if s.writes <= self._copied:
+            return share_out(s.axes, [s.replace(axes=())], self._thread, self._team_size)
+        if s.writes <= self._replicated:
             return [s]
         return [ir.If(compare("eq", self._thread, 0), for_one_thread([s]))]
 
     def _reduction(self, s: ir.Reduce) -> ir.Body:
-        """Each result has a group of adjacent threads. A group without a result still takes part in the shuffles."""
-        width = prices.threads_per_result(s, self._size) if s.axes else self._size
+        """Give each result a group of adjacent threads, which share its terms and then fold their partial results.
+
+        A group that has no result in some turn still takes part in the shuffles.
+        """
+        width = prices.threads_per_result(s, self._team_size) if s.axes else self._team_size
         group, member = self._thread.divmod(width)
-        if width < self._size:  # as a difference, the remainder would not show that it is below `width`
+        if width < self._team_size:  # as a difference, the remainder would not show that it is below `width`
             member = Index.of(apply("rem", self._thread.expr(), Index(width).expr()))
-        result: ir.Body = []
-        for turns in take_turns(s.axes, group, self._size // width, peels=False):
-            (own,) = Rewriter(turns.values).statement(s)
-            assert isinstance(own, ir.Reduce)
-            fold = Fold(own)
+        body: ir.Body = []
+        for turns in take_turns(s.axes, group, self._team_size // width, peels=False):
+            (one_result,) = Rewriter(turns.point).statement(s)
+            assert isinstance(one_result, ir.Reduce)
+            store = one_result.store
+            fold = Fold(one_result)
             cells, start = fold.new_cells()
-            steps = [
-                x for terms in take_turns(own.inner, member, width, peels=True) for x in _sum(fold, own, terms, cells)
-            ]
-            total = expr.node("across", own.store.value.dtype, (fold.total(cells),), (s.op, width))
-            is_writer = expr.TRUE if s.store.buffer in self._copied else compare("eq", member, 0)
-            store = ir.assign(own.store.buffer, fold.total(cells), own.store.point)
-            finish = [ir.assign(cells[0].buffer, total), ir.If(all_of([turns.is_inside, is_writer]), [store])]
-            result += ir.in_loops(turns.axes, [start, *turns.guarded(steps), *finish])
-        return result
+            adding: ir.Body = []
+            for term_turns in take_turns(one_result.inner, member, width, peels=True):
+                adding += _add_terms(fold, store.value, term_turns, cells)
+            total = expr.node("across", store.value.dtype, (fold.total(cells),), (s.op, width))
+            is_writer = expr.TRUE if s.store.buffer in self._replicated else compare("eq", member, 0)
+            write = ir.assign(store.buffer, fold.total(cells), store.point)
+            finish = [ir.assign(cells[0].buffer, total), ir.If(all_of([turns.has_point, is_writer]), [write])]
+            body += ir.in_loops(turns.axes, [start, *turns.guarded(adding), *finish])
+        return body
 
 
-def _sum(fold: Fold, s: ir.Reduce, turns: Turns, cells: Sequence[Access]) -> ir.Body:
-    term = Rewriter(turns.values).expr(s.store.value)
+def _add_terms(fold: Fold, term: Expr, turns: Turns, cells: Sequence[Access]) -> ir.Body:
+    """Return the loops in which one thread adds the terms of its turns to the cells."""
+    term = Rewriter(turns.point).expr(term)
     return fold.over(turns.axes, lambda cells: turns.guarded(fold.add(cells, [term])), cells)
