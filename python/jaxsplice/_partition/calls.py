@@ -1,4 +1,8 @@
-"""The compiler's rules for what it does not compile itself. Each becomes a thunk that the generated code calls."""
+"""The compiler's rules for code that it does not compile itself: kernels, callbacks and FFI handlers.
+
+Each rule puts the operands in memory, describes the work as steps, and emits a Call statement. When the routine is
+linked, those steps become a thunk that the generated code calls.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +17,7 @@ from .._callbacks.host_op import HostOp
 from .._callbacks.op import CallbackOp
 from .._callbacks.streaming import ChannelOp
 from .._compiler import ir
-from .._compiler.ir import Buffer
+from .._compiler.ir import Buffer, Index
 from .._compiler.ir.location import current_line
 from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.expansion import defined_as, name_of
@@ -23,56 +27,76 @@ from .._module.dtypes import carrier
 from .._steps import handlers, liveness, steps
 from .._steps.memory import Var, View
 from .._steps.steps import Block, Step, Use, launch_step
-from .route import zeros
+from .route import result_avals, zeros
 
 PRINTS = ("debug_print", "debug_callback", "jaxsplice_debug_call", "jaxsplice_pinned_debug_call")
 _GROUP = "Calls, outside Pallas kernels"
-_Make = Callable[[list[View], list[View]], Block]  # from the views of the operands and the results
+_MakeSteps = Callable[[list[View], list[View]], Block]  # takes the views of the operands, and those of the results
 
 
 def call_out(
     b: Builder,
     operands: Sequence[LazyArray],
     results: Sequence[Any],
-    make: _Make,
+    make_steps: _MakeSteps,
     aliases: Mapping[int, int] | None = None,
 ) -> list[LazyArray]:
-    """`results` have a shape and a dtype. `aliases` gives the operand, if any, in whose memory each one is."""
-    tiles: list[Any] = list(operands)
-    updated: dict[int, Buffer] = {}
-    for k in (aliases or {}).values():
-        ref, tiles = b.take(tiles[k], [*tiles[:k], None, *tiles[k + 1 :]])
+    """Emit a call of the steps that `make_steps` returns, and return the call's results.
+
+    Each of `results` has a shape and a dtype. `aliases` maps the index of a result to that of the operand whose memory
+    it takes over.
+    """
+    aliases = aliases or {}
+    values: list[Any] = list(operands)
+    updated: dict[int, Buffer] = {}  # by the index of the operand
+    for k in aliases.values():
+        # Other operands may read the memory that is taken, so `take` returns them in a form that is safe from the call.
+        ref, values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
         updated[k] = ref.buffer
-    inputs = [updated[k] if k in updated else b.in_memory(tile) for k, tile in enumerate(tiles)]
+    inputs = [updated[k] if k in updated else b.in_memory(value) for k, value in enumerate(values)]
     outputs = [
-        updated[aliases[k]] if aliases and k in aliases else b.temporary(x.shape, x.dtype, fixed=True).buffer
+        updated[aliases[k]] if k in aliases else b.temporary(x.shape, x.dtype, fixed=True).buffer
         for k, x in enumerate(results)
     ]
-    homes = {buffer: Var(buffer.shape, carrier(buffer.dtype)) for buffer in (*inputs, *outputs)}
-    block = make([homes[buffer].whole for buffer in inputs], [homes[buffer].whole for buffer in outputs])
-    arguments = [ir.Argument(buffer, buffer in inputs, buffer in outputs) for buffer in homes]
+    passed = {buffer: Var(buffer.shape, carrier(buffer.dtype)) for buffer in (*inputs, *outputs)}
+    block = make_steps([passed[buffer].whole for buffer in inputs], [passed[buffer].whole for buffer in outputs])
+    arguments = [ir.Argument(buffer, is_read=buffer in inputs, is_written=buffer in outputs) for buffer in passed]
 
-    scratch = {var for var in steps.variables(block) if var.data is None}.difference(homes.values())
+    # A callee has no memory of its own, so the generated code passes it one more buffer for all of its scratch.
+    scratch = {var for var in steps.variables(block) if var.data is None}.difference(passed.values())
     if scratch:
-        offsets, size = liveness.lay_out(block, scratch)
-        arguments.append(ir.Argument(b.temporary((size,), np.dtype(np.uint8)).buffer, False, True))
-        homes[arguments[-1].buffer] = arena = Var((size,), np.dtype(np.uint8))
-        place = lambda x: x._replace(var=arena, offset=offsets[x.var] + x.offset) if x.var in offsets else x
-        block = steps.rewrite(block, place)
-    b.body.append(ir.Call(steps.Callee(block, list(homes.values())), arguments, bool(steps.effects(block))))
+        block, arena = _with_scratch_in_arena(block, scratch)
+        buffer = b.temporary(arena.shape, arena.dtype).buffer
+        passed[buffer] = arena
+        arguments.append(ir.Argument(buffer, is_read=False, is_written=True))
+    callee = steps.Callee(block, list(passed.values()))
+    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block))))
     return [Ref.dense(buffer).read() for buffer in outputs]
 
 
-def result_avals(eqn: Any) -> list[Any]:
-    return [_compat.physical(v.aval) for v in eqn.outvars]
+def _with_scratch_in_arena(block: Block, scratch: set[Var]) -> tuple[Block, Var]:
+    """Return the block with all of its `scratch` moved into one new variable of bytes, and that variable."""
+    offsets, size = liveness.lay_out(block, scratch)
+    arena = Var((size,), np.dtype(np.uint8))
+
+    def moved(view: View) -> View:
+        return view._replace(var=arena, offset=offsets[view.var] + view.offset) if view.var in offsets else view
+
+    return steps.rewrite(block, moved), arena
 
 
-def _one_step(action: steps.Action) -> _Make:
-    return lambda read, written: [Step(action, [*map(Use, read), *(Use(view, True) for view in written)])]
+def _one_step(action: steps.Action) -> _MakeSteps:
+    def make_steps(operands: list[View], results: list[View]) -> Block:
+        return [Step(action, [*map(Use, operands), *(Use(view, written=True) for view in results)])]
+
+    return make_steps
 
 
-def _giving_up(setting: Setting, has_effects: bool) -> Plan | None:
-    """A pure callback in a branch may well never be reached, so code that cannot call it can give up there."""
+def _plan_giving_up(setting: Setting, has_effects: bool) -> Plan | None:
+    """Return a plan that gives up in place of a callback, or None if that is not allowed here.
+
+    A pure callback in a branch may well never be reached, so code that cannot call it can give up there.
+    """
 
     def lower(b: Builder, eqn: Any, *_: Any) -> list[LazyArray]:
         b.give_up()
@@ -82,6 +106,7 @@ def _giving_up(setting: Setting, has_effects: bool) -> Plan | None:
 
 
 def calling(setting: Setting, eqn: Any, lower: Lower, is_possible: bool = True) -> Plan:
+    """Return a plan for a `lower` that emits a call. Refuse unless the call `is_possible` and the setting allows it."""
     if not (is_possible and setting.can_call):
         raise Refusal(name_of(eqn), is_call=True)
     return Plan(lower)
@@ -105,109 +130,129 @@ def _plan_derivative(op: _kernels.DerivativeOp, setting: Setting, eqn: Any) -> P
 
 @plan_op.register
 def _plan_kernel(op: _kernels.KernelOp, setting: Setting, eqn: Any) -> Plan:
-    return calling(setting, eqn, lambda b, eqn, *tiles: _kernel(b, op, tiles, result_avals(eqn)))
+    return calling(setting, eqn, lambda b, eqn, *operands: _call_kernel(b, op, operands, result_avals(eqn)))
 
 
 @plan_op.register
 def _plan_channel(op: ChannelOp, setting: Setting, eqn: Any) -> Plan:
-    make = _one_step(steps.Callback(op.name, op.reference, _compat.outward_effects(eqn), waits=True))
-    return calling(setting, eqn, lambda b, eqn, *tiles: call_out(b, tiles[:-1], result_avals(eqn), make))
+    make_steps = _one_step(steps.Callback(op.name, op.reference, _compat.outward_effects(eqn), waits=True))
+    # The last operand is the ballast of streaming.py, which is only there for XLA's sake.
+    return calling(setting, eqn, lambda b, eqn, *operands: call_out(b, operands[:-1], result_avals(eqn), make_steps))
 
 
 @plan_op.register(CallbackOp)
 @plan_op.register(HostOp)
 def _plan_callback(op: _call.Op, setting: Setting, eqn: Any) -> Plan:
-    return _giving_up(setting, bool(_compat.outward_effects(eqn))) or calling(setting, eqn, _callback)
+    giving_up = _plan_giving_up(setting, has_effects=bool(_compat.outward_effects(eqn)))
+    return giving_up or calling(setting, eqn, _lower_callback)
 
 
-def _callback(b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
+def _lower_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     op = eqn.params["op"]
     aliases = {result: operand for operand, result in getattr(op, "aliases", ())}
     call = _one_step(steps.Callback(op.name, op.reference, _compat.outward_effects(eqn), line=current_line()))
+    # A callback that is handed buffers may not write every element, so its new results are cleared first.
     may_leave_gaps = isinstance(op, CallbackOp) and op.convention.style == "buffer"
 
-    def make(operands: list[View], results: list[View]) -> Block:
-        fresh = [view for k, view in enumerate(results) if may_leave_gaps and k not in aliases]
-        clearing = [Step(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, True)]) for view in fresh]
-        return [*clearing, *call(operands, results)]
+    def make_steps(inputs: list[View], outputs: list[View]) -> Block:
+        cleared = [view for k, view in enumerate(outputs) if may_leave_gaps and k not in aliases]
+        fills = [Step(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, written=True)]) for view in cleared]
+        return [*fills, *call(inputs, outputs)]
 
-    return call_out(b, tiles, result_avals(eqn), make, aliases)
+    return call_out(b, operands, result_avals(eqn), make_steps, aliases)
 
 
-def _kernel(b: Builder, op: _kernels.KernelOp, tiles: Sequence[LazyArray], results: Sequence[Any]) -> list[LazyArray]:
-    rank = len(results[0].shape) - len(op.signature.results[0])
-    if rank and b.may_shard(results[0].shape[0]):  # a loop over the batch can be cut, and a call cannot
-        wholes = [b.temporary(x.shape, x.dtype, fixed=True) for x in results]
+def _call_kernel(
+    b: Builder, op: _kernels.KernelOp, operands: Sequence[LazyArray], results: Sequence[Any]
+) -> list[LazyArray]:
+    """Emit a launch of a kernel, and return its results. Each of `results` has a shape and a dtype."""
+    batch_rank = len(results[0].shape) - len(op.signature.results[0])
+    # A loop over the batch can be sharded over devices, and a single call cannot.
+    if batch_rank and b.may_shard(results[0].shape[0]):
+        refs = [b.temporary(x.shape, x.dtype, fixed=True) for x in results]
         with b.loop(results[0].shape[0], independent=True) as row:
-            is_cut = (len(x.shape) - len(core) == rank for x, core in zip(tiles, op.signature.operands, strict=True))
-            rows = [x.part(0, row * (x.shape[0] > 1), []) if next(is_cut) else x for x in tiles]
-            targets = [whole.part(0, row, []) for whole in wholes]
-            for target, value in zip(targets, _kernel(b, op, rows, targets), strict=True):
+            rows = list(operands)
+            for k, (x, core) in enumerate(zip(operands, op.signature.operands, strict=True)):
+                if len(x.shape) - len(core) == batch_rank:
+                    rows[k] = x.part(0, row if x.shape[0] > 1 else Index(), [])  # a single row is broadcast
+            targets = [ref.part(0, row, []) for ref in refs]
+            for target, value in zip(targets, _call_kernel(b, op, rows, targets), strict=True):
                 b.store([(target, value)])
-        return [whole.read() for whole in wholes]
-    shapes = {i: result.shape for i, result in zip(op.in_place, results, strict=False)}
-    operands = [x.broadcast(shapes[i]) if i in shapes else x for i, x in enumerate(tiles)]
+        return [ref.read() for ref in refs]
+    # An operand that is updated in place becomes a result, so it needs the whole batch.
+    shapes = {k: result.shape for k, result in zip(op.in_place, results, strict=False)}
+    operands = [x.broadcast(shapes[k]) if k in shapes else x for k, x in enumerate(operands)]
     return call_out(b, operands, results, lambda *views: [launch_step(op, *views)], dict(enumerate(op.in_place)))
 
 
 @planner("jaxsplice_linear", _GROUP)
-def _linear(setting: Setting, eqn: Any) -> Plan:
+def _plan_linear(setting: Setting, eqn: Any) -> Plan:
     return defined_as(setting, eqn, functools.partial(eqn.primitive.impl, **eqn.params))
 
 
 @planner("pure_callback io_callback", _GROUP)
 def _plan_jax_callback(setting: Setting, eqn: Any) -> Plan:
-    is_plain = eqn.params.get("sharding") is None and not eqn.params.get("partitioned")
-    return _giving_up(setting, bool(eqn.effects)) or calling(setting, eqn, _jax_callback, is_plain)
+    is_unsharded = eqn.params.get("sharding") is None and not eqn.params.get("partitioned")
+    giving_up = _plan_giving_up(setting, has_effects=bool(eqn.effects))
+    return giving_up or calling(setting, eqn, _lower_jax_callback, is_possible=is_unsharded)
 
 
-def _jax_callback(b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
+def _lower_jax_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     reference = functools.partial(foreign.reference, eqn)
     action = steps.Callback(foreign.name_in(eqn), reference, _compat.outward_effects(eqn), line=current_line())
-    return call_out(b, tiles, result_avals(eqn), _one_step(action))
+    return call_out(b, operands, result_avals(eqn), _one_step(action))
 
 
 @planner(" ".join(PRINTS), "Debugging")
-def _debug(setting: Setting, eqn: Any) -> Plan:
+def _plan_print(setting: Setting, eqn: Any) -> Plan:
+    """Plan a debug print or callback, whether JAX's or jaxsplice's. It is given the contents of any ref."""
     if setting.lower_print:
         lower = setting.lower_print
     elif "op" in eqn.params:
-        lower = calling(setting, eqn, _callback, not eqn.params["op"].partitioned).lower
+        lower = calling(setting, eqn, _lower_callback, is_possible=not eqn.params["op"].partitioned).lower
     else:
         lower = _plan_jax_callback(setting, eqn).lower
     return Plan(lambda b, eqn, *values: lower(b, eqn, *(x.read() if isinstance(x, Ref) else x for x in values)))
 
 
 def _is_packed(dtype: np.dtype) -> bool:
-    """Whether XLA puts several elements in a byte, where generated code has one."""
+    """Return whether XLA puts several elements of this type in a byte, where generated code puts one."""
     return dtype != np.bool_ and jax.dtypes.itemsize_bits(dtype) < 8
 
 
 def _check_ffi_call(setting: Setting, eqn: Any) -> None:
-    name, arrays = eqn.params["target_name"], [_compat.physical(v.aval) for v in (*eqn.invars, *eqn.outvars)]
-    is_plain = eqn.params["custom_call_api_version"] >= 4 and len(arrays) <= handlers.MAX_BUFFERS
-    if not (setting.can_call and is_plain and handlers.is_stateless(name)):
+    """Raise a Refusal unless generated code can call the equation's FFI handler."""
+    name = eqn.params["target_name"]
+    avals = [_compat.physical(v.aval) for v in (*eqn.invars, *eqn.outvars)]
+    is_typed_ffi = eqn.params["custom_call_api_version"] >= 4
+    if not (setting.can_call and is_typed_ffi and len(avals) <= handlers.MAX_BUFFERS and handlers.is_stateless(name)):
         raise Refusal(f"the FFI handler {name}")
-    if packed := next((x.dtype for x in arrays if _is_packed(x.dtype)), None):
+    if packed := next((aval.dtype for aval in avals if _is_packed(aval.dtype)), None):
         raise Refusal(f"the FFI handler {name} on {packed}")
 
 
 @rule("ffi_call", _GROUP, plan=_check_ffi_call)
-def _ffi_call(b: Builder, eqn: Any, *tiles: LazyArray) -> list[LazyArray]:
-    params, name, results = eqn.params, eqn.params["target_name"], result_avals(eqn)
-    action = steps.Handler(name, handlers.encode(_compat.ffi_attributes(eqn)), _compat.outward_effects(eqn))
+def _lower_ffi_call(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
+    results = result_avals(eqn)
+    attributes = handlers.encode(_compat.ffi_attributes(eqn))
+    call = _one_step(steps.Handler(eqn.params["target_name"], attributes, _compat.outward_effects(eqn)))
 
-    # Memory has the axes in the order of a layout, but the handler is told the shapes.
-    orders_in, orders_out = ([list(x)[::-1] for x in params[key]] for key in ("input_layouts", "output_layouts"))
-    operands = [tile.transpose(order) for tile, order in zip(tiles, orders_in, strict=True)]
-    stored = [
-        x.update(shape=[x.shape[k] for k in order], sharding=None) for x, order in zip(results, orders_out, strict=True)
+    # A layout lists axes from minor to major. Each array is stored transposed to suit its layout.
+    operand_orders = [list(layout)[::-1] for layout in eqn.params["input_layouts"]]
+    result_orders = [list(layout)[::-1] for layout in eqn.params["output_layouts"]]
+    stored_operands = [x.transpose(order) for x, order in zip(operands, operand_orders, strict=True)]
+    stored_avals = [
+        aval.update(shape=[aval.shape[k] for k in order], sharding=None)
+        for aval, order in zip(results, result_orders, strict=True)
     ]
 
-    def make(*sides: list[View]) -> Block:
-        pairs = zip(sides, (tiles, results), strict=True)
-        return _one_step(action)(*([x.reshape(like.shape) for x, like in zip(*pair, strict=True)] for pair in pairs))
+    def make_steps(inputs: list[View], outputs: list[View]) -> Block:
+        # The handler is told the shapes from before the transposition.
+        return call(
+            [view.reshape(x.shape) for view, x in zip(inputs, operands, strict=True)],
+            [view.reshape(x.shape) for view, x in zip(outputs, results, strict=True)],
+        )
 
-    aliases = {result: operand for operand, result in params["input_output_aliases"]}
-    found = call_out(b, operands, stored, make, aliases)
-    return [tile.transpose(np.argsort(order).tolist()) for tile, order in zip(found, orders_out, strict=True)]
+    aliases = {result: operand for operand, result in eqn.params["input_output_aliases"]}
+    stored_results = call_out(b, stored_operands, stored_avals, make_steps, aliases)
+    return [x.transpose(np.argsort(order).tolist()) for x, order in zip(stored_results, result_orders, strict=True)]

@@ -1,7 +1,17 @@
 """Divides a jaxpr between generated code and XLA, equation by equation.
 
-Each run of equations that the compiler takes becomes one equation. A loop, a branch or a call with something else
-inside stays XLA's, and its own equations are divided in the same way.
+Each run of adjacent equations that the compiler takes is a piece, and is replaced by one equation that runs the
+piece's generated code. An equation that is left to XLA is a cut. Here the cut is `psum`, which involves other devices:
+
+    before            after
+    b = sin a
+    c = mul b b       b, c = piece 0 of a
+    d = psum c        d = psum c
+    e = add d b
+    f = exp e         f = piece 1 of d, b
+
+A piece returns only what is used after it, so `e` is gone. A loop, a branch or a call with a cut inside is left to XLA,
+and the equations inside it are divided in the same way.
 """
 
 import enum
@@ -29,13 +39,17 @@ from .pieces import Pieces
 from .route import Route
 from .xla_cost import nbytes
 
-_HOLDERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
+# The jaxprs inside these primitives can be divided.
+_CONTAINERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
 # XLA does these for nothing, as part of whatever uses their results.
 _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
+# A primitive whose name starts with one of these changes part of its first operand.
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
 class Why(enum.Enum):
+    """The reason for a cut, in the words that the user sees."""
+
     UNSUPPORTED = "jaxsplice does not compile it"
     FASTER = "XLA is faster at it"
     DEVICES = "it involves other devices"
@@ -44,6 +58,8 @@ class Why(enum.Enum):
 
 
 class Cut(NamedTuple):
+    """A report of something that is left to XLA, with the line of the user's code that it came from."""
+
     what: str
     source: _compat.Frame | None
     why: Why
@@ -52,37 +68,58 @@ class Cut(NamedTuple):
         return self.what + at(self.source)
 
 
-class _Place(NamedTuple):
-    """What holds for the equations of one jaxpr."""
+class _Scope(NamedTuple):
+    """The facts that hold for all the equations of one jaxpr."""
 
     location: Location
-    devices: int  # that XLA may spread them over
-    for_speed: bool
+    devices: int  # how many XLA may spread the equations over
+    for_speed: bool  # whether XLA also gets what it is faster at
     is_in_loop: bool = False
 
     def cut(self, eqn: Any, why: Why, what: str = "") -> Cut:
         return Cut(what or f"the primitive {eqn.primitive.name}", Location(eqn, self.location).line, why)
 
+    def inside(self, eqn: Any) -> "_Scope":
+        """Return the scope of the jaxprs inside one of this scope's equations."""
+        name = _compat.name_of(eqn)
+        inner = self._replace(location=Location(eqn, self.location))
+        if name == "shard_map":
+            manual_axes = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
+            shards = math.prod(eqn.params["mesh"].shape[axis] for axis in manual_axes)
+            return inner._replace(devices=self.devices // math.gcd(self.devices, shards))
+        if name == "jaxsplice_each":  # XLA would take one element at a time, so it is faster at nothing in there.
+            return inner._replace(for_speed=False)
+        if name in ("while", "scan"):
+            return inner._replace(is_in_loop=True)
+        return inner
+
 
 class Partition:
-    """`jaxpr` computes what `closed` does. With `for_speed`, XLA also gets what it is faster at."""
+    """Divides the jaxpr `closed`, and generates the code of its pieces.
+
+    Afterwards `jaxpr` computes what `closed` does, with one equation for each of the `pieces`, and `cuts` reports what
+    is left to XLA. With `for_speed`, that includes what XLA is faster at. XLA may spread the jaxpr over `devices`.
+    """
 
     def __init__(
         self, name: str, closed: Any, target: Target, devices: int = 1, for_speed: bool = False, debug: bool = False
     ) -> None:
-        self.name, self._on_gpu = name, isinstance(target, Gpu)
+        self.name = name
+        self._on_gpu = isinstance(target, Gpu)
         self._route = Route(target, debug, replaces_xla=self._on_gpu)
-        self.pieces, self.cuts = Pieces(self._route), list[Cut]()
-        self.jaxpr, place = _compat.without_dead_code(closed), _Place(Location(closed), devices, for_speed)
-        if symbolic := next(filter(_has_symbols, _compat.all_equations(self.jaxpr.eqns)), None):
-            self.cuts.append(place.cut(symbolic, Why.UNSUPPORTED, "all of it, for a symbolic shape"))
+        self.pieces = Pieces(self._route)
+        self.cuts: list[Cut] = []
+        self.jaxpr = _compat.without_dead_code(closed)
+        scope = _Scope(Location(closed), devices, for_speed=for_speed)
+        if symbolic := next(filter(_has_symbolic_size, _compat.all_equations(self.jaxpr.eqns)), None):
+            self.cuts.append(scope.cut(symbolic, Why.UNSUPPORTED, "all of it, for a symbolic shape"))
         else:
-            self.jaxpr = self._divided(self.jaxpr, place)
+            self.jaxpr = self._divide(self.jaxpr, scope)
         if self._on_gpu:
             self.jaxpr = with_our_pure_callbacks(self.jaxpr)
 
     def warn(self, cuts: Sequence[Cut]) -> None:
-        """Give one warning for those of the cuts that are for want of support."""
+        """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""
         unsupported = list(dict.fromkeys(cut for cut in cuts if cut.why is Why.UNSUPPORTED))
         if unsupported:
             message = (
@@ -90,122 +127,146 @@ class Partition:
                 f"{'; '.join(map(str, unsupported))}. The result is the same, but may come more slowly. Write that "
                 "part with other operations, or filter jaxsplice.FallbackWarning"
             )
-            warnings.warn_explicit(message, FallbackWarning, *(unsupported[0].source or ("jaxsplice", 0))[:2])
+            file, line = (unsupported[0].source or ("jaxsplice", 0))[:2]
+            warnings.warn_explicit(message, FallbackWarning, file, line)
 
-    def _divided(self, closed: Any, place: _Place) -> Any:
+    def _divide(self, closed: Any, scope: _Scope) -> Any:
+        """Return the jaxpr with each piece replaced by one equation, and record its cuts."""
         jaxpr, constants = _compat.open_jaxpr(closed)
-        small = ((v, x) for v, x in zip(jaxpr.constvars, constants, strict=False) if nbytes([v]) <= tuning.FOLDED_BYTES)
-        known = {v: _compat.constant_data(x, v.aval) for v, x in small}
+        folded = {
+            v: _compat.constant_data(value, v.aval)
+            for v, value in zip(jaxpr.constvars, constants, strict=False)
+            if nbytes([v]) <= tuning.FOLDED_BYTES
+        }
         last_use = last_uses(jaxpr.eqns, jaxpr.outvars)
 
-        def compiled(run: Sequence[int]) -> list[Any]:
-            """Return the equations that stand for a run, which is one piece unless a GPU's code turns out no good."""
+        def compile_run(run: Sequence[int]) -> list[Any]:
+            """Return the equations that replace those at these indices: one piece, unless a GPU's code is rejected."""
             eqns = [jaxpr.eqns[i] for i in run]
             outputs = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) > run[-1]]
             try:
-                return [self._piece(jaxpr, eqns, outputs, known, place)]
+                return [self._compile_piece(jaxpr, eqns, outputs, folded, scope)]
             except (TooSlowError, TooManyArraysError) as error:
-                if len(parts := _apart_at_loops(run, eqns)) > 1:  # a loop alone may still do
-                    return [eqn for part in parts for eqn in compiled(part)]
+                # A loop may be worth compiling by itself, even though the whole run is not.
+                if len(parts := _split_at_loops(run, eqns)) > 1:
+                    return [eqn for part in parts for eqn in compile_run(part)]
                 why, what = (Why.FASTER, "") if isinstance(error, TooSlowError) else (Why.UNSUPPORTED, error.what)
-                return [self._left(eqn, place.cut(eqn, why, what), place) for eqn in eqns]
+                return [self._leave_to_xla(eqn, scope.cut(eqn, why, what), scope) for eqn in eqns]
 
-        eqns, left = [], self._left_to_xla(jaxpr, last_use, place)
-        for is_left, group in itertools.groupby(range(len(jaxpr.eqns)), left.__contains__):
-            run = list(group)
-            eqns += [self._left(jaxpr.eqns[i], left[i], place) for i in run] if is_left else compiled(run)
-        return _compat.closed_as(closed, jaxpr.replace(eqns=eqns))
+        cuts = self._find_cuts(jaxpr, last_use, scope)
+        divided = []
+        for is_cut, run in itertools.groupby(range(len(jaxpr.eqns)), lambda i: i in cuts):
+            if is_cut:
+                divided += [self._leave_to_xla(jaxpr.eqns[i], cuts[i], scope) for i in run]
+            else:
+                divided += compile_run(list(run))
+        return _compat.closed_as(closed, jaxpr.replace(eqns=divided))
 
-    def _piece(self, jaxpr: Any, eqns: list[Any], outputs: list[Any], known: dict[Any, Any], place: _Place) -> Any:
-        made = {v for eqn in eqns for v in eqn.outvars}
-        used = dict.fromkeys(v for eqn in eqns for v in _compat.variables(eqn.invars) if v not in made)
-        inputs, constants = [v for v in used if v not in known], {v: known[v] for v in used if v in known}
-        devices = 1 if any(eqn.effects for eqn in eqns) else place.devices
-        donated = {v for v in _updated(eqns) if nbytes([v]) >= tuning.DONATED_BYTES and devices == 1}
-        piece = Piece(self.name, place.location, eqns, inputs, outputs, constants, _compat.written_refs(eqns), donated)
+    def _compile_piece(
+        self, jaxpr: Any, eqns: list[Any], outputs: list[Any], folded: dict[Any, Any], scope: _Scope
+    ) -> Any:
+        """Return one equation that runs `eqns`. `folded` has the values of the constants that the compiler is shown."""
+        defined = {v for eqn in eqns for v in eqn.outvars}
+        free = dict.fromkeys(v for eqn in eqns for v in _compat.variables(eqn.invars) if v not in defined)
+        inputs = [v for v in free if v not in folded]
+        constants = {v: folded[v] for v in free if v in folded}
+        # An effect must happen once, and not once on each device.
+        devices = 1 if any(eqn.effects for eqn in eqns) else scope.devices
+        donated = {v for v in _partly_updated(eqns) if nbytes([v]) >= tuning.DONATED_BYTES and devices == 1}
+        piece = Piece(self.name, scope.location, eqns, inputs, outputs, constants, _compat.written_refs(eqns), donated)
         if self._route.debug:
             shown = jaxpr.replace(eqns=eqns, outvars=outputs, effects=set())
-            print(f"Piece {self.pieces.count} of {self.name}:\n{_compat.closed_like(shown, [], list(used))}\n")
+            print(f"Piece {self.pieces.count} of {self.name}:\n{_compat.closed_like(shown, [], list(free))}\n")
         if not self._on_gpu:
             return self.pieces.add(piece, devices)
-        most_seconds = xla_cost.gpu_seconds(eqns, outputs) if place.for_speed else math.inf
+        most_seconds = xla_cost.gpu_seconds(eqns, outputs) if scope.for_speed else math.inf
         return with_second_attempt(self.pieces.add(piece, most_seconds=most_seconds), piece, jaxpr)
 
-    def _left_to_xla(self, jaxpr: Any, used: Container[Any], place: _Place) -> dict[int, Cut | None]:
-        """Return the equations that XLA keeps, by their places, each with its reason unless it is only a view."""
-        faster = xla_cost.faster_in_xla(jaxpr.eqns) if place.for_speed else set()
-        left: dict[int, Cut | None] = {}
-        needed = set(_compat.variables(jaxpr.outvars))  # by anything but the equations that XLA keeps by choice
+    def _find_cuts(self, jaxpr: Any, used: Container[Any], scope: _Scope) -> dict[int, Cut | None]:
+        """Return the cut for each equation that is left to XLA, by the equation's index, and plan all the others.
+
+        A view that only feeds what XLA keeps by choice is left to XLA too. It has None, as there is nothing to report.
+        """
+        faster = xla_cost.faster_in_xla(jaxpr.eqns) if scope.for_speed else set()
+        cuts: dict[int, Cut | None] = {}
+        # These are the results, and the operands of the equations that have been offered to the compiler. The walk goes
+        # backwards so that it meets all the users of a view before the view.
+        needed = set(_compat.variables(jaxpr.outvars))
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
-            if other := _involving_devices(eqn):
-                left[i] = place.cut(other, Why.DEVICES)
-            elif self._on_gpu and place.devices > 1:
-                left[i] = place.cut(eqn, Why.SPREAD)
+            if collective := _find_collective(eqn):
+                cuts[i] = scope.cut(collective, Why.DEVICES)
+            elif self._on_gpu and scope.devices > 1:
+                cuts[i] = scope.cut(eqn, Why.SPREAD)
             elif i in faster:
-                left[i] = place.cut(eqn, Why.FASTER)
+                cuts[i] = scope.cut(eqn, Why.FASTER)
             elif _compat.name_of(eqn) in _VIEWS and needed.isdisjoint(eqn.outvars):
-                left[i] = None
+                cuts[i] = None
             else:
                 needed.update(_compat.variables(eqn.invars))
-                if refusal := self._route.refusal([eqn], used, place.location):
+                if refusal := self._route.refusal([eqn], used, scope.location):
                     # A call outside any loop is as fast under XLA, so there is nothing to warn of.
-                    why = Why.CALL if self._on_gpu and refusal.is_call and not place.is_in_loop else Why.UNSUPPORTED
-                    left[i] = Cut(refusal.what, refusal.line, why)
-        return left
+                    why = Why.CALL if self._on_gpu and refusal.is_call and not scope.is_in_loop else Why.UNSUPPORTED
+                    cuts[i] = Cut(refusal.what, refusal.line, why)
+        return cuts
 
-    def _left(self, eqn: Any, cut: Cut | None, place: _Place) -> Any:
-        """Return an equation that XLA keeps, with the jaxprs inside it divided in their turn."""
-        name, count = _compat.name_of(eqn), len(self.cuts)
-        place = place._replace(location=Location(eqn, place.location))
-        if name == "shard_map":
-            manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
-            mapped = math.prod(eqn.params["mesh"].shape[axis] for axis in manual)
-            place = place._replace(devices=place.devices // math.gcd(place.devices, mapped))
-        if name == "jaxsplice_each":  # there, XLA would take one element at a time
-            place = place._replace(for_speed=False)
-        if name in ("while", "scan"):
-            place = place._replace(is_in_loop=True)
-        may_gain_inside = xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
-        is_all_xlas = cut is not None and cut.why is Why.FASTER and not may_gain_inside
-        is_batched_by_jax = self._on_gpu and name == "jaxsplice_each"  # which a piece cannot be
-        if name in _HOLDERS and not is_all_xlas and not is_batched_by_jax:
-            eqn = _compat.map_jaxprs(eqn, lambda inner: self._divided(inner, place))
-        if name == "jaxsplice_fuse":  # it must not be divided again
+    def _leave_to_xla(self, eqn: Any, cut: Cut | None, scope: _Scope) -> Any:
+        """Return an equation that XLA keeps, with the jaxprs inside it divided in their turn, and record its cut."""
+        first_inner_cut = len(self.cuts)
+        if self._should_divide_inside(eqn, cut):
+            inner_scope = scope.inside(eqn)
+            eqn = _compat.map_jaxprs(eqn, lambda inner: self._divide(inner, inner_scope))
+        if _compat.name_of(eqn) == "jaxsplice_fuse":  # As a plain call, it is not divided again when JAX lowers it.
             eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})
-        # The cuts inside it are more exact, but those for speed alone do not explain one for want of support.
-        reasons = {inner.why for inner in self.cuts[count:]}
-        if cut and (not reasons or (cut.why is Why.UNSUPPORTED and reasons == {Why.FASTER})):
+        # The cuts inside the equation are more exact than its own. But cuts for speed do not explain a lack of support.
+        inner_reasons = {inner.why for inner in self.cuts[first_inner_cut:]}
+        if cut and (not inner_reasons or (cut.why is Why.UNSUPPORTED and inner_reasons == {Why.FASTER})):
             self.cuts.append(cut)
         return eqn
 
+    def _should_divide_inside(self, eqn: Any, cut: Cut | None) -> bool:
+        name = _compat.name_of(eqn)
+        if name not in _CONTAINERS:
+            return False
+        if self._on_gpu and name == "jaxsplice_each":  # JAX will batch its body, and cannot batch a piece.
+            return False
+        if cut and cut.why is Why.FASTER:  # Only the code around a library call, or an inner loop, may still gain.
+            return xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
+        return True
 
-def _apart_at_loops(run: Sequence[int], eqns: Sequence[Any]) -> list[list[int]]:
-    """Return each equation that has a loop on its own, and the stretches between those."""
+
+def _split_at_loops(run: Sequence[int], eqns: Sequence[Any]) -> list[list[int]]:
+    """Split `run`, which has the indices of `eqns`, so that each equation with a loop stands alone."""
     loops = {i for i, eqn in zip(run, eqns, strict=True) if xla_cost.has_loop(eqn)}
     return [list(part) for _, part in itertools.groupby(run, lambda i: i if i in loops else None)]
 
 
-def _involving_devices(eqn: Any) -> Any:
-    """The equation itself, or one inside it, if any does."""
-    if _compat.name_of(eqn) in _HOLDERS and _compat.name_of(eqn) != "shard_map":
-        return next(filter(None, (_involving_devices(x) for jaxpr in _compat.jaxprs_in(eqn) for x in jaxpr.eqns)), None)
-    is_collective = _compat.named_axes(eqn) and _compat.name_of(eqn) not in ("pallas_call", "mpmd_map")
-    return eqn if _compat.name_of(eqn) == "shard_map" or is_collective else None
+def _find_collective(eqn: Any) -> Any:
+    """Return the first collective or shard_map that this equation is or contains, or None."""
+    name = _compat.name_of(eqn)
+    if name == "shard_map":
+        return eqn
+    if name in _CONTAINERS:
+        inner_eqns = (inner for jaxpr in _compat.jaxprs_in(eqn) for inner in jaxpr.eqns)
+        return next(filter(None, map(_find_collective, inner_eqns)), None)
+    return eqn if _compat.named_axes(eqn) and name not in ("pallas_call", "mpmd_map") else None
 
 
-def _has_symbols(eqn: Any) -> bool:
+def _has_symbolic_size(eqn: Any) -> bool:
     sizes = [size for v in (*eqn.invars, *eqn.outvars) for size in getattr(v.aval, "shape", ())]
-    return not _compat.is_static_shape([*sizes, *(eqn.params.get(key, 0) for key in ("length", "dim", "size"))])
+    sizes += [eqn.params.get(key, 0) for key in ("length", "dim", "size")]
+    return not _compat.is_static_shape(sizes)
 
 
-def _updated(eqns: Sequence[Any]) -> set[Any]:
-    """The variables of which these equations, or the functions that they call, change a part."""
-    found = []
+def _partly_updated(eqns: Sequence[Any]) -> set[Any]:
+    """Return the variables of which these equations, or the functions that they call, change a part."""
+    updated = []
     for eqn in eqns:
         if _compat.name_of(eqn).startswith(_UPDATES):
-            found.append(eqn.invars[0])
+            updated.append(eqn.invars[0])
         elif _compat.is_call(eqn):
             for jaxpr in _compat.jaxprs_in(eqn):
-                inner = _updated(jaxpr.eqns)
-                found += [x for x, v in zip(eqn.invars[::-1], jaxpr.invars[::-1], strict=False) if v in inner]
-    return set(_compat.variables(found))
+                updated_inside = _partly_updated(jaxpr.eqns)
+                # The two lists may differ in length, and it is their ends that match.
+                pairs = zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
+                updated += [operand for operand, parameter in pairs if parameter in updated_inside]
+    return set(_compat.variables(updated))

@@ -19,7 +19,10 @@ from .._compiler.lowering import Piece
 
 
 def with_second_attempt(eqn: Any, piece: Piece, jaxpr: Any) -> Any:
-    """Return the equation that runs a piece of `jaxpr`, or if the piece may give up, one that also sees to that."""
+    """Given the equation that runs a piece of `jaxpr`, return one that falls back on XLA if the piece gives up.
+
+    If the piece's code can never give up, that is the same equation.
+    """
     op = eqn.params["op"]
     if op.step.action.source.gave_up is None:
         return eqn
@@ -31,11 +34,14 @@ def with_second_attempt(eqn: Any, piece: Piece, jaxpr: Any) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _AttemptOp(_call.Op):
-    """Runs `piece` on the first `count` of its operands, and if that gives up, the jaxpr `original` on all of them."""
+    """Runs `piece`, and then the jaxpr `original` if the piece gave up.
+
+    The operands are the piece's inputs, and then the constants that are folded into its code but not into `original`.
+    """
 
     name: str
     piece: _call.Op
-    count: int
+    input_count: int
     original: Any
 
     def result_avals(self, avals: Sequence[Aval]) -> Sequence[Aval]:
@@ -46,8 +52,8 @@ class _AttemptOp(_call.Op):
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         def attempt(*values: Any) -> Any:
-            *results, gave_up = _call.bind(self.piece, *values[: self.count])
-            again = lambda: _compat.evaluate(self.original, values)
-            return lax.cond(gave_up != 0, again, lambda: results[: len(self.original.out_avals)])
+            *results, gave_up = _call.bind(self.piece, *values[: self.input_count])
+            outputs = results[: len(self.original.out_avals)]
+            return lax.cond(gave_up != 0, lambda: _compat.evaluate(self.original, values), lambda: outputs)
 
         return list(mlir.lower_fun(attempt)(ctx, *operands))

@@ -1,6 +1,5 @@
 """Compiles a piece, and gives the one equation that runs it in its place."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +24,8 @@ from .sharded import Sharded
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _PieceOp(_call.Op):
+    """Runs the step of a compiled piece as a module. If the piece is `sharded`, the step runs one of its parts."""
+
     name: str
     code: linking.Code
     step: Step
@@ -43,17 +44,20 @@ class _PieceOp(_call.Op):
         raise AssertionError("this op is made during lowering, after any vmap")
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        link, mesh = linking.Linker(ctx, self.code), jax.sharding.get_abstract_mesh()
-        run = lambda *values: linking.run_block(self.name, link, [self.step], self.interface, 0, values)
-        if self.sharded:
-            run, mesh = functools.partial(self.sharded.run, self.name, link), jax.sharding.AbstractMesh((), ())
+        link = linking.Linker(ctx, self.code)
 
-        def on_bytes(*values: Any) -> list[Any]:
-            """XLA packs numbers of under eight bits, and generated code does not."""
-            results = zip(run(*(Leaf(x.dtype).to_carrier(x) for x in values)), self.results, strict=True)
-            return [Leaf(_compat.physical(aval).dtype).from_carrier(x) for x, aval in results]
+        def run(*values: Any) -> list[Any]:
+            # XLA packs numbers of under eight bits, and generated code does not, so they travel in a wider type.
+            carried = [Leaf(x.dtype).to_carrier(x) for x in values]
+            if self.sharded:
+                outputs: Sequence[Any] = self.sharded.run(self.name, link, carried)
+            else:
+                outputs = linking.run_block(self.name, link, [self.step], self.interface, loops=0, values=carried)
+            dtypes = [_compat.physical(aval).dtype for aval in self.results]
+            return [Leaf(dtype).from_carrier(x) for x, dtype in zip(outputs, dtypes, strict=True)]
 
-        return _compat.lower_untyped(ctx, mesh, on_bytes, operands)
+        mesh = jax.sharding.AbstractMesh((), ()) if self.sharded else jax.sharding.get_abstract_mesh()
+        return _compat.lower_untyped(ctx, mesh, run, operands)
 
 
 class Pieces:
@@ -62,34 +66,43 @@ class Pieces:
     def __init__(self, route: Route) -> None:
         self._route = route
         self.steps: list[Step] = []
-        self.count = 0  # a piece that is sharded may have two steps
-        self._code = linking.Code(self.steps)
+        self.count = 0  # This may be less than len(steps), since a sharded piece may have two steps.
+        self._code = linking.Code(self.steps)  # It shares the list, and so sees the steps that are added later.
 
     def add(self, piece: Piece, devices: int = 1, most_seconds: float = math.inf) -> Any:
-        """Return an equation from the piece's inputs to its outputs, which XLA may spread over so many `devices`.
+        """Compile a piece, and return an equation that runs it, which XLA may spread over so many `devices`.
 
-        Its further results are the other inputs that it changes, and then any flag that says that it gave up.
+        The equation takes the piece's inputs. Its results are the piece's outputs, then the other inputs that the piece
+        changes, and then any flag that says that it gave up. `most_seconds` is as for `Route.generate`.
         """
         program, inputs, outputs = self._route.lower(piece, devices)
-        known = dict(zip([*inputs, *outputs], [*piece.inputs, *piece.outputs], strict=True))
-        avals = {x: known[x].aval if x in known else Aval(x.shape, x.dtype) for x in (*program.read, *program.written)}
-        axes = [(x, k) for x in inputs for k, names in enumerate(avals[x].sharding.spec.partitions) if names]
-        if parts := in_parts(program, devices, axes) if devices > 1 else None:
-            step, interface = self._new_step(parts.program, parts.program.read, {})
-            tail = self._new_step(parts.tail, parts.tail.read, {}) if parts.tail else None
+        jaxpr_vars = dict(zip([*inputs, *outputs], [*piece.inputs, *piece.outputs], strict=True))
+        avals = {
+            buffer: jaxpr_vars[buffer].aval if buffer in jaxpr_vars else Aval(buffer.shape, buffer.dtype)
+            for buffer in (*program.read, *program.written)
+        }
+        sharded_axes = [(x, k) for x in inputs for k, names in enumerate(avals[x].sharding.spec.partitions) if names]
+        if devices > 1 and (parts := in_parts(program, devices, sharded_axes)):
+            step, interface = self._add_step(parts.program, parts.program.read, {})
+            tail = self._add_step(parts.tail, parts.tail.read, {}) if parts.tail else None
             sharded = Sharded(parts, step, tail, program.written)
         else:
-            (step, interface), sharded = self._new_step(program, inputs, avals, most_seconds), None
+            step, interface = self._add_step(program, inputs, avals, most_seconds)
+            sharded = None
         self.count += 1
         op = _PieceOp(piece.name, self._code, step, interface, [avals[x] for x in program.written], sharded)
-        further = [DropVar(avals[x]) for x in program.written[len(outputs) :]]
-        return _call.equation(op, piece.inputs, [*piece.outputs, *further], like=piece.eqns[0])
+        unused_results = [DropVar(avals[x]) for x in program.written[len(outputs) :]]
+        return _call.equation(op, piece.inputs, [*piece.outputs, *unused_results], like=piece.eqns[0])
 
-    def _new_step(
+    def _add_step(
         self, program: Program, operands: Sequence[Buffer], avals: dict[Buffer, Any], most_seconds: float = math.inf
     ) -> tuple[Step, assembly.Interface]:
-        """Give each array a variable. Its type is its buffer's, unless `avals` has it, with any symbolic size."""
+        """Generate a program's code, and return its step and the interface of a module that runs only that step.
+
+        Each buffer gets a variable of its own type, or of its type in `avals`, which keeps any symbolic size.
+        """
         types = {x: _compat.physical(avals.get(x, x)) for x in (*program.read, *program.written)}
-        homes = {x: Var(like.shape, carrier(like.dtype), loops=0) for x, like in types.items()}
-        self.steps.append(self._route.generate(program, {x: var.whole for x, var in homes.items()}, most_seconds))
-        return self.steps[-1], assembly.Interface([homes[x] for x in operands], [homes[x] for x in program.written])
+        variables = {x: Var(like.shape, carrier(like.dtype), loops=0) for x, like in types.items()}
+        step = self._route.generate(program, {x: var.whole for x, var in variables.items()}, most_seconds)
+        self.steps.append(step)
+        return step, assembly.Interface([variables[x] for x in operands], [variables[x] for x in program.written])

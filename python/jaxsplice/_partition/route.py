@@ -1,8 +1,10 @@
 """The one route from equations to a step that runs them, which every front end takes.
 
-refusal()   asks the rules whether they take an equation, and keeps their plans
-lower()     lowers a piece by those plans, once
-generate()  runs the compiler's passes, and makes a step of the source text
+A front end calls the three methods of a Route in this order:
+
+    refusal()   asks the rules whether they take an equation, and keeps their plans
+    lower()     lowers a piece by those plans, once
+    generate()  runs the compiler's passes, and makes a step of the source text
 """
 
 import math
@@ -36,20 +38,26 @@ class TargetSetting(Setting):
 
 
 class Route:
-    """For the equations of one function, and one target. `debug` prints each stage.
+    """Compiles the equations of one function for one target. `debug` prints each stage.
 
     Generated code calls thunks wherever it can, unless `may_call` is false. `abilities` are further fields of Setting.
     """
 
     def __init__(self, target: Target, debug: bool = False, may_call: bool = True, **abilities: Any) -> None:
-        self.target, self.debug = target, debug
+        self.target = target
+        self.debug = debug
         can_call = may_call and isinstance(target, Cpu)
         has_lapack = can_call and isinstance(target, Cpu) and not target.is_standalone
-        self._setting = TargetSetting(target.platform, can_call, has_lapack, target=target, **abilities)
-        self._plans: dict[Any, Lower] = {}
+        self._setting = TargetSetting(
+            target.platform, can_call=can_call, has_lapack=has_lapack, target=target, **abilities
+        )
+        self._plans: dict[Any, Lower] = {}  # by equation
 
     def refusal(self, eqns: Sequence[Any], needed: Container[Any], outer: Location) -> Refusal | None:
-        """Return why the compiler does not take these equations, or None. `needed` has the variables that are used."""
+        """Return why the compiler does not take these equations, or None if it does.
+
+        `needed` has the variables that are used later, and `outer` is the location of the code around the equations.
+        """
         try:
             with located(outer):
                 self._plan_all(eqns, needed, self._setting)
@@ -58,7 +66,9 @@ class Route:
         return None
 
     def _plan_all(self, eqns: Sequence[Any], needed: Container[Any], setting: Setting) -> None:
+        """Record a plan for each equation, and for those in its bodies, or raise the first Refusal."""
         for eqn in eqns:
+            # A rule may take an equation only because some result is unused, so it is shown those as DropVars.
             results = [v if v in needed else DropVar(v.aval) for v in eqn.outvars]
             with location.inside(eqn):
                 plan = _plan(setting, eqn if results == eqn.outvars else eqn.replace(outvars=results))
@@ -67,36 +77,45 @@ class Route:
                     self._plan_all(body.eqns, last_uses(body.eqns, body.outvars), plan.inner or setting)
 
     def lower(self, piece: Piece, devices: int = 1) -> Lowered:
-        """The route must have found no refusal for the piece's equations."""
+        """Lower a piece to the IR. `refusal` must already have returned None for each of its equations."""
         return lower_piece(piece, self._plans, devices)
 
-    def generate(self, program: Program, homes: Mapping[Buffer, View], most_seconds: float = math.inf) -> Step:
-        """The step uses what the program reads, any constants, what it writes, and any scratch, in that order."""
+    def generate(self, program: Program, views: Mapping[Buffer, View], most_seconds: float = math.inf) -> Step:
+        """Return a step that runs the program's generated code on the `views` of its buffers.
+
+        The step uses what the program reads, any constants, what it writes, and any scratch, in that order. For a GPU,
+        this raises TooSlowError if the code is expected to take over `most_seconds`.
+        """
         source = pipeline.compile_program(program, self.target, self.debug, most_seconds)
-        uses = [Use(homes[buffer]) for buffer in program.read]
+        uses = [Use(views[buffer]) for buffer in program.read]
         if source.constants:
             uses.append(Use(memory.constant(np.frombuffer(source.constants, np.uint8))))
-        uses += [Use(homes[buffer], written=True) for buffer in program.written]
+        uses += [Use(views[buffer], written=True) for buffer in program.written]
         if source.given_bytes:
             uses.append(Use(Var((source.given_bytes,), np.dtype(np.uint8)).whole, written=True))
         return Step(steps.Generated(source), uses)
 
 
 def zeros(b: Builder, eqn: Any, *_: Any) -> list[LazyArray]:
-    """Lower an equation whose results are empty, or are never reached."""
-    return [uniform(expr.const(0, x.dtype), x.shape) for x in (_compat.physical(v.aval) for v in eqn.outvars)]
+    """Lower an equation to zeros, because its results are empty or are never reached."""
+    return [uniform(expr.const(0, aval.dtype), aval.shape) for aval in result_avals(eqn)]
+
+
+def result_avals(eqn: Any) -> list[Any]:
+    """Return the types of an equation's results as they are in memory, where a PRNG key is an array of its data."""
+    return [_compat.physical(v.aval) for v in eqn.outvars]
 
 
 def _plan(setting: Setting, eqn: Any) -> Plan:
+    """Return the plan for one equation, or raise a Refusal. An equation that has no rule is expanded into others."""
     avals = [v.aval for v in (*eqn.invars, *eqn.outvars)]
     check_dtypes(avals)
-    results = [_compat.physical(v.aval) for v in eqn.outvars]
-    if not eqn.effects and all(isinstance(aval, _compat.Aval) and aval.size == 0 for aval in results):
+    if not eqn.effects and all(isinstance(aval, _compat.Aval) and aval.size == 0 for aval in result_avals(eqn)):
         return Plan(zeros)
-    found = RULES.get(_compat.name_of(eqn))
-    if found is None or (not found.takes_keys and any(map(_compat.is_key, avals))):
+    rule = RULES.get(_compat.name_of(eqn))
+    if rule is None or (not rule.takes_keys and any(map(_compat.is_key, avals))):
         return expanded(setting, eqn)
-    if plan := found.plan and found.plan(setting, eqn):
+    if rule.plan and (plan := rule.plan(setting, eqn)):
         return plan
-    assert found.lower is not None
-    return Plan(found.lower, _compat.jaxprs_in(eqn))
+    assert rule.lower is not None
+    return Plan(rule.lower, _compat.jaxprs_in(eqn))

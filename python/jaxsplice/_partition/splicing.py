@@ -18,16 +18,18 @@ from .route import Route
 
 
 def splice(block: Block, target: Target) -> list[Step]:
+    """Return the block with every Jax step, at any depth, replaced by a Generated or an Xla step, or by nothing."""
     result = []
     for action, uses, blocks in block:
         if isinstance(action, steps.Jax):
-            result += _spliced(action, uses, target)
+            result += _splice_step(action, uses, target)
         else:
             result.append(Step(action, uses, [splice(body, target) for body in blocks]))
     return result
 
 
-def _spliced(action: steps.Jax, uses: Sequence[Use], target: Target) -> list[Step]:
+def _splice_step(action: steps.Jax, uses: Sequence[Use], target: Target) -> list[Step]:
+    """Compile the step's jaxpr as one piece if the compiler takes all of it, and otherwise leave the step to XLA."""
     name = action.name.rpartition(".")[2].strip("<>")
 
     def in_xla(reason: str) -> list[Step]:
@@ -35,30 +37,37 @@ def _spliced(action: steps.Jax, uses: Sequence[Use], target: Target) -> list[Ste
 
     if isinstance(target, Gpu):
         return in_xla(f"XLA compiles {action.name} for a GPU")
-    jaxpr, route, outer = _compat.without_dead_code(action.jaxpr), Route(target), Location(action.jaxpr)
+    jaxpr = _compat.without_dead_code(action.jaxpr)
+    route = Route(target)
+    outer = Location(action.jaxpr)
     if refusal := route.refusal(jaxpr.eqns, last_uses(jaxpr.eqns, jaxpr.outvars), outer):
         return in_xla(f"{action.name} holds what jaxsplice does not compile: {refusal.what}{at(refusal.line)}")
     views = [use.view for use in uses]
-    given = dict(zip(jaxpr.invars, views, strict=False))
-    constants = {v: view.contents for v, view in given.items() if _is_folded(v, view)}
-    inputs, written = [v for v in given if v not in constants], _compat.written_refs(jaxpr.eqns)
+    input_views = dict(zip(jaxpr.invars, views, strict=False))
+    output_views = views[len(input_views) :]
+    constants = {v: view.contents for v, view in input_views.items() if _is_folded(v, view)}
+    inputs = [v for v in input_views if v not in constants]
+    written = _compat.written_refs(jaxpr.eqns)
     lowered = route.lower(Piece(name, outer, jaxpr.eqns, inputs, jaxpr.outvars, constants, written))
     if not lowered.program.written and not action.effects:
         return []
-    homes = zip([*lowered.inputs, *lowered.outputs], [*(given[v] for v in inputs), *views[len(given) :]], strict=True)
-    return [route.generate(lowered.program, dict(homes))]
+    buffer_views = {buffer: input_views[v] for buffer, v in zip(lowered.inputs, inputs, strict=True)}
+    buffer_views.update(zip(lowered.outputs, output_views, strict=True))
+    return [route.generate(lowered.program, buffer_views)]
 
 
 def _is_folded(v: Any, view: View) -> bool:
+    """Return whether the input `v` is a constant that is small enough for the compiler to be shown its elements."""
     return view.var.data is not None and view.nbytes <= tuning.FOLDED_BYTES and not _compat.is_ref_aval(v.aval)
 
 
 def _evaluate(name: str, jaxpr: Any, uses: Sequence[Use], target: Target, *values: Any) -> list[Any]:
-    """Run a step's jaxpr as a JAX function. On a CPU, what the compiler takes of it is still generated."""
+    """Run a step's jaxpr as the function of an Xla step. On a CPU, what the compiler takes of it is still generated."""
     pure = _compat.discharged(jaxpr)
     if isinstance(target, Cpu):
         partition = Partition(name, pure, target)
         partition.warn(partition.cuts)
         pure = partition.jaxpr
-    results, finals = _compat.evaluate_with_refs(jaxpr, values[: len(jaxpr.invars)], pure)
-    return [*(value for value, use in zip(finals, uses, strict=False) if use.written), *results]
+    results, final_inputs = _compat.evaluate_with_refs(jaxpr, values[: len(jaxpr.invars)], pure)
+    changed_inputs = [value for value, use in zip(final_inputs, uses, strict=False) if use.written]
+    return [*changed_inputs, *results]

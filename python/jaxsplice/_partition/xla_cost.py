@@ -19,33 +19,38 @@ from .._compiler.lowering.definitions.factors import is_small
 _SOLVERS_WITHOUT_RULES = ("qr", "eig")
 _LOOPS = ("scan", "while", "jaxsplice_each", "pallas_call")
 _GPU_OPERATIONS_PER_SECOND = tuning.SCHEDULERS * WARP * tuning.GPU_CYCLES_PER_SECOND
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
+# These do not count as work in plain array code.
+_FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
 
 
 def faster_in_xla(eqns: Sequence[Any]) -> set[int]:
     """Return the indices of the equations that XLA runs faster than generated code would.
 
-    A loop, a branch or a call is among them if something in it is.
+    They are the library calls, and each run of plain array code next to those. A loop, a branch or a call is among them
+    if it holds a library call. With no library call, plain code goes to XLA only if it crosses a large array's rows.
     """
-    left = {i for i, eqn in enumerate(eqns) if holds_library(eqn)}
-    for is_left, group in itertools.groupby(range(len(eqns)), set(left).__contains__):
+    libraries = {i for i, eqn in enumerate(eqns) if holds_library(eqn)}
+    faster = set(libraries)
+    for is_library, group in itertools.groupby(range(len(eqns)), lambda i: i in libraries):
         run = list(group)
-        inside = [x for i in run for x in _within(eqns[i])]
-        if not is_left and _is_plain(inside) and (len(run) < len(eqns) or any(map(_strides_far, inside))):
-            left.update(run)
-    return left
+        flat = [inner for i in run for inner in _flattened(eqns[i])]
+        if not is_library and _is_plain(flat) and (libraries or any(map(_crosses_rows, flat))):
+            faster.update(run)
+    return faster
 
 
 def holds_library(eqn: Any) -> bool:
-    return any(map(_has_library, _within(eqn)))
+    """Return whether the equation is or contains an operation for which XLA's tuned library wins."""
+    return any(map(_library_wins, _flattened(eqn)))
 
 
-def _within(eqn: Any) -> Iterator[Any]:
-    """With those inside it, except where XLA would take one element at a time, or could not run them at all."""
+def _flattened(eqn: Any) -> Iterator[Any]:
+    """Yield the equation and those inside it, except where XLA would take one element at a time, or could not run."""
     return _compat.all_equations([eqn], skipping=("jaxsplice_each", "pallas_call"))
 
 
 def _shapes(eqn: Any) -> list[tuple[int, ...]]:
+    """Return the shapes of the operands, and then those of the results."""
     return [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
 
 
@@ -53,14 +58,16 @@ def _is_large(eqn: Any) -> bool:
     return any(math.prod(shape) >= tuning.LARGE_ARRAY for shape in _shapes(eqn))
 
 
-def _has_library(eqn: Any) -> bool:
+def _library_wins(eqn: Any) -> bool:
     name = _compat.name_of(eqn)
     if name == "dot_general":
         (summed, _), (batch, _) = eqn.params["dimension_numbers"]
         left, right, result = _shapes(eqn)
-        depth, count = (math.prod(left[k] for k in axes) for axes in (summed, batch))
-        sides = (math.prod(shape) // max(depth * count, 1) for shape in (left, right))
-        return bool(math.prod(result) * depth >= tuning.LARGE_PRODUCT and min(depth, *sides) >= tuning.XLA_LONG_AXIS)
+        depth = math.prod(left[k] for k in summed)
+        batch_size = math.prod(left[k] for k in batch)
+        rows, columns = (math.prod(shape) // max(depth * batch_size, 1) for shape in (left, right))
+        multiplications = math.prod(result) * depth
+        return bool(multiplications >= tuning.LARGE_PRODUCT and min(rows, columns, depth) >= tuning.XLA_LONG_AXIS)
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
         return _is_large(eqn) and not is_small(_shapes(eqn)[0])
     if name == "fft":
@@ -69,80 +76,96 @@ def _has_library(eqn: Any) -> bool:
 
 
 def _is_plain(eqns: Sequence[Any]) -> bool:
-    """Whether they are what XLA fuses well: no loops, no long chains of small arrays, and no batches of those."""
-    work = [eqn for eqn in eqns if _compat.name_of(eqn) not in _VIEWS and not _compat.is_call(eqn)]
+    """Return whether XLA fuses the equations well: no loops, no long chains of small arrays, no batches of those."""
+    work = [eqn for eqn in eqns if _compat.name_of(eqn) not in _FREE and not _compat.is_call(eqn)]
     if not all(_in_xla(eqn) is InXla.FUSED or _compat.name_of(eqn).startswith("reduce_window") for eqn in work):
         return False
     large = [eqn for eqn in work if _is_large(eqn)]
-    is_narrow = lambda shape: len(shape) > 1 and 1 < shape[-1] < tuning.XLA_LONG_AXIS // 2
-    narrow = [eqn for eqn in large if any(is_narrow(x) and math.prod(x) >= tuning.LARGE_ARRAY for x in _shapes(eqn))]
-    small = len(work) - len(large)
-    return len(narrow) <= tuning.XLA_NARROW_EQUATIONS and small <= tuning.XLA_SMALL_EQUATIONS + len(large)
+    narrow = [eqn for eqn in large if any(map(_is_large_and_narrow, _shapes(eqn)))]
+    small_count = len(work) - len(large)
+    return len(narrow) <= tuning.XLA_NARROW_EQUATIONS and small_count <= tuning.XLA_SMALL_EQUATIONS + len(large)
+
+
+def _is_large_and_narrow(shape: tuple[int, ...]) -> bool:
+    """Return whether the shape is a large batch of rows so short that XLA would waste most of its lanes."""
+    return len(shape) > 1 and 1 < shape[-1] < tuning.XLA_LONG_AXIS // 2 and math.prod(shape) >= tuning.LARGE_ARRAY
 
 
 def _in_xla(eqn: Any) -> InXla:
     name = _compat.name_of(eqn)
-    return RULES[name].in_xla if name in RULES else InXla.SOLVER if name in _SOLVERS_WITHOUT_RULES else InXla.OTHER
+    if name in RULES:
+        return RULES[name].in_xla
+    return InXla.SOLVER if name in _SOLVERS_WITHOUT_RULES else InXla.OTHER
 
 
-def _strides_far(eqn: Any) -> bool:
-    """Whether it crosses the rows of a large array, at which XLA is better."""
-    name, shape = _compat.name_of(eqn), _shapes(eqn)[0]
+def _crosses_rows(eqn: Any) -> bool:
+    """Return whether the equation strides across the rows of a large array, at which XLA is better."""
+    name = _compat.name_of(eqn)
+    last_axis = len(_shapes(eqn)[0]) - 1
     if not _is_large(eqn):
         return False
     if name == "transpose":
-        return bool(eqn.params["permutation"][-1] != len(shape) - 1)
+        return bool(eqn.params["permutation"][-1] != last_axis)
     if name.startswith("reduce_") and "axes" in eqn.params:
-        return len(shape) - 1 not in eqn.params["axes"]
+        return last_axis not in eqn.params["axes"]
     has_many_updates = name.startswith("scatter") and math.prod(_shapes(eqn)[2]) >= tuning.LARGE_ARRAY
     return name == "dot_general" or has_many_updates
 
 
 def has_loop(eqn: Any) -> bool:
+    """Return whether the equation is a loop, or contains one."""
     return _compat.name_of(eqn) in _LOOPS or holds_loop(eqn)
 
 
 def holds_loop(eqn: Any) -> bool:
-    """Whether there is a loop inside it, apart from itself."""
+    """Return whether the equation contains a loop, whether or not it is one itself."""
     return any(has_loop(inner) for jaxpr in _compat.jaxprs_in(eqn) for inner in jaxpr.eqns)
 
 
 def gpu_seconds(eqns: Sequence[Any], results: Sequence[Any]) -> float:
-    """Whatever makes the `results` is taken to read as much as it writes."""
-    return tuning.LAUNCH_SECONDS + 2 * nbytes(results) / tuning.GPU_BYTES_PER_SECOND + sum(map(_seconds, eqns))
+    """Estimate the time that XLA takes on a GPU to compute the variables `results` with these equations."""
+    return tuning.LAUNCH_SECONDS + _memory_seconds(results) + sum(map(_equation_seconds, eqns))
+
+
+def _memory_seconds(results: Sequence[Any]) -> float:
+    """Estimate the time of a fusion's loads and stores. It is taken to read as much as it writes."""
+    return 2 * nbytes(results) / tuning.GPU_BYTES_PER_SECOND
 
 
 def nbytes(variables: Sequence[Any]) -> int:
+    """Return the total size of a jaxpr's variables. Any that is not an array counts for nothing."""
     avals = (_compat.physical(v.aval) for v in variables)
     return sum(aval.size * aval.dtype.itemsize for aval in avals if isinstance(aval, _compat.Aval))
 
 
-def _seconds(eqn: Any) -> float:
-    name, inside = _compat.name_of(eqn), list(_compat.jaxprs_in(eqn))
-    if name == "pallas_call":  # XLA has no way to run it
+def _equation_seconds(eqn: Any) -> float:
+    """Estimate the time that one equation adds to the fusion around it."""
+    name = _compat.name_of(eqn)
+    bodies = list(_compat.jaxprs_in(eqn))
+    if name == "pallas_call":  # XLA has no way to run it.
         return math.inf
     if name in (*_LOOPS, "cond"):
-        parts = [gpu_seconds(jaxpr.eqns, jaxpr.outvars) for jaxpr in inside]
+        body_seconds = [gpu_seconds(body.eqns, body.outvars) for body in bodies]
         if name == "cond":
-            return tuning.DECISION_SECONDS + max(parts)
+            return tuning.DECISION_SECONDS + max(body_seconds)
         if name == "while":
-            return tuning.UNKNOWN_TRIPS * (tuning.DECISION_SECONDS + sum(parts))
+            return tuning.UNKNOWN_TRIPS * (tuning.DECISION_SECONDS + sum(body_seconds))
         if name == "scan":
-            return float(max(eqn.params["length"], 1) * (tuning.LAUNCH_SECONDS + sum(parts)))
-        return sum(parts) + int(eqn.params["size"]) * _work_of_one(inside[0])
+            return float(max(eqn.params["length"], 1) * (tuning.LAUNCH_SECONDS + sum(body_seconds)))
+        return sum(body_seconds) + int(eqn.params["size"]) * _seconds_per_element(bodies[0])  # jaxsplice_each
     if _compat.is_call(eqn):
-        return sum(_seconds(inner) for jaxpr in inside for inner in jaxpr.eqns)
+        return sum(_equation_seconds(inner) for body in bodies for inner in body.eqns)
     if name not in RULES or RULES[name].fuses:
         return nbytes(eqn.outvars) / _GPU_OPERATIONS_PER_SECOND
-    launching = tuning.SOLVER_SECONDS if _in_xla(eqn) is InXla.SOLVER else tuning.LAUNCH_SECONDS
-    return launching + nbytes([*eqn.invars, *eqn.outvars]) / tuning.GPU_BYTES_PER_SECOND
+    launch_seconds = tuning.SOLVER_SECONDS if _in_xla(eqn) is InXla.SOLVER else tuning.LAUNCH_SECONDS
+    return launch_seconds + nbytes([*eqn.invars, *eqn.outvars]) / tuning.GPU_BYTES_PER_SECOND
 
 
-def _work_of_one(jaxpr: Any) -> float:
-    """What one more element adds to a batch, which JAX's batching runs with the same launches."""
-    total = 2 * nbytes(jaxpr.outvars) / tuning.GPU_BYTES_PER_SECOND
+def _seconds_per_element(jaxpr: Any) -> float:
+    """Estimate the time that one more element adds to a batch, which JAX's batching runs with the same launches."""
+    total = _memory_seconds(jaxpr.outvars)
     for eqn in jaxpr.eqns:
-        times = {"scan": eqn.params.get("length"), "while": tuning.UNKNOWN_TRIPS}.get(_compat.name_of(eqn), 1)
-        inside = sum(map(_work_of_one, _compat.jaxprs_in(eqn)))
-        total += nbytes(eqn.outvars) / _GPU_OPERATIONS_PER_SECOND + times * inside
+        trips = {"scan": eqn.params.get("length"), "while": tuning.UNKNOWN_TRIPS}.get(_compat.name_of(eqn), 1)
+        trip_seconds = sum(map(_seconds_per_element, _compat.jaxprs_in(eqn)))
+        total += nbytes(eqn.outvars) / _GPU_OPERATIONS_PER_SECOND + trips * trip_seconds
     return total

@@ -1,6 +1,19 @@
-"""Cuts a program around the steps that XLA runs, and joins the sections again as a JAX function."""
+"""Cuts a program around the steps that XLA runs, and joins the sections again as a JAX function.
 
-import collections
+A *section* is a cut, or a *segment*: a run of native steps, which becomes one module. A variable that crosses from one
+section to another is *shared*, and becomes a JAX value. Any other stays inside its segment, as scratch. Here `x` and
+`y` are the program's arguments, `u` and `v` are shared too, and `t` is scratch:
+
+    steps             the JAX function
+    Launch  x -> t
+    Launch  t -> u    u = module 0 of x
+    Xla     u -> v    v = the step's function of u
+    Copy    v -> y    y = module 1 of v, y
+
+A While or a Switch with a cut inside is a cut too. It becomes `lax.while_loop` or `lax.switch`, and its blocks are cut
+in the same way.
+"""
+
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +29,9 @@ from .assembly import Interface
 from .memory import Var, View
 from .steps import Block, Step, Use, copy_step
 
-State = dict[Var, Any]
-# Takes native steps, their interface, the loops around them and the operands. Returns the outputs.
-RunModule = Callable[[Block, Interface, int, list[Any]], Sequence[Any]]
+_State = dict[Var, Any]  # the JAX value of each shared variable that has one so far
+# Takes native steps, their interface, the number of loops around them, and the operands. Returns the outputs.
+_RunModule = Callable[[Block, Interface, int, list[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -31,125 +44,168 @@ class _Cut:
     """An Xla step, or a loop or switch with one inside. Its views are whole variables."""
 
     step: Step
-    blocks: list[list["_Segment | _Cut"]]
+    blocks: list[list["_Section"]]
+
+
+_Section = _Segment | _Cut
 
 
 def reasons(block: Block) -> list[str]:
+    """Return the reason for each Xla step in the block, at any depth. A block with none runs as one module."""
     return [step.action.reason for step in steps.walk(block) if isinstance(step.action, steps.Xla)]
 
 
-def _without_spanning_async(block: Block) -> Iterator[Step]:
-    """An async region that holds or spans a cut runs in its place. It has no race, so that changes no result."""
-    cuts, started, inlined = 0, {}, set()
+def _is_cut(step: Step) -> bool:
+    return bool(reasons([step]))
+
+
+def _inline_async_across_cuts(block: Block) -> Iterator[Step]:
+    """Yield the steps, with each async region that holds or spans a cut replaced by the steps inside it.
+
+    A region cannot outlive its module. It has no race, so running it in the foreground changes no result.
+    """
+    start_indices: dict[steps.Start, int] = {}
+    last_cut = -1
+    inlined = set()  # the indices of the Start and the Wait of each such region
     for k, step in enumerate(block):
+        if _is_cut(step):
+            last_cut = k
         if isinstance(step.action, steps.Start):
-            started[step.action] = k, cuts
-        elif isinstance(step.action, steps.Wait) and started[step.action.start][1] != cuts:
-            inlined |= {started[step.action.start][0], k}
-        cuts += bool(reasons([step]))
+            start_indices[step.action] = k
+        elif isinstance(step.action, steps.Wait) and start_indices[step.action.start] <= last_cut:
+            inlined |= {start_indices[step.action.start], k}
     for k, step in enumerate(block):
         if k not in inlined:
             yield step
-        elif step.blocks:
-            yield from _without_spanning_async(step.blocks[0])
+        elif isinstance(step.action, steps.Start):
+            yield from _inline_async_across_cuts(step.blocks[0])
 
 
 def _with_whole_views(step: Step) -> list[Step]:
-    """XLA's steps take arrays, so a part of a variable goes through a copy."""
+    """Return a cut's step, with copies around it for each view that is not a whole variable, as XLA takes arrays."""
     uses = []
     before: list[Step] = []
     after: list[Step] = []
-    for view, written in step.uses:
-        if view.dtype != view.var.dtype or view.nbytes != view.var.whole.nbytes:
-            view, part = memory.temporary(view), view
-            before.append(copy_step(part, view))
-            after += [copy_step(view, part)] if written else []
-        uses.append(Use(view, written))
-    if isinstance(step.action, steps.While):
-        return [Step(step.action, uses, [[*step.blocks[0], *before], step.blocks[1]])]
+    for use in step.uses:
+        view = use.view
+        if view.dtype == view.var.dtype and view.nbytes == view.var.whole.nbytes:
+            uses.append(use)
+            continue
+        copy = memory.temporary(view)
+        uses.append(Use(copy, written=use.written))
+        before.append(copy_step(view, copy))
+        if use.written:
+            after.append(copy_step(copy, view))
+    if isinstance(step.action, steps.While):  # The flag is read after each run of the test, so it is copied there.
+        test, body = step.blocks
+        return [Step(step.action, uses, [[*test, *before], body])]
     return [*before, Step(step.action, uses, step.blocks), *after]
 
 
-def _sections(block: Block) -> list[_Segment | _Cut]:
-    flat = [
-        part
-        for step in _without_spanning_async(block)
-        for part in (_with_whole_views(step) if reasons([step]) else [step])
-    ]
-    sections: list[_Segment | _Cut] = []
-    for is_cut, run in itertools.groupby(flat, lambda step: bool(reasons([step]))):
-        group = list(run)
-        sections += [_Cut(step, list(map(_sections, step.blocks))) for step in group] if is_cut else [_Segment(group)]
+def _sections(block: Block) -> list[_Section]:
+    prepared = []
+    for step in _inline_async_across_cuts(block):
+        prepared += _with_whole_views(step) if _is_cut(step) else [step]
+    sections: list[_Section] = []
+    for is_cut, run in itertools.groupby(prepared, _is_cut):
+        if is_cut:
+            sections += [_Cut(step, list(map(_sections, step.blocks))) for step in run]
+        else:
+            sections.append(_Segment(list(run)))
     return sections
 
 
 class Joined:
-    """Calling it with the values of `arguments` returns those of `written`."""
+    """A program as a JAX function, which takes the values of `arguments` and returns the final values of `written`."""
 
-    def __init__(self, block: Block, arguments: Sequence[Var], written: Sequence[Var], run_module: RunModule) -> None:
-        self._arguments, self._written, self._run_module = arguments, written, run_module
+    def __init__(self, block: Block, arguments: Sequence[Var], written: Sequence[Var], run_module: _RunModule) -> None:
+        self._arguments = arguments
+        self._written = written
+        self._run_module = run_module
         self._sections = _sections(block)
-        # Segments that call Python all write this, which keeps them in order.
-        self._baton = Var((1,), np.dtype(np.uint8), loops=0)
-        self._users = collections.Counter([*arguments, *arguments])
-        self._count_users(self._sections, 0)
+        # Every segment that calls Python counts as writing this variable, so XLA keeps those segments in order.
+        self._token = Var((1,), np.dtype(np.uint8), loops=0)
+        self._shared = set(arguments)
+        self._find_shared(self._sections, loops=0, seen=set())
 
     def _variables(self, segment: _Segment) -> dict[Var, bool]:
-        calls = any(isinstance(action, steps.Callback) for action in steps.actions(segment.steps))
-        return steps.variables(segment.steps) | ({self._baton: True} if calls else {})
+        """Return whether the segment writes each variable that it uses, the token included."""
+        variables = steps.variables(segment.steps)
+        if any(isinstance(action, steps.Callback) for action in steps.actions(segment.steps)):
+            variables[self._token] = True
+        return variables
 
-    def _count_users(self, sections: list[_Segment | _Cut], loops: int) -> None:
-        """A variable with one user stays inside that segment."""
+    def _find_shared(self, sections: list[_Section], loops: int, seen: set[Var]) -> None:
+        """Mark the variables that a cut uses, that two segments use, or that outlive a trip of a loop that is cut.
+
+        `loops` counts the loops around the sections, and `seen` collects the variables of all segments so far.
+        """
         for section in sections:
             if isinstance(section, _Segment):
-                used = (var for var in self._variables(section) if var.data is None)
-                self._users.update({var: 2 if var.loops < loops else 1 for var in used})
-                continue
-            self._users.update({view.var: 2 for view, _ in section.step.uses if view.var.data is None})
-            for block in section.blocks:
-                self._count_users(block, loops + isinstance(section.step.action, steps.While))
+                used = [var for var in self._variables(section) if var.data is None]
+                self._shared.update(var for var in used if var in seen or var.loops < loops)
+                seen.update(used)
+            else:
+                self._shared.update(view.var for view, _ in section.step.uses if view.var.data is None)
+                inner_loops = loops + 1 if isinstance(section.step.action, steps.While) else loops
+                for block in section.blocks:
+                    self._find_shared(block, inner_loops, seen)
 
     def __call__(self, *values: Any) -> list[Any]:
         state = self._run(self._sections, 0, dict(zip(self._arguments, values, strict=True)))
         return [state[var] for var in self._written]
 
-    def _run(self, sections: list[_Segment | _Cut], loops: int, initial: State) -> State:
+    def _run(self, sections: list[_Section], loops: int, initial: _State) -> _State:
+        """Trace the sections, which stand inside so many `loops`, and return the state after them."""
         state = dict(initial)
         for section in sections:
             if isinstance(section, _Segment):
-                shared = {var: written for var, written in self._variables(section).items() if self._users[var] > 1}
-                interface = Interface([var for var in shared if var in state], [var for var in shared if shared[var]])
-                outputs = self._run_module(section.steps, interface, loops, [state[var] for var in interface.operands])
-                state.update(zip(interface.outputs, outputs, strict=True))
+                state |= self._run_segment(section, loops, state)
             elif isinstance(action := section.step.action, steps.Xla):
                 outputs = action.function(*(_read(state, view) for view, _ in section.step.uses))
                 targets = [view.var for view, written in section.step.uses if written]
-                state.update({var: jnp.reshape(x, var.shape) for var, x in zip(targets, outputs, strict=True)})
+                state |= {var: jnp.reshape(x, var.shape) for var, x in zip(targets, outputs, strict=True)}
             else:
-                state.update(self._control(section, loops, state))
+                state |= self._run_control_flow(section, loops, state)
         return state
 
-    def _control(self, cut: _Cut, loops: int, state: State) -> State:
-        inside = steps.variables(step for block in cut.step.blocks for step in block) | {self._baton: True}
-        changed = [var for var, written in inside.items() if written and self._users[var] > 1]
-        is_loop, scalar = isinstance(cut.step.action, steps.While), cut.step.uses[0].view
-        merged = lambda values: state | dict(zip(changed, values, strict=True))
+    def _run_segment(self, segment: _Segment, loops: int, state: _State) -> _State:
+        """Trace a call of the segment's module, and return the values of the shared variables that it writes."""
+        is_written = {var: written for var, written in self._variables(segment).items() if var in self._shared}
+        operands = [var for var in is_written if var in state]
+        outputs = [var for var in is_written if is_written[var]]
+        values = self._run_module(segment.steps, Interface(operands, outputs), loops, [state[var] for var in operands])
+        return dict(zip(outputs, values, strict=True))
 
-        def run(block: list[_Segment | _Cut], values: list[Any]) -> list[Any]:
-            final = self._run(block, loops + is_loop, merged(values))
-            return [final[var] for var in changed]
+    def _run_control_flow(self, cut: _Cut, loops: int, state: _State) -> _State:
+        """Trace a While or a Switch, which carries the shared variables that it writes, and return the new state."""
+        is_written = steps.variables(step for block in cut.step.blocks for step in block) | {self._token: True}
+        carried = [var for var, written in is_written.items() if written and var in self._shared]
+        is_loop = isinstance(cut.step.action, steps.While)
+        condition = cut.step.uses[0].view
+
+        def state_with(carry: list[Any]) -> _State:
+            return state | dict(zip(carried, carry, strict=True))
+
+        def run(block: list[_Section], carry: list[Any]) -> list[Any]:
+            final = self._run(block, loops + 1 if is_loop else loops, state_with(carry))
+            return [final[var] for var in carried]
 
         blocks = [functools.partial(run, block) for block in cut.blocks]
-        values = [_read(state, var.whole) for var in changed]
+        initial = [_read(state, var.whole) for var in carried]
         if is_loop:
+            # The test writes variables, which JAX's condition cannot, so it runs before the loop and after each body.
             test, body = blocks
-            return merged(lax.while_loop(lambda v: _read(merged(v), scalar), lambda v: test(body(v)), test(values)))
-        index = _read(state, scalar)
-        index = jnp.where(index, 0, 1) if scalar.dtype == bool else jnp.where(index < 0, len(blocks), index)
-        return merged(lax.switch(index, blocks, values))
+            goes_on = lambda carry: _read(state_with(carry), condition)
+            return state_with(lax.while_loop(goes_on, lambda carry: test(body(carry)), test(initial)))
+        # True chooses the first block, and a negative index the last. lax.switch clamps an index that is too large.
+        index = _read(state, condition)
+        index = jnp.where(index, 0, 1) if condition.dtype == bool else jnp.where(index < 0, len(blocks), index)
+        return state_with(lax.switch(index, blocks, initial))
 
 
-def _read(state: State, view: View) -> Any:
+def _read(state: _State, view: View) -> Any:
+    """Return the value of a constant's view, or of a whole variable, which is zeros if nothing has written it yet."""
     if view.var.data is not None:
         return view.contents
     return state[view.var].reshape(view.shape) if view.var in state else jnp.zeros(view.shape, view.dtype)

@@ -1,4 +1,4 @@
-"""From generated C++ to an image."""
+"""Builds generated C++ into an image, which is a shared library that modules can name."""
 
 import dataclasses
 import os
@@ -21,12 +21,15 @@ _FLAGS = (
 
 
 def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]:
-    """How to build the kernels into one image, and their names in it."""
+    """Return the recipe that builds the sources into one image, and the name of each source's routine there."""
     (first, *others), names = to_files(sources)
     flags = (*_FLAGS, *shlex.split(os.environ.get("JAXSPLICE_GENERATED_CXXFLAGS", "")))
 
     def rewritten(machine: _toolchain.Target) -> _toolchain.Recipe:
-        """A C++ compiler takes vectors that are wider than its target's apart, element by element."""
+        """Return the recipe for another machine, with the code generated again to suit its vectors.
+
+        A C++ compiler would take apart any vector that is wider than its target's, element by element.
+        """
         target = target_for(machine)
         return recipe_for([source.retarget(target) if source.retarget else source for source in sources])[0]
 
@@ -37,6 +40,7 @@ def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]
 
 
 def build_image(sources: Sequence[Source]) -> tuple[_module.Image, list[str]]:
+    """Build the sources and load them into this process. Return the image, and the name of each source's routine."""
     recipe, names = recipe_for(sources)
     image, _ = _kernels.map_image(_toolchain.build(recipe), f"the generated kernel {names[0]}")
     # The recipe holds all that the code calls, such as callbacks and states, so it must not outlive the image.

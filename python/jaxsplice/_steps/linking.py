@@ -22,6 +22,7 @@ _CONSTANT_BYTES = 1 << 16
 
 
 def generated_sources(block: Block) -> list[Source]:
+    """Return each distinct C++ source that the block runs, directly or through a callee."""
     sources = (action.source for action in steps.actions(block) if isinstance(action, steps.Generated))
     return list(dict.fromkeys(source for source in sources if isinstance(source, Source)))
 
@@ -34,14 +35,19 @@ class Code:
 
     @functools.cached_property
     def built(self) -> tuple[_module.Image, dict[Source, str]]:
+        """Return the image, and the name of each source's routine in it."""
         sources = generated_sources(self._block)
         image, names = build_image(sources)
         return image, dict(zip(sources, names, strict=True))
 
 
 class Linker:
+    """The `assembly.Link` for one lowering by JAX. It returns the thunk for an action that calls code."""
+
     def __init__(self, ctx: LoweringContext, code: Code) -> None:
-        self._ctx, self._code, self.on_gpu = ctx, code, _compat.platform_of(ctx) == "cuda"
+        self._ctx = ctx
+        self._code = code
+        self.on_gpu = _compat.platform_of(ctx) == "cuda"
 
     def __call__(self, action: steps.Action, slices: tuple[_module.Slice, ...]) -> _module.Thunk:
         match action:
@@ -55,6 +61,7 @@ class Linker:
             case steps.Callback(_, reference):
                 return _module.Call(reference(self._ctx), slices)
             case steps.Handler(name, attributes, effects):
+                # A missing handler is reported now, unless the module is meant for another process.
                 if not _compat.is_exporting(self._ctx):
                     handlers.find(name)
                 callback = _module.Callback(_module.CallbackKind.HANDLER, name, attributes, bool(effects))
@@ -70,6 +77,8 @@ class Linker:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _SegmentOp(_call.ModuleOp):
+    """Runs the module of a block. A module with effects runs once, and not once on each device."""
+
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
         if not self.side_effects:
             return super().lower(ctx, operands)
@@ -79,16 +88,21 @@ class _SegmentOp(_call.ModuleOp):
 def run_block(
     name: str, link: Linker, block: Block, interface: assembly.Interface, loops: int, values: Sequence[Any]
 ) -> Sequence[Any]:
-    """In a lowering rule that is written in JAX. Takes the values of the operands, and returns those of the outputs."""
+    """Trace a call of one module that runs a block of native steps, which stands inside so many `loops`.
+
+    This is for a lowering rule that is written in JAX. It takes the JAX `values` of the interface's operands, and
+    returns those of its outputs.
+    """
     # A module's own constants are in the host's memory, which a GPU cannot read.
-    block, further = steps.lift_constants(block, larger_than=-1 if link.on_gpu else _CONSTANT_BYTES)
+    block, extra_operands = steps.lift_constants(block, larger_than=-1 if link.on_gpu else _CONSTANT_BYTES)
     if any(isinstance(action, steps.Callback) and action.waits for action in steps.actions(block)):
+        # This unused operand keeps XLA from running the module on the calling thread, which it may have to wait for.
         ballast = streaming.ballast()
-        further[Var(ballast.shape, ballast.dtype)] = ballast
-    module = assembly.assemble(
-        block, assembly.Interface([*interface.operands, *further], interface.outputs), link, loops
-    )
-    avals, effects = [Aval(var.shape, var.dtype) for var in interface.outputs], steps.effects(block)
+        extra_operands[Var(ballast.shape, ballast.dtype)] = ballast
+    extended = assembly.Interface([*interface.operands, *extra_operands], interface.outputs)
+    module = assembly.assemble(block, extended, link, loops)
+    avals = [Aval(var.shape, var.dtype) for var in interface.outputs]
+    effects = steps.effects(block)
     if not avals and not effects:
         return []
-    return _call.bind(_SegmentOp(name, module, avals, effects), *values, *further.values())
+    return _call.bind(_SegmentOp(name, module, avals, effects), *values, *extra_operands.values())

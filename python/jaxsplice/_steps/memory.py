@@ -1,4 +1,4 @@
-"""The memory that steps work on: variables, and contiguous views of them."""
+"""Defines the memory that steps work on: variables, and contiguous views of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ATTRIBUTE = "an attribute"  # the label of a constant that must stay in the modu
 
 @dataclass(frozen=True, eq=False)
 class Var:
-    """An argument, scratch, or with `data`, a constant."""
+    """An array of a program: an argument, scratch, or if it has `data`, a constant. Errors call it by its `label`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -36,6 +36,7 @@ class Var:
 
 
 def array_type(what: str, spec: Any) -> tuple[tuple[int, ...], np.dtype]:
+    """Return the shape and the dtype of `spec`. If no variable can have them, raise an error that calls it `what`."""
     if not (hasattr(spec, "shape") and hasattr(spec, "dtype")):
         raise TypeError(f"{what} needs a shape and a dtype, as jax.ShapeDtypeStruct has, but is {spec!r}")
     if not isinstance(spec.dtype, np.dtype) or spec.dtype not in NUMBERS:
@@ -62,10 +63,13 @@ def constant(value: np.ndarray) -> View:
 
 
 def temporary(like: Any) -> View:
+    """Return all of a new scratch variable that has the shape and the dtype of `like`."""
     return Var(tuple(like.shape), like.dtype).whole
 
 
 class View(NamedTuple):
+    """A contiguous range of a variable's bytes, seen as an array of any shape and dtype."""
+
     var: Var
     offset: int  # in bytes
     shape: tuple[int, ...]
@@ -80,7 +84,7 @@ class View(NamedTuple):
 
     @property
     def contents(self) -> np.ndarray:
-        """The elements of a view of a constant."""
+        """Return the view's elements. Its variable must be a constant."""
         assert self.var.data is not None
         return np.frombuffer(self.var.data, self.dtype, math.prod(self.shape), self.offset).reshape(self.shape)
 
@@ -89,25 +93,34 @@ class View(NamedTuple):
         return self.var is other.var and max(self.offset, other.offset) < end
 
     def select(self, key: Any) -> View:
+        """Return `self[key]`, for a key of static ints, slices and an ellipsis. The result must be contiguous."""
         items = list(key) if isinstance(key, tuple) else [key]
-        dots = next((k for k, item in enumerate(items) if item is Ellipsis), len(items))
-        items[dots : dots + 1] = [slice(None)] * (len(self.shape) - len(items) + (dots < len(items)))
+        # The ellipsis, or else the end of the key, stands for all the axes that the key does not mention.
+        ellipsis = next((k for k, item in enumerate(items) if item is Ellipsis), len(items))
+        before, after = items[:ellipsis], items[ellipsis + 1 :]
+        items = before + [slice(None)] * (len(self.shape) - len(before) - len(after)) + after
         if len(items) != len(self.shape):
             raise IndexError(f"{key!r} has too many indices for a buffer of {self}")
         spans = [_span(item, size, axis) for axis, (item, size) in enumerate(zip(items, self.shape, strict=True))]
-        counts = [count for _, count, _ in spans]
-        first = next((axis for axis, count in enumerate(counts) if count != 1), len(counts))
-        if 0 not in counts and counts[first + 1 :] != list(self.shape[first + 1 :]):
+        lengths = [span.length for span in spans]
+        is_empty = 0 in lengths
+        # The selection is contiguous if, after the first axis of which it takes several elements, it takes everything.
+        first = next((axis for axis, length in enumerate(lengths) if length != 1), len(lengths))
+        if not is_empty and lengths[first + 1 :] != list(self.shape[first + 1 :]):
             raise ValueError(
                 f"the slice {key!r} of a buffer of {self} is not contiguous. Slice leading axes only, or index "
                 "inside call_jax"
             )
-        start = sum(begin * math.prod(self.shape[axis + 1 :]) for axis, (begin, _, _) in enumerate(spans))
-        shape = tuple(count for _, count, kept in spans if kept)
-        return self._replace(offset=self.offset + start * self.dtype.itemsize * (0 not in counts), shape=shape)
+        shape = tuple(span.length for span in spans if span.keeps_axis)
+        if is_empty:  # Its start may be past the end of the variable.
+            return self._replace(shape=shape)
+        start = sum(span.start * math.prod(self.shape[axis + 1 :]) for axis, span in enumerate(spans))
+        return self._replace(offset=self.offset + start * self.dtype.itemsize, shape=shape)
 
     def reshape(self, shape: Sequence[int]) -> View:
-        sizes, size = list(map(operator.index, shape)), math.prod(self.shape)
+        """Return the same elements in another shape. As in NumPy, one size may be -1."""
+        sizes = list(map(operator.index, shape))
+        size = math.prod(self.shape)
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = size // -math.prod(sizes)
         if math.prod(sizes) != size or min(sizes, default=0) < 0 or len(sizes) > MAX_RANK:
@@ -115,14 +128,15 @@ class View(NamedTuple):
         return self._replace(shape=tuple(sizes))
 
     def bitcast(self, dtype: np.dtype) -> View:
-        """As for JAX's refs, the last axis but one takes up any change of width."""
-        shape, axis = list(self.shape), max(len(self.shape) - 2, 0)
+        """Return the same bytes as another dtype. As for JAX's refs, the last axis but one absorbs a new width."""
+        shape = list(self.shape)
+        axis = max(len(shape) - 2, 0)
         if dtype not in NUMBERS:
             raise TypeError(f"a buffer cannot hold the dtype {dtype}")
         if dtype.itemsize != self.dtype.itemsize:
             shape = shape or [1]
-            shape[axis], rest = divmod(shape[axis] * self.dtype.itemsize, dtype.itemsize)
-            if rest or self.offset % dtype.itemsize:
+            shape[axis], remainder = divmod(shape[axis] * self.dtype.itemsize, dtype.itemsize)
+            if remainder or self.offset % dtype.itemsize:
                 raise ValueError(
                     f"cannot bitcast a buffer of {self} at byte {self.offset} to {dtype}: axis {axis} and the "
                     f"offset must both come to multiples of {dtype.itemsize} bytes. Reshape or slice it first"
@@ -130,7 +144,7 @@ class View(NamedTuple):
         return self._replace(shape=tuple(shape), dtype=dtype)
 
     def transform(self, transform: Any) -> View:
-        """By a step of one of JAX's views of a ref."""
+        """Apply one of the transforms that make up JAX's view of a ref: an indexer, a reshape or a bitcast."""
         if isinstance(transform, _compat.Indexer):
             return self.select(tuple(transform.indices))
         if isinstance(transform, _compat.Reshape):
@@ -150,24 +164,33 @@ def _static(value: Any) -> int:
         ) from None
 
 
-def _span(item: Any, size: int, axis: int) -> tuple[int, int, bool]:
-    """The start, the length, and whether the axis stays. Unlike in Python, a slice is not cut to fit."""
-    wrapped = lambda value: _static(value) + size * (_static(value) < 0)
+class _Span(NamedTuple):
+    start: int
+    length: int
+    keeps_axis: bool  # An int drops its axis, and a slice keeps it.
+
+
+def _span(item: Any, size: int, axis: int) -> _Span:
+    """Return the elements that an int or a slice picks along one axis. Unlike in Python, a slice is not cut to fit."""
+
+    def wrapped(value: Any) -> int:
+        index = _static(value)
+        return index + size if index < 0 else index
+
     if isinstance(item, slice):
-        start, stop = (
-            0 if item.start is None else wrapped(item.start),
-            size if item.stop is None else wrapped(item.stop),
-        )
+        start = 0 if item.start is None else wrapped(item.start)
+        stop = size if item.stop is None else wrapped(item.stop)
         step = 1 if item.step is None else item.step
     elif isinstance(item, _compat.Slice):
-        start, step = wrapped(item.start), item.stride
+        start = wrapped(item.start)
         stop = start + _static(item.size)
+        step = item.stride
     else:
         if not 0 <= wrapped(item) < size:
             raise IndexError(f"the index {item} is out of bounds for axis {axis}, of size {size}")
-        return wrapped(item), 1, False
+        return _Span(wrapped(item), 1, keeps_axis=False)
     if _static(step) != 1:
         raise ValueError(f"a slice of a buffer must be contiguous, with stride 1, but has stride {step}")
     if not 0 <= start <= stop <= size:
         raise ValueError(f"the slice {start}:{stop} is out of bounds for axis {axis}, of size {size}")
-    return start, stop - start, True
+    return _Span(start, stop - start, keeps_axis=True)

@@ -1,4 +1,8 @@
-"""A program, as steps that each apply an action to views. Steps become thunks, or cuts."""
+"""Defines a program as a block of steps, each of which applies an action to views of memory.
+
+An Xla step becomes a cut, and a Jax step is replaced by _partition/splicing.py. All others are *native*: they become
+thunks of a module.
+"""
 
 from __future__ import annotations
 
@@ -16,29 +20,33 @@ from .memory import ATTRIBUTE, Var, View
 
 
 class Copy:
-    pass
+    """Copies the first view to the second."""
 
 
 @dataclass(frozen=True)
 class Fill:
+    """Sets every element of the view."""
+
     element: bytes
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Runs a user's kernel. `launch_step` gives the order of the views."""
+
     op: KernelOp
 
 
 @dataclass(frozen=True)
 class Generated:
-    """A routine, or a series of CUDA kernels, that is yet to be compiled. The callees of its source are Callees."""
+    """Runs a routine, or a series of CUDA kernels, that is yet to be compiled. Its source's callees are Callees."""
 
     source: Source | CudaSource
 
 
 @dataclass(frozen=True, eq=False)
 class Callee:
-    """Steps that generated code calls. Apart from constants, they use only the variables that it passes."""
+    """A block that generated code calls. Apart from constants, it uses only the variables that the call passes."""
 
     block: Block
     passed: Sequence[Var]
@@ -46,47 +54,55 @@ class Callee:
 
 @dataclass(frozen=True, eq=False)
 class Callback:
+    """Calls Python."""
+
     name: str
     reference: Callable[[Any], _module.Callback]  # takes the context of a lowering
     effects: frozenset[Any]
-    waits: bool = False  # for another thread, as a channel does
+    waits: bool = False  # whether it waits for another thread, as a channel does
     line: Frame | None = None  # in the user's code, where that is known
 
 
 @dataclass(frozen=True)
 class Handler:
+    """Calls the XLA FFI handler that is registered under a name."""
+
     name: str
-    attributes: bytes
+    attributes: bytes  # from handlers.encode
     effects: frozenset[Any] = frozenset()
 
 
 @dataclass(frozen=True)
 class Ptx:
+    """Launches the entry `name` of a user's PTX, with the address of each view."""
+
     name: str
     code: bytes
     launch: tuple[int, ...]  # as in _module.Ptx
 
 
 class Switch:
-    pass
+    """Runs the block that a scalar view chooses: the last if an index is out of range, and the first for true."""
 
 
 class While:
-    """Its blocks are the test and the body."""
+    """Runs its first block, the test, and then for as long as its scalar view is true, the body and the test again."""
 
 
 class Start:
-    """Its block runs in the background."""
+    """Runs its block in the background. The block is an *async region*, and a Wait in the same block ends it."""
 
 
 @dataclass(frozen=True)
 class Wait:
+    """Waits for an async region to finish."""
+
     start: Start
 
 
 @dataclass(frozen=True, eq=False)
 class Jax:
-    """The views are the jaxpr's inputs, and then its outputs."""
+    """Runs a JAX function. The views are the jaxpr's inputs, and then its outputs."""
 
     name: str
     jaxpr: Any
@@ -95,19 +111,18 @@ class Jax:
 
 @dataclass(frozen=True, eq=False)
 class Xla:
-    """Work that is left to XLA. `function` takes the value of each view, and returns those of the written ones."""
+    """Leaves work to XLA. `function` takes the JAX value of each view, and returns the values of the written views."""
 
     reason: str
     function: Callable[..., Sequence[Any]]
 
 
-_Code = Launch | Generated | Callback | Handler | Ptx
-Action = Copy | Fill | _Code | Switch | While | Start | Wait | Jax | Xla
+Action = Copy | Fill | Launch | Generated | Callback | Handler | Ptx | Switch | While | Start | Wait | Jax | Xla
 
 
 class Use(NamedTuple):
     view: View
-    written: bool = False  # and perhaps read too
+    written: bool = False  # A written view may be read too.
 
 
 Block = Sequence["Step"]
@@ -120,19 +135,23 @@ class Step(NamedTuple):
 
 
 def copy_step(source: View, target: View) -> Step:
-    return Step(Copy(), (Use(source), Use(target, True)))
+    return Step(Copy(), (Use(source), Use(target, written=True)))
 
 
 def launch_step(op: KernelOp, operands: Sequence[View], results: Sequence[View]) -> Step:
-    """The first results must already hold the operands that are updated in place."""
+    """Return a step that launches a kernel on its operands, its other results and its attributes, in that order.
+
+    The first results must already hold the operands that are updated in place, and are used instead of them.
+    """
     updated = dict(zip(op.in_place, results, strict=False))
-    uses = [Use(updated.get(i, view), i in updated) for i, view in enumerate(operands)]
-    uses += [Use(view, True) for view in results[len(updated) :]]
+    uses = [Use(updated.get(i, view), written=i in updated) for i, view in enumerate(operands)]
+    uses += [Use(view, written=True) for view in results[len(updated) :]]
     uses += [Use(Var(shape, dtype, ATTRIBUTE, writable=False, data=data).whole) for dtype, shape, data in op.attributes]
     return Step(Launch(op), uses)
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Yield each step, followed by the steps in its blocks."""
     for step in steps:
         yield step
         for block in step.blocks:
@@ -140,11 +159,12 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def actions(block: Block) -> Iterator[Action]:
-    """Also those that generated code calls."""
+    """Yield the action of every step at any depth, including the steps that generated code calls."""
     for step in walk(block):
         yield step.action
-        for callee in step.action.source.callees if isinstance(step.action, Generated) else ():
-            yield from actions(callee.block)
+        if isinstance(step.action, Generated):
+            for callee in step.action.source.callees:
+                yield from actions(callee.block)
 
 
 def effects(block: Block) -> frozenset[Any]:
@@ -154,24 +174,29 @@ def effects(block: Block) -> frozenset[Any]:
 
 
 def variables(steps: Iterable[Step]) -> dict[Var, bool]:
-    """In the order of their first use, with whether each is ever written."""
-    found: dict[Var, bool] = {}
+    """Return whether the steps ever write each variable that they use, in the order of first use."""
+    is_written: dict[Var, bool] = {}
     for step in walk(steps):
         for view, written in step.uses:
-            found[view.var] = written or found.get(view.var, False)
-    return found
+            is_written[view.var] = written or is_written.get(view.var, False)
+    return is_written
 
 
-def rewrite(steps: Block, place: Callable[[View], View]) -> list[Step]:
+def rewrite(steps: Block, move: Callable[[View], View]) -> list[Step]:
+    """Return the steps with each view, at any depth, replaced by what `move` returns for it."""
     return [
-        Step(action, [Use(place(view), written) for view, written in uses], [rewrite(block, place) for block in blocks])
+        Step(action, [use._replace(view=move(use.view)) for use in uses], [rewrite(block, move) for block in blocks])
         for action, uses, blocks in steps
     ]
 
 
 def lift_constants(block: Block, larger_than: int) -> tuple[Block, dict[Var, Any]]:
-    """Makes operands of the constants with more bytes, apart from attributes. Returns those too, with their values."""
+    """Replace each constant of over `larger_than` bytes, apart from attributes, by a variable that is an operand.
+
+    Return the new block, and the value to pass for each new variable.
+    """
     constants = (var for var in variables(block) if var.data is not None and var.label != ATTRIBUTE)
     lifted = {var: dataclasses.replace(var, data=None) for var in constants if var.whole.nbytes > larger_than}
-    values = {new: old.whole.contents for old, new in lifted.items()}
-    return rewrite(block, lambda view: view._replace(var=lifted.get(view.var, view.var))) if lifted else block, values
+    if lifted:
+        block = rewrite(block, lambda view: view._replace(var=lifted.get(view.var, view.var)))
+    return block, {new: old.whole.contents for old, new in lifted.items()}
