@@ -17,7 +17,8 @@ from ._toolchain.toolchain import Toolchain, register_linker
 
 __all__ = ["Artifact", "Bubblewrap", "Container", "Toolchain", "build", "register_linker", "toolchain"]
 
-_DEFAULT_SCRATCH = 1 << 16
+_DEFAULT_SCRATCH_BYTES = 1 << 16
+_HEAP_OVERHEAD_BYTES = 1024  # each block of scratch has a header, and is aligned
 
 
 def build(
@@ -57,10 +58,11 @@ def build(
     tools = target if isinstance(target, Toolchain) else toolchain(target)
     plan = make_plan(fn, specs, tools._target, callbacks_fail=callbacks == "fail")
     if scratch_bytes is None:
-        scratch_bytes = _DEFAULT_SCRATCH * any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units)
-        scratch_bytes += plan.scratch_bytes
-    heap = scratch_bytes and scratch_bytes + 1024  # each block has a header, and is aligned
-    glue = Glue(name, plan, tools._target, heap)
+        scratch_bytes = plan.scratch_bytes
+        if any(unit.digest and unit.recipe.mentions("scratch") for unit in plan.units):
+            scratch_bytes += _DEFAULT_SCRATCH_BYTES
+    heap_bytes = scratch_bytes + _HEAP_OVERHEAD_BYTES if scratch_bytes else 0
+    glue = Glue(name, plan, tools._target, heap_bytes)
     if tools.name.startswith("hexagon") and glue.total_bytes >= 2**31:
         raise ValueError(f"the arrays and the workspace take {glue.total_bytes} bytes, but Hexagon has room for 2 GiB")
     return Artifact(glue, tools.name, build_files(glue, tools, Path(out_dir).expanduser().absolute()))

@@ -1,4 +1,4 @@
-"""From a Python function to a call of the primitive."""
+"""This is js.fuse itself, which turns a Python function into a call of the primitive in primitive.py."""
 
 import functools
 import warnings
@@ -16,7 +16,7 @@ from .primitive import fuse_p
 
 
 class Fused(Wrapper):
-    """A jitted function that pickles. Pickles name this class, so it cannot move."""
+    """A Fused is a jitted function that can be pickled. Pickles name this class and `fuse`, so neither can move."""
 
     __slots__ = ()
 
@@ -64,7 +64,7 @@ def fuse(
     if not callable(f):
         raise TypeError(f"fuse takes a function first, but got {type(f).__name__}. Pass its options by keyword")
     name = name_of(f).rpartition(".")[2]
-    # Given just one of these, JAX works out the other.
+    # An empty option is left out, because JAX works out either one from the other only if it is given just one.
     given = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     static: Any = {key: value for key, value in given.items() if not (isinstance(value, tuple | list) and not value)}
 
@@ -78,7 +78,7 @@ def fuse(
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return f(*args, **kwargs)
-        return _call(_compat.named_like(lambda: traced(*args, **kwargs), f), name, **options)
+        return _call_fused(_compat.named_like(lambda: traced(*args, **kwargs), f), name, **options)
 
     return Fused(jax.jit(like_f(fused), **static), fuse, f, **options, **static)
 
@@ -90,54 +90,66 @@ def _checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in PLATFORMS if name in names)
 
 
-def _call(function: Callable[[], Any], name: str, strict: bool, **options: Any) -> Any:
-    """The traced values that the function captures become operands. A ref is read before, and written after."""
-    trees: list[Any] = []
+def _call_fused(function: Callable[[], Any], name: str, strict: bool, **options: Any) -> Any:
+    """Trace a function that takes no arguments, bind the primitive on its jaxpr, and return the function's results.
+
+    The traced values that the function captures become operands, and the other values become constants. The primitive
+    takes no refs, so a captured ref is read before the call, and written after it.
+    """
+    result_tree: Any = None
 
     def flat() -> list[Any]:
-        leaves, tree = jax.tree.flatten(function())
-        trees.append(tree)
+        nonlocal result_tree
+        leaves, result_tree = jax.tree.flatten(function())
         return leaves
 
     jaxpr, captured = _compat.trace_open(_compat.named_like(flat, function), [])
     has_refs = _compat.has_refs(jaxpr) or any(map(_compat.is_ref, captured))
     if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
-        _leave_unfused(name, obstacle, strict)
-        return trees[0].unflatten(_compat.evaluate(jaxpr, captured))
+        _report_unfused(name, obstacle, strict=strict)
+        return result_tree.unflatten(_compat.evaluate(jaxpr, captured))
     written = _compat.written_refs(jaxpr.eqns)
     refs = [(x, v in written) for x, v in zip(captured, jaxpr.invars, strict=True) if _compat.is_ref(x)]
-    count, values = len(jaxpr.outvars), [x[...] if _compat.is_ref(x) else x for x in captured]
+    values = [x[...] if _compat.is_ref(x) else x for x in captured]
+    # The pure jaxpr returns the final value of each ref, after the function's own results.
     pure, constants = _compat.open_jaxpr(_compat.discharged(jaxpr)) if has_refs else (jaxpr, ())
+    num_results = len(jaxpr.outvars)
 
     inputs = dict(zip([*pure.constvars, *pure.invars], [*constants, *values], strict=True))
     operands = {v: x for v, x in inputs.items() if isinstance(x, jax.core.Tracer)}
-    fixed = {v: x for v, x in inputs.items() if v not in operands}
-    closed = _compat.closed_like(pure, list(fixed.values()), [*fixed, *operands])
+    concrete = {v: x for v, x in inputs.items() if v not in operands}
+    closed = _compat.closed_like(pure, list(concrete.values()), [*concrete, *operands])
     results = fuse_p.bind(*operands.values(), call_jaxpr=closed, name=name, strict=strict, **options)
-    for (ref, changes), final in zip(refs, results[count:], strict=True):
-        if changes:
+    for (ref, is_written), final in zip(refs, results[num_results:], strict=True):
+        if is_written:
             _compat.assign(ref, final)
-    return trees[0].unflatten(results[:count])
+    return result_tree.unflatten(results[:num_results])
 
 
 def _custom_rule_on_ref(jaxpr: Any) -> Any:
-    """Taking the refs out of such an equation would lose its rule."""
+    """Return an equation that passes a ref to a function with a custom rule, or None if there is none.
+
+    Such a jaxpr cannot be fused, because taking the refs out of that equation would lose its rule.
+    """
     prefixes = "custom_", "call_hi_primitive"
     custom = (eqn for eqn in _compat.all_equations(jaxpr.eqns) if eqn.primitive.name.startswith(prefixes))
     return next((eqn for eqn in custom if any(_compat.is_ref_aval(v.aval) for v in eqn.invars)), None)
 
 
-def _leave_unfused(name: str, eqn: Any, strict: bool) -> None:
-    source = next((frame[:2] for frame in _compat.frames_of(eqn)), ("jaxsplice", 0))
+def _report_unfused(name: str, eqn: Any, *, strict: bool) -> None:
+    file, line = next((frame[:2] for frame in _compat.frames_of(eqn)), ("jaxsplice", 0))
     message = (
         f"jaxsplice cannot fuse {name}, which passes a ref to a function with a custom rule, at "
-        f"{source[0]}:{source[1]}. Pass that function the ref's value, or call it outside fuse"
+        f"{file}:{line}. Pass that function the ref's value, or call it outside fuse"
     )
     if strict:
         raise UnsupportedError(message)
-    warnings.warn_explicit(message, FallbackWarning, *source)
+    warnings.warn_explicit(message, FallbackWarning, file, line)
 
 
+# checkify adds its checks to the jaxpr, and the checked function is fused in turn.
 _compat.define_checks(
-    fuse_p, lambda *_, call_jaxpr, **__: call_jaxpr, lambda checked, call_jaxpr, **options: _call(checked, **options)
+    fuse_p,
+    lambda *_, call_jaxpr, **__: call_jaxpr,
+    lambda checked, call_jaxpr, **options: _call_fused(checked, **options),
 )

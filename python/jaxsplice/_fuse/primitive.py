@@ -1,4 +1,8 @@
-"""The primitive that holds a fused function's jaxpr. Each transformation makes another of its kind."""
+"""Defines the primitive that holds a fused function's jaxpr, as its parameter `call_jaxpr`.
+
+Each of JAX's transformations rewrites that jaxpr and binds the primitive again, so the result is fused too. The other
+parameters are the function's `name`, and the options `strict`, `platforms` and `debug` of js.fuse.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -34,26 +38,27 @@ def _run(*operands: Any, **params: Any) -> Any:
 
 
 def partition_of(params: dict[str, Any], platform: str, devices: int, debug: bool = False) -> Partition:
-    """For this machine's CPU, or for a GPU."""
+    """Return how a call with these parameters is divided into pieces, for this machine's CPU or for a GPU."""
     name = params["name"].strip("<>")
-    return Partition(name, params["call_jaxpr"], host(platform), devices, not params["strict"], debug)
+    return Partition(name, params["call_jaxpr"], host(platform), devices, for_speed=not params["strict"], debug=debug)
 
 
 def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     if (platform := _compat.platform_of(ctx)) not in params["platforms"]:
-        return _lower_plainly(ctx, *operands, **params)
-    partition = partition_of(params, platform, _compat.automatic_devices(ctx), params["debug"])
+        return _lower_in_xla(ctx, *operands, **params)
+    partition = partition_of(params, platform, _compat.automatic_devices(ctx), debug=params["debug"])
     if params["strict"]:
         _require_one_module(partition)
     # A function and its derivative often have the same cuts, and one warning is enough for a program.
     reported = _compat.notes(ctx, "lines that were left to XLA")
     partition.warn([cut for cut in partition.cuts if cut.source not in reported])
     reported.update(cut.source for cut in partition.cuts if cut.why is Why.UNSUPPORTED)
-    return _lower_plainly(ctx, *operands, call_jaxpr=partition.jaxpr)
+    # In this jaxpr, each piece has become one call of a module.
+    return _lower_in_xla(ctx, *operands, call_jaxpr=partition.jaxpr)
 
 
 def _require_one_module(partition: Partition) -> None:
-    """Under a shard_map, that is one for each device."""
+    """Raise an error if the function has a cut. A shard_map around a single piece is allowed: each device runs that."""
     cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or partition.pieces.count > 1]
     if cuts:
         cut = next((cut for cut in cuts if cut.why is Why.UNSUPPORTED), cuts[0])
@@ -64,20 +69,20 @@ def _require_one_module(partition: Partition) -> None:
         )
 
 
-def _lower_plainly(ctx: _compat.LoweringContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+def _lower_in_xla(ctx: _compat.LoweringContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
     return mlir.lower_fun(lambda *values: _compat.evaluate(call_jaxpr, values))(ctx, *operands)
 
 
 def _batch(axis: Any, operands: Sequence[Any], dimensions: Sequence[Any], **params: Any) -> tuple[Any, Sequence[Any]]:
     closed = params["call_jaxpr"]
-    if all(dimension is None for dimension in dimensions) and not elements.needs_batch(closed, axis):
+    if all(dimension is None for dimension in dimensions) and not elements.refers_to_batch(closed, axis):
         return fuse_p.bind(*operands, **params), [None] * len(closed.out_avals)
     dependence = Dependence(closed, [dimension is not None for dimension in dimensions])
-    if dependence.must_run_apart and axis.size != 0 and not elements.needs_batch(closed, axis):
-        batched, found = _batched_apart(closed, axis, operands, dimensions, dependence.varies)
+    if dependence.must_run_apart and axis.size != 0 and not elements.refers_to_batch(closed, axis):
+        batched, result_dimensions = _batched_apart(closed, axis, operands, dimensions, dependence.varies)
     else:
-        batched, found = _compat.batch_jaxpr(closed, axis, dimensions)
-    return fuse_p.bind(*operands, **{**params, "call_jaxpr": batched}), found
+        batched, result_dimensions = _compat.batch_jaxpr(closed, axis, dimensions)
+    return fuse_p.bind(*operands, **{**params, "call_jaxpr": batched}), result_dimensions
 
 
 def _batched_apart(
@@ -88,22 +93,25 @@ def _batched_apart(
     JAX's batching shows in two ways, which are kept wherever JAX can batch the function. It draws all the bits of a
     batch of rbg keys from the first, and it makes some weak types strong.
     """
-    is_weak, draws_together = [aval.weak_type for aval in closed.out_avals], elements.draws_together(closed)
-    if draws_together or any(is_weak):
+    stays_weak = [aval.weak_type for aval in closed.out_avals]
+    uses_xla_generator = elements.uses_xla_generator(closed)
+    if uses_xla_generator or any(stays_weak):
         with contextlib.suppress(NotImplementedError, ValueError):  # JAX refuses to batch some effects
-            batched, found = _compat.batch_jaxpr(closed, axis, dimensions)
-            if draws_together:
-                return batched, found
-            is_weak = [aval.weak_type for aval in batched.out_avals]
+            batched, result_dimensions = _compat.batch_jaxpr(closed, axis, dimensions)
+            if uses_xla_generator:
+                return batched, result_dimensions
+            stays_weak = [aval.weak_type for aval in batched.out_avals]
 
     def each(*values: Any) -> list[Any]:
         results = elements.map_apart(closed, axis, values, dimensions, varies)
-        triples = zip(results, closed.out_avals, is_weak, strict=True)
-        return [lax.convert_element_type(x, x.dtype) if aval.weak_type and not weak else x for x, aval, weak in triples]
+        return [
+            lax.convert_element_type(x, x.dtype) if aval.weak_type and not is_weak else x
+            for x, aval, is_weak in zip(results, closed.out_avals, stays_weak, strict=True)
+        ]
 
     return jax.make_jaxpr(each)(*map(jax.typeof, operands)), [0 if differs else None for differs in varies]
 
 
 fuse_p.def_impl(_run)
-_compat.register_lowering(fuse_p, _lower_plainly, dict.fromkeys(PLATFORMS, _lower_fused))
+_compat.register_lowering(fuse_p, _lower_in_xla, dict.fromkeys(PLATFORMS, _lower_fused))
 batching.fancy_primitive_batchers[fuse_p] = _batch

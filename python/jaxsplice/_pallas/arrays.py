@@ -1,4 +1,8 @@
-"""The arrays of a pallas_call, and the sizes that only the call knows."""
+"""Gives the arrays of a pallas_call their memory, and finds the sizes that are known only when the call runs.
+
+The operands of a call come in this order: the dynamic bounds of the grid, the prefetched scalars, and the inputs that
+have blocks. After those, lowering.py adds the value of each symbolic size.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +19,8 @@ from .blocks import Array
 
 def symbolic_sizes(avals: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     """Return the sizes of a call's arrays and grid whose values only an exported function's caller gives."""
-    sizes = [*(size for aval in (*params["out_avals"], *avals) for size in aval.shape), *params["grid_mapping"].grid]
+    sizes = [size for aval in (*params["out_avals"], *avals) for size in aval.shape]
+    sizes += params["grid_mapping"].grid
     return list(dict.fromkeys(filter(jax.export.is_symbolic_dim, sizes)))
 
 
@@ -45,41 +50,50 @@ class Arrays:
 
     An operand stays where it is if it is a Ref, or if it is in memory that never changes and the kernel only reads it.
     Any other is copied.
+
+    The `inputs` begin with the `prefetched` scalars. `aliases` maps the index of an input to that of its output, and
+    `grid` has the length of each axis of the grid.
     """
 
     def __init__(self, b: Builder, avals: Sequence[Any], operands: Sequence[Any], params: dict[str, Any]) -> None:
-        mapping, symbols = params["grid_mapping"], params.get("symbols", ())
-        count, first = len(operands) - len(symbols), mapping.num_dynamic_grid_bounds
-        self._sizes = {size: _count_in(x.whole) for size, x in zip(symbols, operands[count:], strict=True)}
-        self.aliases, written = dict(params["input_output_aliases"]), written_operands(params)
-        given = [self._array(avals[k], _home(b, operands[k], k in written)) for k in range(count)]
-        self.inputs = given[first:]
+        mapping = params["grid_mapping"]
+        symbols = params.get("symbols", ())
+        num_arrays = len(operands) - len(symbols)
+        self._symbols = {size: _load_size(x.whole) for size, x in zip(symbols, operands[num_arrays:], strict=True)}
+
+        written = written_operands(params)
+        given = [self._array(avals[k], _buffer_for(b, operands[k], is_written=k in written)) for k in range(num_arrays)]
+        self.inputs = given[mapping.num_dynamic_grid_bounds :]
         self.prefetched = self.inputs[: mapping.num_index_operands]
+        self.aliases = dict(params["input_output_aliases"])
         aliased = {output: self.inputs[k] for k, output in self.aliases.items()}
         self.outputs = [aliased.get(k) or self._array(aval) for k, aval in enumerate(params["out_avals"])]
-        bounds = (_count_in(array.buffer) for array in given[:first])
-        is_known = lambda size: isinstance(size, int | np.integer) or jax.export.is_symbolic_dim(size)
-        self.grid = [self._size(size) if is_known(size) else next(bounds) for size in mapping.grid]
+
+        bounds = (_load_size(array.buffer) for array in given[: mapping.num_dynamic_grid_bounds])
+        is_dynamic = lambda size: not (isinstance(size, int | np.integer) or jax.export.is_symbolic_dim(size))
+        self.grid = [next(bounds) if is_dynamic(size) else self._size(size) for size in mapping.grid]
 
     def _size(self, size: Any) -> Index:
-        return self._sizes[size] if jax.export.is_symbolic_dim(size) else Index(size)
+        return self._symbols[size] if jax.export.is_symbolic_dim(size) else Index(size)
 
-    def _array(self, aval: Any, home: Buffer | None = None) -> Array:
+    def _array(self, aval: Any, buffer: Buffer | None = None) -> Array:
+        """Return an Array in this buffer, or in a new one."""
         if _compat.is_static_shape(aval.shape):
             shape = tuple(map(int, aval.shape))
-            return Array(home or Buffer("out", aval.dtype, shape), shape)
-        return Array(home or Buffer("out", aval.dtype, (FAR, *aval.shape[1:])), aval.shape, self._size(aval.shape[0]))
+            return Array(buffer or Buffer("out", aval.dtype, shape), shape)
+        return Array(buffer or Buffer("out", aval.dtype, (FAR, *aval.shape[1:])), aval.shape, self._size(aval.shape[0]))
 
 
 def written_operands(params: dict[str, Any]) -> set[int]:
-    """Return the places of the call's operands that the kernel may write, or that alias an output."""
+    """Return the indices of the call's operands that the kernel may write, or that alias an output."""
     mapping, jaxpr = params["grid_mapping"], params["jaxpr"]
-    refs, written = jaxpr.invars[: mapping.num_index_operands + mapping.num_inputs], _compat.written_refs(jaxpr.eqns)
-    places = {*dict(params["input_output_aliases"]), *(k for k, v in enumerate(refs) if v in written)}
-    return {mapping.num_dynamic_grid_bounds + k for k in places}
+    refs = jaxpr.invars[: mapping.num_index_operands + mapping.num_inputs]
+    written = _compat.written_refs(jaxpr.eqns)
+    inputs = {*dict(params["input_output_aliases"]), *(k for k, v in enumerate(refs) if v in written)}
+    return {mapping.num_dynamic_grid_bounds + k for k in inputs}
 
 
-def _home(b: Builder, operand: LazyArray | Ref, is_written: bool) -> Buffer:
+def _buffer_for(b: Builder, operand: LazyArray | Ref, *, is_written: bool) -> Buffer:
     if isinstance(operand, Ref):
         return operand.buffer
     if operand.whole and operand.whole.fixed and not is_written:
@@ -89,5 +103,5 @@ def _home(b: Builder, operand: LazyArray | Ref, is_written: bool) -> Buffer:
     return copy
 
 
-def _count_in(scalar: Buffer) -> Index:
+def _load_size(scalar: Buffer) -> Index:
     return Index.of(expr.load(scalar, (Index(),) * len(scalar.shape))).clamp(0, FAR)

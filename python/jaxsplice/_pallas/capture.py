@@ -1,4 +1,8 @@
-"""Lets a kernel capture arrays, which Pallas forbids, by turning them into inputs."""
+"""Lets a kernel capture arrays, which Pallas forbids, by turning them into inputs.
+
+What a kernel captures is known only once it has been traced, inside pl.pallas_call. So the first attempt assumes that
+it captures nothing. If it does, that attempt is abandoned, and a second passes the arrays as further inputs.
+"""
 
 import copy
 import functools
@@ -12,6 +16,8 @@ from .. import _compat
 
 
 class _CapturedError(Exception):
+    """This carries the arrays that a kernel captures out of the first attempt."""
+
     def __init__(self, values: list[Any]) -> None:
         self.values = values
 
@@ -21,27 +27,28 @@ def call(kernel: Callable[..., Any], out_shape: Any, options: dict[str, Any], ar
         return pl.pallas_call(_closed(kernel, len(args), 0), out_shape, **options)(*args)
     except _CapturedError as captured:
         values = captured.values
-    return pl.pallas_call(_closed(kernel, len(args), len(values)), out_shape, **_with_inputs(options, len(values)))(
-        *args, *values
-    )
+    closed = _closed(kernel, len(args), len(values))
+    return pl.pallas_call(closed, out_shape, **_with_inputs(options, len(values)))(*args, *values)
 
 
 def _closed(kernel: Callable[..., Any], position: int, count: int) -> Callable[..., Any]:
-    """The kernel, taking what it captures from `count` more refs at `position`."""
+    """Return the kernel in a form that takes the arrays that it captures from `count` more refs, at `position`."""
 
     def closed(*refs: Any, **named: Any) -> Any:
-        own, extra = (*refs[:position], *refs[position + count :]), iter(refs[position : position + count])
+        kernel_refs = (*refs[:position], *refs[position + count :])
+        extra_refs = iter(refs[position : position + count])
 
         def run(_: Any) -> list[Any]:
-            if kernel(*own, **named) is not None:
+            if kernel(*kernel_refs, **named) is not None:
                 raise ValueError("a Pallas kernel must return None, and write its results to its output refs")
             return []
 
         evaluate, captured, _ = _compat.trace_closure(run, [])
-        is_array = [isinstance(jax.typeof(value), _compat.Aval) for value in captured]
-        if sum(is_array) != count:
-            raise _CapturedError([value for value, array in zip(captured, is_array, strict=True) if array])
-        evaluate([next(extra)[...] if array else value for value, array in zip(captured, is_array, strict=True)], [])
+        is_array = lambda value: isinstance(jax.typeof(value), _compat.Aval)  # the kernel's refs are captured too
+        arrays = list(filter(is_array, captured))
+        if len(arrays) != count:
+            raise _CapturedError(arrays)
+        evaluate([next(extra_refs)[...] if is_array(value) else value for value in captured], [])
 
     inner = kernel
     while isinstance(inner, functools.partial):
@@ -50,6 +57,8 @@ def _closed(kernel: Callable[..., Any], position: int, count: int) -> Callable[.
 
 
 def _with_inputs(options: dict[str, Any], count: int) -> dict[str, Any]:
+    """Return the options of a pallas_call with specs for `count` more inputs, of which each is one whole block."""
+
     def extended(specs: Any) -> Any:
         return specs if specs is pl.no_block_spec else (*specs, *[pl.BlockSpec()] * count)
 

@@ -1,4 +1,4 @@
-"""Which pallas_calls jaxsplice compiles: those that it made, and while `enable` is on, all."""
+"""Decides which pallas_calls jaxsplice compiles: those that it made and marked, and all while `enable` is on."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from .promises import MARK
 _lock = threading.Lock()
 _switches: set[object] = set()  # one for each `enable` that has not ended
 _has_marked_calls = False
-_undo: Callable[[], None] | None = None
+_undo: Callable[[], None] | None = None  # takes our rules back, while JAX has them
 
 
 def claim_marked_calls() -> None:
@@ -30,7 +30,7 @@ def switch_off(switch: object) -> None:
 
 
 def _update() -> None:
-    """JAX has our rules only while some call may need them."""
+    """Give JAX our rules, or take them back, so that it has them only while some call may need them."""
     from .._compat import pallas  # importing Pallas is slow
 
     global _undo
@@ -44,7 +44,11 @@ def _update() -> None:
 
 
 def _our_platforms(params: dict[str, Any]) -> tuple[str, ...]:
-    """On a GPU, a call that names a back end goes to that. So does another library's, if JAX has one for it."""
+    """Return the platforms for which jaxsplice compiles a call with these parameters.
+
+    On a GPU, a call that names one of JAX's back ends goes to that back end. A call that jaxsplice did not make goes to
+    JAX's default back end, if there is one.
+    """
     from .._compat import pallas
 
     is_marked = MARK in (params["metadata"] or {})

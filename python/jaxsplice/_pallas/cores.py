@@ -1,4 +1,4 @@
-"""pl.kernel and pl.core_map, which run a kernel once for each core of a mesh. The cores become the steps of a grid."""
+"""pl.kernel and pl.core_map run a kernel once for each core of a mesh. Here the cores become the steps of a grid."""
 
 from typing import Any
 
@@ -10,12 +10,14 @@ from .promises import MARK
 
 
 def as_pallas_call(*operands: Any, **params: Any) -> list[Any]:
-    """Takes the operands and the parameters of JAX's primitive, mpmd_map."""
+    """Do as JAX's primitive mpmd_map does with these operands and parameters, by means of a pallas_call."""
     from jax.experimental import pallas as pl  # importing Pallas is slow
 
     if len(params["meshes"]) != 1 or params["external_meshes"]:
         raise UnsupportedError("jaxsplice cannot compile a Pallas kernel over several meshes of cores. Use one mesh")
-    (mesh,), (jaxpr,), results = params["meshes"], params["jaxprs"], params["out_avals"]
+    (mesh,) = params["meshes"]
+    (jaxpr,) = params["jaxprs"]
+    results = params["out_avals"]
     scratch = [v.aval for v in jaxpr.invars[len(operands) + len(results) :]]
 
     def kernel(*refs: Any) -> None:

@@ -1,4 +1,7 @@
-"""The lowering rule for a pallas_call that JAX compiles: the call is a piece of one equation, which must be taken."""
+"""This is JAX's lowering rule for a pallas_call that stands among XLA's operations.
+
+The call becomes a piece of one equation. XLA cannot run a kernel, so a refusal is an error here, and not a cut.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +28,9 @@ from .rule import whole_kernel_p
 
 
 def lower(ctx: LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    platform, name, jaxpr = _compat.platform_of(ctx), _compat.kernel_name(params), params["jaxpr"]
+    platform = _compat.platform_of(ctx)
+    name = _compat.kernel_name(params)
+    jaxpr = params["jaxpr"]
     log = printing.Log() if _compat.has_primitive(jaxpr, *PRINTS) else None
     symbols = symbolic_sizes(ctx.avals_in, params)
     # The kernel also takes the value of each symbolic size, and gives any log as its last result.
@@ -33,7 +38,7 @@ def lower(ctx: LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
     avals_out = [*ctx.avals_out, *([printing.AVAL] if log else [])]
     eqn = _compat.new_equation(whole_kernel_p, avals_in, avals_out, {**params, "symbols": symbols, "log": log})
 
-    route = Route(host(platform), params["debug"], may_call=False, lower_print=log and log.append)
+    route = Route(host(platform), debug=params["debug"], may_call=False, lower_print=log and log.append)
     if refusal := route.refusal([eqn], eqn.outvars, Location(jaxpr)):
         raise UnsupportedError(
             f"jaxsplice cannot compile {refusal.what} for {'the CPU' if platform == 'cpu' else 'a GPU'}"
@@ -42,15 +47,17 @@ def lower(ctx: LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
     if params["debug"]:
         print(f"The kernel {name}:\n{jaxpr}\n\nIts grid mapping:\n{params['grid_mapping']}\n")
     written = [eqn.invars[k] for k in written_operands(params)]
-    op = Pieces(route).add(Piece(name, Location(jaxpr), [eqn], eqn.invars, eqn.outvars, written=written)).params["op"]
+    piece = Piece(name, Location(jaxpr), [eqn], eqn.invars, eqn.outvars, written=written)
+    op = Pieces(route).add(piece).params["op"]
+    num_results = len(ctx.avals_out)
     is_ordered = bool(ctx.tokens_in.effects())
 
     def run(*values: Any) -> Sequence[Any]:
         results = _call.bind(op, *values, *(jnp.array(size, jnp.int32) for size in symbols))
         if log and platform == "cuda" and not is_ordered:  # JAX knows of no effect that a GPU would wait for
-            io_callback(log.replay, None, results[len(ctx.avals_out)])
+            io_callback(log.replay, None, results[num_results])
         elif log:
-            debug_callback(log.replay, results[len(ctx.avals_out)], ordered=is_ordered)
-        return results[: len(ctx.avals_out)]
+            debug_callback(log.replay, results[num_results], ordered=is_ordered)
+        return results[:num_results]
 
     return list(mlir.lower_fun(run)(ctx, *operands))

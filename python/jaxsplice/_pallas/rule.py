@@ -1,4 +1,4 @@
-"""The compiler's rules for a Pallas kernel, on its own or inside other code such as a fused function."""
+"""These are the compiler's rules for a Pallas kernel, on its own or inside other code such as a fused function."""
 
 import dataclasses
 import functools
@@ -12,7 +12,8 @@ from .arrays import Arrays, check_arrays
 from .cores import as_pallas_call
 from .grid import axis_names, lower_grid
 
-# A pallas_call that is a whole piece. Its further parameters are the `symbols` that it takes last, and any `log`.
+# This is a pallas_call that is a whole piece. It has two more parameters: the symbolic sizes, or `symbols`, whose
+# values are its last operands, and any `log`, which is its last result.
 whole_kernel_p = Primitive("jaxsplice_whole_kernel")
 
 
@@ -30,7 +31,9 @@ def _lower_kernel(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[Lazy
         log.clear(b)
     arrays = Arrays(b, [v.aval for v in eqn.invars], operands, eqn.params)
     lower_grid(b, arrays, eqn.params, log and log.buffer)
-    results = [*(array.buffer for array in arrays.outputs), *([log.buffer] if log else [])]
+    results = [array.buffer for array in arrays.outputs]
+    if log:
+        results.append(log.buffer)
     b.result_buffers.update(results)
     return [Ref.dense(buffer).read() for buffer in results]
 

@@ -1,4 +1,4 @@
-"""What the body of a program sees of its memory."""
+"""The body of a program sees its memory through these objects, which record a step for each copy between them."""
 
 from __future__ import annotations
 
@@ -23,8 +23,11 @@ _serials = itertools.count()
 
 
 class _Shaped:
+    """This base class shows the shape and the dtype of a view, and refuses to compute with its contents."""
+
     def __init__(self, recorder: Recorder, view: View, scope: object = None) -> None:
-        self._recorder, self._view, self._serial = recorder, view, next(_serials)
+        self._recorder, self._view = recorder, view
+        self._serial = next(_serials)
         self._scope = scope or recorder.scope  # the branch or loop body that it exists in
 
     @property
@@ -62,24 +65,24 @@ class _Shaped:
 
 
 class Value(_Shaped):
-    """What `buffer[...]` held when it was read."""
+    """A Value is what `buffer[...]` held when it was read. Later writes to the buffer do not change it."""
 
     reshape = __getitem__ = _Shaped._refuse
 
 
 class ProgramBuffer(_Shaped):
-    """Memory in a program. `at[...]`, `reshape` and `bitcast` give contiguous views of it, as for a ref."""
+    """This is memory in a program. `at[...]`, `reshape` and `bitcast` give contiguous views of it, as for a ref."""
 
     @property
     def at(self) -> _Indexer:
         return _Indexer(self)
 
     def reshape(self, *shape: Any) -> ProgramBuffer:
-        is_packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
-        return self._viewed(self._view.reshape(shape[0] if is_packed else shape))
+        is_one_sequence = len(shape) == 1 and isinstance(shape[0], tuple | list)
+        return self._with_view(self._view.reshape(shape[0] if is_one_sequence else shape))
 
     def bitcast(self, dtype: Any) -> ProgramBuffer:
-        return self._viewed(self._view.bitcast(np.dtype(dtype)))
+        return self._with_view(self._view.bitcast(np.dtype(dtype)))
 
     def set(self, value: Any) -> None:
         self[...] = value
@@ -87,7 +90,7 @@ class ProgramBuffer(_Shaped):
     def __iter__(self) -> Iterator[ProgramBuffer]:
         return (self.at[i] for i in range(len(self)))
 
-    def _viewed(self, view: View) -> ProgramBuffer:
+    def _with_view(self, view: View) -> ProgramBuffer:
         return ProgramBuffer(self._recorder, view, self._scope)
 
     def __getitem__(self, key: Any) -> Value:
@@ -102,4 +105,4 @@ class _Indexer:
         self._buffer = buffer
 
     def __getitem__(self, key: Any) -> ProgramBuffer:
-        return self._buffer._viewed(self._buffer._view.select(key))
+        return self._buffer._with_view(self._buffer._view.select(key))

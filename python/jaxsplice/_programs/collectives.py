@@ -1,6 +1,7 @@
-"""Collectives, as steps that are left to XLA."""
+"""Records collectives. Each is a step that is left to XLA, and so is a cut in the program."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,22 +10,26 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._steps import steps
-from .._steps.memory import View
 from .._steps.steps import Use
 from .calls import check_apart, check_mesh_axes
 from .recorder import current
 
 Groups = Sequence[Sequence[int]] | None
-REASON = "is a collective, and XLA runs those"
-_NATIVE = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}
+_ALL_REDUCES = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}
 _FOLDS: dict[str, Any] = {"sum": jnp.sum, "min": jnp.min, "max": jnp.max, "prod": jnp.prod, "product": jnp.prod}
 
 
 class _Collective:
-    """The checked arguments of one."""
+    """Checks the arguments of one collective, and records its step.
+
+    `members` lists the devices of each group, and has one group of all devices if no `groups` were given. `size` is the
+    number of devices in a group.
+    """
 
     def __init__(self, name: str, sources: Sequence[Any], targets: Sequence[Any], axis: Any, groups: Groups) -> None:
-        self.name, self.axis, self._recorder = name, tuple(axis) if isinstance(axis, list) else axis, current(name)
+        self.name = name
+        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        self._recorder = current(name)
         self.sources = [self._recorder.view(f"the source of {name}", x) for x in sources]
         self.targets = [self._recorder.buffer(f"the destination of {name}", x) for x in targets]
         check_apart(name, self.targets)
@@ -38,36 +43,36 @@ class _Collective:
             raise ValueError(f"axis_index_groups must divide the {total} devices into equal groups, but is {groups}")
 
     def check_sizes(self, source_parts: int, target_parts: int) -> None:
+        """Raise an error unless a source and its destination divide into these numbers of parts, all of one size."""
         for source, target in zip(self.sources, self.targets, strict=True):
-            parts = source.nbytes * target_parts, target.nbytes * source_parts
-            if source.dtype != target.dtype or parts[0] != parts[1] or _size(source) % source_parts:
+            parts_match = source.nbytes * target_parts == target.nbytes * source_parts
+            if source.dtype != target.dtype or not parts_match or math.prod(source.shape) % source_parts:
                 raise ValueError(
                     f"{self.name} has a shape or dtype mismatch: from {source} to {target}. It needs one dtype, "
                     f"and {source_parts} equal parts in the source for {target_parts} in the destination"
                 )
 
     def add(self, function: Callable[..., Any]) -> None:
-        """`function` takes the flat sources, and returns the elements of all the destinations."""
-        count, shapes = len(self.sources), [target.shape for target in self.targets]
+        """Record the step. `function` takes the flat sources, and returns the elements of all the destinations."""
+        num_sources = len(self.sources)
+        shapes = [target.shape for target in self.targets]
 
         def run(*values: Any) -> list[Any]:
-            result = function(*(x.ravel() for x in values[:count])).astype(values[0].dtype)
+            result = function(*(x.ravel() for x in values[:num_sources])).astype(values[0].dtype)
             return [x.reshape(shape) for x, shape in zip(jnp.split(result.ravel(), len(shapes)), shapes, strict=True)]
 
-        uses = [*map(Use, self.sources), *(Use(target, True) for target in self.targets)]
-        self._recorder.add(steps.Xla(f"{self.name} {REASON}", run), uses)
+        uses = [*map(Use, self.sources), *(Use(target, written=True) for target in self.targets)]
+        self._recorder.add(steps.Xla(f"{self.name} is a collective, and XLA runs those", run), uses)
 
     def fold(self, reduction: str) -> Callable[..., Any]:
+        """Return a function that reduces an array with a row for each device."""
         if reduction not in _FOLDS:
             raise ValueError(f'reduction must be "sum", "prod", "min" or "max", but got {reduction!r}')
         return functools.partial(_FOLDS[reduction], axis=0)
 
     def exchange(self, x: jax.Array) -> Any:
+        """Send part k of a flat array to device k. Return what arrives, with a row for each sender."""
         return lax.all_to_all(x.reshape(self.size, x.size // self.size), self.axis, 0, 0, axis_index_groups=self.groups)
-
-
-def _size(view: View) -> int:
-    return view.nbytes // view.dtype.itemsize
 
 
 def all_reduce(src: Any, dst: Any, axis_name: Any, *, reduction: str = "sum", axis_index_groups: Groups = None) -> None:
@@ -75,8 +80,8 @@ def all_reduce(src: Any, dst: Any, axis_name: Any, *, reduction: str = "sum", ax
     c = _Collective("all_reduce", [src], [dst], axis_name, axis_index_groups)
     c.check_sizes(1, 1)
     fold = c.fold(reduction)
-    if reduction in _NATIVE and c.groups is None:
-        c.add(lambda x: _NATIVE[reduction](x, c.axis))
+    if reduction in _ALL_REDUCES and c.groups is None:
+        c.add(lambda x: _ALL_REDUCES[reduction](x, c.axis))
     else:  # JAX has no product, and no groups for a reduction under shard_map
         c.add(lambda x: fold(lax.all_gather(x, c.axis, axis_index_groups=c.groups)))
 

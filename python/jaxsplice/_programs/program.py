@@ -1,4 +1,4 @@
-"""A traced program as a JAX operation."""
+"""Makes a JAX operation of a traced program, which either XLA or generated code can call."""
 
 import functools
 from collections.abc import Sequence
@@ -22,12 +22,15 @@ from .._steps.steps import Block
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """A Recording holds the steps of a program as they were traced, before any target is known."""
+
     arguments: Sequence[Var]
-    written: Sequence[Var]  # of the arguments
+    written: Sequence[Var]  # those of the arguments that some step writes
     steps: Block
     _spliced: dict[Target, Block] = field(default_factory=dict)
 
     def spliced(self, target: Target) -> Block:
+        """Return the steps for a target, with each JAX function among them replaced by the steps that run it."""
         if target not in self._spliced:
             block = splicing.splice(self.steps, target)
             self._spliced[target] = gpu.adapt(block) if isinstance(target, Gpu) else block
@@ -40,7 +43,7 @@ class Recording:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProgramOp(_call.Op):
-    """Takes the values of the arguments, and returns those of the written ones."""
+    """This operation takes the values of a program's arguments, and returns those of the written ones."""
 
     name: str
     program: Recording
@@ -54,13 +57,17 @@ class ProgramOp(_call.Op):
         return self.results
 
     def batch(self, operands: Sequence[Any], batched: Sequence[bool]) -> Sequence[Any]:
-        pairs = list(zip(operands, batched, strict=True))
-        step = lambda row: _call.bind(self, *(row[i] if mapped else x for i, (x, mapped) in enumerate(pairs)))
-        return list(lax.map(step, [x if mapped else None for x, mapped in pairs]))
+        """Run the program once for each element, in order."""
+
+        def step(rows: Sequence[Any]) -> Sequence[Any]:
+            return _call.bind(self, *(x if row is None else row for x, row in zip(operands, rows, strict=True)))
+
+        return list(lax.map(step, [x if is_batched else None for x, is_batched in zip(operands, batched, strict=True)]))
 
     def lower(self, ctx: LoweringContext, operands: Sequence[Any]) -> Sequence[Any]:
-        block = self.program.spliced(host(platform := _compat.platform_of(ctx)))
-        # A module's own constants are in the host's memory.
+        platform = _compat.platform_of(ctx)
+        block = self.program.spliced(host(platform))
+        # A module's own constants are in the host's memory, so on a GPU they all become operands.
         block, lifted = steps.lift_constants(block, larger_than=-1) if platform == "cuda" else (block, {})
         run_module = functools.partial(linking.run_block, self.name, linking.Linker(ctx, linking.Code(block)))
         joined = cutting.Joined(block, [*lifted, *self.program.arguments], self.program.written, run_module)
@@ -71,15 +78,15 @@ class ProgramOp(_call.Op):
 
 @plan_op.register
 def _plan_call(op: ProgramOp, setting: TargetSetting, eqn: Any) -> Plan:
-    """Generated code can call a program whose steps are all native."""
+    """Plan a call of a program from generated code. A program that leaves any step to XLA is refused."""
     program = op.program
 
-    def make(operands: list[View], _: list[View]) -> Block:
-        homes = {var: view.var for var, view in zip(program.arguments, operands, strict=True)}
-        return steps.rewrite(program.spliced(setting.target), lambda x: x._replace(var=homes.get(x.var, x.var)))
+    def make_steps(operands: list[View], _: list[View]) -> Block:
+        passed = {var: view.var for var, view in zip(program.arguments, operands, strict=True)}
+        return steps.rewrite(program.spliced(setting.target), lambda x: x._replace(var=passed.get(x.var, x.var)))
 
     aliases = dict(enumerate(map(program.arguments.index, program.written)))
-    plan = calling(setting, eqn, lambda b, eqn, *values: call_out(b, values, result_avals(eqn), make, aliases))
+    plan = calling(setting, eqn, lambda b, eqn, *values: call_out(b, values, result_avals(eqn), make_steps, aliases))
     if reasons := cutting.reasons(program.spliced(setting.target)):
         raise Refusal(f"the program {op.name}, in which {reasons[0]}")
     return plan

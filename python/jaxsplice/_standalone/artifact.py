@@ -1,4 +1,8 @@
-"""A library that has been built, and running it natively or under QEMU."""
+"""Runs a library that has been built, natively or under QEMU.
+
+The library is linked into a small program, the "driver", which glue.py writes. The driver reads the bytes of the inputs
+from its standard input, and writes those of the results to its standard output.
+"""
 
 import hashlib
 import os
@@ -24,7 +28,7 @@ from .glue import Glue
 
 
 class Artifact:
-    """What `jaxsplice.aot.build` made.
+    """An artifact is the library that `jaxsplice.aot.build` made.
 
     It has the paths `library`, `static_library` and `header`, and its `name`, `target` and `workspace_bytes`.
     """
@@ -53,22 +57,31 @@ class Artifact:
         leaves, tree = jax.tree.flatten(arrays, is_leaf=_compat.is_ref)
         if tree != plan.input_tree:
             raise TypeError(f"{self.name} was built for arguments like {plan.input_tree}, but got {tree}")
-        data = b"".join(self._bytes(i, var, x) for i, (var, x) in enumerate(zip(plan.inputs, leaves, strict=True)))
-        done = subprocess.run(self._command(), input=data, capture_output=True, check=False)
-        said, results = done.stderr.decode(errors="replace").strip(), [*plan.written, *plan.outputs]
-        start = len(done.stdout) - sum(var.whole.nbytes for var in results)  # a kernel may have printed
-        if "decode_packet" in said:
-            said += ". This QEMU lacks an instruction. Build for hexagon-v68, or use QEMU 8.1 or later"
-        if done.returncode != 0 or start < 0:
-            raise Error(f"{self.name} {'failed' if done.returncode == 1 else f'ended with {done.returncode}'}: {said}")
+        data = b"".join(self._input_bytes(i, *pair) for i, pair in enumerate(zip(plan.inputs, leaves, strict=True)))
+        values = self._run_driver(data, [*plan.written, *plan.outputs])
+        for var in plan.written:
+            leaves[plan.inputs.index(var)][...] = values[var]
+        return plan.output_tree.unflatten(values[var].copy() for var in plan.outputs)
+
+    def _run_driver(self, data: bytes, results: list[Var]) -> dict[Var, np.ndarray]:
+        """Run the driver on the bytes of the inputs, and return the value of each result."""
+        process = subprocess.run(self._command(), input=data, capture_output=True, check=False)
+        # The results come last, after anything that a kernel has printed.
+        start = len(process.stdout) - sum(var.whole.nbytes for var in results)
+        if process.returncode != 0 or start < 0:
+            message = process.stderr.decode(errors="replace").strip()
+            if "decode_packet" in message:
+                message += ". This QEMU lacks an instruction. Build for hexagon-v68, or use QEMU 8.1 or later"
+            outcome = "failed" if process.returncode == 1 else f"ended with {process.returncode}"
+            raise Error(f"{self.name} {outcome}: {message}")
         values = {}
         for var in results:
-            values[var] = np.frombuffer(done.stdout[start : (start := start + var.whole.nbytes)], var.dtype)
-        for var in plan.written:
-            leaves[plan.inputs.index(var)][...] = values[var].reshape(var.shape)
-        return plan.output_tree.unflatten(values[var].reshape(var.shape).copy() for var in plan.outputs)
+            end = start + var.whole.nbytes
+            values[var] = np.frombuffer(process.stdout[start:end], var.dtype).reshape(var.shape)
+            start = end
+        return values
 
-    def _bytes(self, index: int, var: Var, x: Any) -> bytes:
+    def _input_bytes(self, index: int, var: Var, x: Any) -> bytes:
         if var in self._glue.plan.written and not _compat.is_ref(x):
             raise TypeError(f"input {index} of {self.name} is updated in place, so it must be a ref")
         array = np.asarray(x[...] if _compat.is_ref(x) else x)
@@ -79,13 +92,15 @@ class Artifact:
         return array.astype(var.dtype, copy=False).tobytes()
 
     def _make_driver(self) -> list[str]:
+        """Build the driver in a temporary folder, and return the command that runs it."""
         if not self._linked.is_file() or _digest(self._linked) != self._digest:
             raise LoadError(f"{self._linked} has been changed or removed since it was built. Build it again")
-        is_dsp, emulator = self.target.startswith("hexagon"), _emulator(self.target)
-        if is_dsp and ziglang.folder() is None:
+        is_hexagon = self.target.startswith("hexagon")
+        emulator = _emulator(self.target)
+        if is_hexagon and ziglang.folder() is None:
             raise LoadError(f"running Hexagon code needs the compiler's builtins. {ziglang.REMEDY}")
-        tools = discovery.open_hexagon(self.target, hvx=False) if is_dsp else discovery.toolchain(self.target)
-        self._folder = tempfile.TemporaryDirectory(prefix="jaxsplice-")
+        tools = discovery.open_hexagon(self.target, hvx=False) if is_hexagon else discovery.toolchain(self.target)
+        self._folder = tempfile.TemporaryDirectory(prefix="jaxsplice-")  # removed along with the artifact
         work = Path(self._folder.name)
         if os.statvfs(work).f_flag & os.ST_NOEXEC:
             raise LoadError(
@@ -93,10 +108,11 @@ class Artifact:
                 "a folder from which programs can run"
             )
         (work / self.header.name).write_text(self._glue.header())
-        (source := work / "driver.cpp").write_text(self._glue.driver())
+        source = work / "driver.cpp"
+        source.write_text(self._glue.driver())
         library = Path(shutil.copy(self._linked, work))
         main = tools.compile(source, work / "driver.o", include_dirs=[cpp_dir()], flags=FREESTANDING)
-        flags = ["-static"] if is_dsp else ["-Wl,-rpath,$ORIGIN"]
+        flags = ["-static"] if is_hexagon else ["-Wl,-rpath,$ORIGIN"]
         return [*emulator, str(tools._link([main, library], work / "driver", flags))]
 
 
@@ -106,6 +122,7 @@ def _digest(path: Path) -> bytes:
 
 
 def _emulator(target: str) -> list[str]:
+    """Return what must go in front of a command for it to run on this machine: QEMU and its options, or nothing."""
     machine = target.partition("-")[0]
     if machine in ("host", platform.machine()):
         return []
@@ -115,4 +132,6 @@ def _emulator(target: str) -> list[str]:
     if machine != "hexagon":
         return [qemu, "-L", f"/usr/{machine}-linux-gnu"]
     version = subprocess.run([qemu, "--version"], capture_output=True, text=True, check=False).stdout
-    return [qemu, *["-cpu", "v67"] * bool(re.search(r"version ([67]\.|8\.0)", version))]  # those know no other
+    if re.search(r"version ([67]\.|8\.0)", version):  # these versions know no other Hexagon CPU
+        return [qemu, "-cpu", "v67"]
+    return [qemu]

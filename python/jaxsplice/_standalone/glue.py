@@ -1,4 +1,4 @@
-"""The C header of a library, the C++ behind it, and the program that calls it for `Artifact.run`."""
+"""Writes the C header of a library, the C++ behind that header, and the program that `Artifact.run` calls it from."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,20 @@ import numpy as np
 from .. import _module
 from .._steps.memory import Var
 from .._toolchain import Target
-from .plan import ALIGNMENT, Plan
+from .plan import ALIGNMENT, LibraryPlan
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double", "complex64": "float", "complex128": "double"}
-# What every compiler's __builtin_cpu_supports knows, and what implies the rest.
+# A library checks the CPU for these. Every compiler's __builtin_cpu_supports knows them, and they imply the rest.
 _CHECKED_FEATURES = ("sse4.2", "avx", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512vnni")
+# These follow standalone/entry.h, and the generated C++ asserts that they are large enough.
+_MESSAGE_BYTES = 512
+_BYTES_PER_ARRAY = 24
 
 
 def _c_type(dtype: np.dtype) -> str:
-    """The bits of a small float are an unsigned integer, and a complex number is two floats."""
-    return _C_TYPES.get(dtype.name) or f"{'u' * (dtype.kind != 'i')}int{8 * dtype.itemsize}_t"
+    """Return the C type of an element. A small float is the unsigned integer of its bits, and a complex two floats."""
+    integer = "int" if dtype.kind == "i" else "uint"
+    return _C_TYPES.get(dtype.name, f"{integer}{8 * dtype.itemsize}_t")
 
 
 def _aligned(size: int) -> int:
@@ -29,44 +33,48 @@ def unit_prefix(name: str, index: int) -> str:
 
 @dataclass(frozen=True)
 class Glue:
+    """Glue writes the text around the module of one library, and knows how much memory a call needs."""
+
     name: str
-    plan: Plan
+    plan: LibraryPlan
     target: Target
-    heap_bytes: int
+    heap_bytes: int  # the part of the workspace from which C++ kernels take scratch
 
     @property
     def arrays(self) -> dict[Var, str]:
+        """Return the name that each input and output has in the header, in the order of the parameters."""
         sides = [("in", self.plan.inputs), ("out", self.plan.outputs)]
         return {var: f"{side}{i}" for side, group in sides for i, var in enumerate(group)}
 
     @property
-    def _sizes(self) -> tuple[int, int, int]:
-        """The arguments of workspace_bytes in entry.h."""
+    def _workspace_sizes(self) -> tuple[int, int, int]:
+        """Return the arguments of workspace_bytes in entry.h: the number of arrays, and bytes of scratch and heap."""
         module = self.plan.module
         scratch = sum(size for buffer in module.scratch for size in buffer.dims if isinstance(size, int))
         return len(module.operands) + len(module.results), scratch, _aligned(self.heap_bytes)
 
     @property
     def workspace_bytes(self) -> int:
-        arrays, scratch, heap = self._sizes
-        return 512 + ALIGNMENT + _aligned(24 * arrays) + _aligned(scratch) + heap
+        arrays, scratch, heap = self._workspace_sizes
+        return _MESSAGE_BYTES + ALIGNMENT + _aligned(_BYTES_PER_ARRAY * arrays) + _aligned(scratch) + heap
 
     @property
     def total_bytes(self) -> int:
         return self.workspace_bytes + len(self.plan.weights) + sum(var.whole.nbytes for var in self.arrays)
 
-    def _pointer(self, var: Var) -> str:
-        return f"{'const ' * (var in self.plan.inputs and var not in self.plan.written)}{_c_type(var.dtype)}*"
+    def _pointer_type(self, var: Var) -> str:
+        is_read_only = var in self.plan.inputs and var not in self.plan.written
+        return f"{'const ' if is_read_only else ''}{_c_type(var.dtype)}*"
 
     @property
     def _declaration(self) -> str:
-        arrays = "".join(f", {self._pointer(var)} {name}" for var, name in self.arrays.items())
+        arrays = "".join(f", {self._pointer_type(var)} {name}" for var, name in self.arrays.items())
         return f"int {self.name}_run(void* workspace{arrays})"
 
     def header(self) -> str:
         name, upper = self.name, self.name.upper()
-        written = lambda var: ", updated in place" * (var in self.plan.written)
-        arrays = "".join(f" *   {label}: {var.whole}{written(var)}\n" for var, label in self.arrays.items())
+        note = lambda var: ", updated in place" if var in self.plan.written else ""
+        arrays = "".join(f" *   {label}: {var.whole}{note(var)}\n" for var, label in self.arrays.items())
         sizes = "".join(
             f"#define {upper}_{label.upper()}_BYTES {var.whole.nbytes}\n" for var, label in self.arrays.items()
         )
@@ -103,18 +111,25 @@ const char* {name}_error(const void* workspace);
 #endif
 """
 
-    def source(self, module_offset: int, module_bytes: int, num_slices: int) -> str:
-        plan, name = self.plan, self.name
-        symbols = [
-            [f"{unit_prefix(name, i)}jaxsplice_kernel_{k}" for k in unit.kernels] for i, unit in enumerate(plan.units)
+    def _kernel_lists(self) -> str:
+        """Return C++ that declares every kernel, and links those of unit i into a list named `list{i}`."""
+        units = [
+            [f"{unit_prefix(self.name, i)}jaxsplice_kernel_{kernel}" for kernel in unit.kernels]
+            for i, unit in enumerate(self.plan.units)
         ]
-        lines = [f'extern "C" const jaxsplice_kernel {symbol};' for unit in symbols for symbol in unit]
-        for i, unit in enumerate(symbols):
-            nodes = (
-                f"{{&{symbol}, {f'list{i} + {k}' if k < len(unit) else 'nullptr'}}}" for k, symbol in enumerate(unit, 1)
-            )
+        lines = [f'extern "C" const jaxsplice_kernel {symbol};' for symbols in units for symbol in symbols]
+        for i, symbols in enumerate(units):
+            nodes = []
+            for k, symbol in enumerate(symbols, 1):
+                following = f"list{i} + {k}" if k < len(symbols) else "nullptr"
+                nodes.append(f"{{&{symbol}, {following}}}")
             lines.append(f"static const jaxsplice_kernel_list list{i}[] = {{{', '.join(nodes)}}};")
-        images = "".join(f"{{JAXSPLICE_ABI_VERSION, list{i}}}, " for i in range(len(symbols)))
+        return "\n".join(lines)
+
+    def source(self, module_offset: int, module_bytes: int, num_slices: int) -> str:
+        """Return the C++ that defines the header's functions. The module starts `module_offset` into its manifest."""
+        plan, name = self.plan, self.name
+        images = "".join(f"{{JAXSPLICE_ABI_VERSION, list{i}}}, " for i in range(len(plan.units)))
         labels = self.arrays
         data = [*map(labels.get, plan.inputs), f"{name}_weights", *map(labels.get, [*plan.written, *plan.outputs])]
         checks = "".join(
@@ -123,7 +138,7 @@ const char* {name}_error(const void* workspace);
             for feature in self.target.features
             if feature in _CHECKED_FEATURES
         )
-        kernels, num_thunks = "\n".join(lines), sum(1 for _ in _module.walk(plan.module.root))
+        num_thunks = sum(1 for _ in _module.walk(plan.module.root))
         return f"""\
 #pragma GCC visibility push(default)
 #include "{name}.h"
@@ -131,15 +146,15 @@ const char* {name}_error(const void* workspace);
 #include "standalone/entry.h"
 
 namespace s = jaxsplice::standalone;
-static_assert(s::workspace_bytes{self._sizes} <= {self.workspace_bytes}ull);
+static_assert(s::workspace_bytes{self._workspace_sizes} <= {self.workspace_bytes}ull);
 
 extern "C" const char {name}_module[], {name}_weights[];
-{kernels}
+{self._kernel_lists()}
 static const jaxsplice_library images[] = {{{images}{{}}}};
 alignas(16) static char arena[s::arena_bytes({num_thunks}, {num_slices})];
 static s::State state;
 static const s::Library library = {{
-    {name}_module + {module_offset}, {module_bytes}, images, {self._sizes[2]}, arena, sizeof arena, &state}};
+    {name}_module + {module_offset}, {module_bytes}, images, {_aligned(self.heap_bytes)}, arena, sizeof arena, &state}};
 
 {self._declaration} {{
   if (workspace == nullptr) return 1;
@@ -153,17 +168,19 @@ const char* {name}_error(const void* workspace) {{
 """
 
     def driver(self) -> str:
-        places, end = {}, self.workspace_bytes
+        """Return a program that reads the inputs from standard input, calls the library, and writes the results."""
+        places = {}  # the arrays follow the workspace, in one block of memory
+        end = self.workspace_bytes
         for var in self.arrays:
             places[var] = _aligned(end)
             end = places[var] + var.whole.nbytes
 
-        def transfers(file: int, group: list[Var]) -> str:
+        def transfers(descriptor: int, group: list[Var]) -> str:
             return "".join(
-                f"  if (!transfer({file}, memory + {places[v]}, {v.whole.nbytes})) return 2;\n" for v in group
+                f"  if (!transfer({descriptor}, memory + {places[v]}, {v.whole.nbytes})) return 2;\n" for v in group
             )
 
-        arguments = "".join(f", ({self._pointer(var)})(memory + {place})" for var, place in places.items())
+        arguments = "".join(f", ({self._pointer_type(var)})(memory + {place})" for var, place in places.items())
         return f"""\
 #include "{self.name}.h"
 #include "standalone/driver.h"
