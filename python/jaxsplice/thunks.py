@@ -66,7 +66,7 @@ def memzero(buf: Any) -> None:
     """Sets every byte of a buffer to zero."""
     recorder = current("memzero")
     view = recorder.buffer("the argument of memzero", buf)
-    recorder.add(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, True)])
+    recorder.add(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, written=True)])
 
 
 def memset(buf: Any, value: np.generic) -> None:
@@ -78,7 +78,7 @@ def memset(buf: Any, value: np.generic) -> None:
             f"memset expects a numpy scalar as wide as the buffer's {view.dtype}, but got {value!r}. Pass "
             "buf.dtype.type(value)"
         )
-    recorder.add(steps.Fill((np.bool_(value) if view.dtype == bool else value).tobytes()), [Use(view, True)])
+    recorder.add(steps.Fill((np.bool_(value) if view.dtype == bool else value).tobytes()), [Use(view, written=True)])
 
 
 def copy(src: Any, dst: Any) -> None:
@@ -134,7 +134,7 @@ def custom_call(
     written = [recorder.buffer(f"result {i} of {target_name}", x) for i, x in enumerate(results)]
     calls.check_apart(target_name, written, [view for view in read if view not in written])
     action = steps.Handler(target_name, handlers.encode({} if backend_config is None else backend_config))
-    recorder.add(action, [*map(Use, read), *(Use(view, True) for view in written)])
+    recorder.add(action, [*map(Use, read), *(Use(view, written=True) for view in written)])
 
 
 def ptx_kernel(

@@ -74,7 +74,11 @@ def listing(body):
 
 
 def assert_documents(owner, *bodies):
-    """The docstring of a module or a function must show each of these bodies, indented by four spaces."""
+    """The docstring of a module or a function must show each of these bodies, indented by four spaces.
+
+    They must all differ, or else a pass that returns its input would show nothing but its "before".
+    """
+    assert len(set(map(listing, bodies))) == len(bodies), "the pass has changed nothing"
     for body in bodies:
         text = textwrap.indent(listing(body), "    ")
         assert f"\n\n{text}\n\n" in f"{inspect.getdoc(owner)}\n\n", f"{owner.__name__} should show:\n\n{text}"

@@ -81,7 +81,7 @@ def test_every_tuning_figure_is_explained_and_used():
     assert all(text.splitlines()[node.lineno - 2].startswith("# ") for node in figures)
     defined = {name.id for node in figures for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)}
     assert defined == {
-        name for path in PACKAGE.rglob("*.py") for name in re.findall(r"tuning\.([A-Z_]+)", path.read_text())
+        name for path in PACKAGE.rglob("*.py") for name in re.findall(r"tuning\.([A-Z][A-Z_0-9]*)", path.read_text())
     }
 
 

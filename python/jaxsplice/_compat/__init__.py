@@ -85,6 +85,7 @@ from .names import name_of
 from .options import (
     CHOLESKY_FAILS_ON_NAN,
     DIGAMMA_OF_ZERO_IS_INFINITE,
+    INLINE_JIT_KEEPS_LINES,
     accept_cpu_ffi_types,
     callback_options,
     checks_floats,

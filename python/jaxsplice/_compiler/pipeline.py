@@ -14,7 +14,7 @@ from .cpu.scheduler import schedule
 from .cpu.vectorise import vectorise
 from .emit.cuda import CudaSource, to_cuda
 from .emit.source import Source, to_source
-from .gpu.kernels import choose, to_kernel
+from .gpu.kernels import choose_team, to_kernel
 from .gpu.launches import into_launches
 from .ir import Buffer, Program
 from .ir.printer import to_text
@@ -123,7 +123,7 @@ def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
     # Only the end of a launch makes all blocks wait for each other, so launches are settled first.
     launches = into_launches(s.body, s.local)
     # Each trip of a launch gets a team of threads. That gives an estimate, before the costly work below.
-    timed = list(map(choose, launches))
+    timed = list(map(choose_team, launches))
     if sum(seconds for _, seconds in timed) > most_seconds:
         raise TooSlowError
     chosen = describe_schedule(choice for choice, _ in timed)

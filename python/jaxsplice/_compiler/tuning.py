@@ -15,8 +15,10 @@ LARGE_ARRAY = 1 << 15
 LARGE_PRODUCT = 1 << 21
 # Points, from which XLA's library wins at an FFT however small the batch is.
 LARGE_FFT = 1 << 11
-# Elements of an axis that fills XLA's vectors. Under half of this, XLA wastes most of its lanes on a last axis.
+# Elements of an axis that fills XLA's vectors.
 XLA_LONG_AXIS = 32
+# Elements of a last axis below which XLA wastes most of its lanes.
+XLA_NARROW_AXIS = 16
 # Equations on batches of small arrays that plain array code may hold and still be left to XLA.
 XLA_NARROW_EQUATIONS = 2
 # Equations on small arrays that such code may hold, besides one for each equation on large arrays.
@@ -25,8 +27,15 @@ XLA_SMALL_EQUATIONS = 32
 FOLDED_BYTES = 4096
 # Bytes, from which an operand is updated in place. A smaller one is copied sooner than XLA would set up its own copy.
 DONATED_BYTES = 1 << 14
+# Bytes of an operand that is copied before an elementwise kernel overwrites it. The runtime stages a larger one.
+COPIED_OPERAND_BYTES = 4096
+# Bytes of a constant that stays in its module, if generated code reads it and if a buffer program captures it. A larger
+# constant is an operand, because a module grows several times over in a serialized executable.
+MODULE_CONSTANT_BYTES, CAPTURED_CONSTANT_BYTES = 1 << 16, 1024
 # Axes that are tried as the batch of a sharded piece. It bounds the time that the search takes.
 SHARDING_TRIALS = 24
+# Bytes that a fusion of XLA's moves for each byte of its results. It is taken to read as much as it writes.
+XLA_TRAFFIC = 2
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Lowering. A lazy array's cost is in operations for each element. The `fuse` and `compiler` groups check these.
@@ -41,8 +50,14 @@ DIVISION_COST, GATHER_COST = 4, 4
 VECTOR_MATH_COST, SCALAR_MATH_COST = 12, 40
 # The cost of each of the two words that Threefry gives.
 THREEFRY_COST = 60
+# The cost at which counting stops, since shared operands would make it grow exponentially.
+MAX_LAZY_COST = 1000
+# The cost of choosing between the two loads of a roll.
+ROLL_COST = 2
 # Operations in a chain, beyond which a lazy array is stored. Evaluating a longer one could exhaust Python's stack.
 MAX_LAZY_DEPTH = 60
+# The operations that a reshape counts as if it splits or joins axes, since each multiplies the terms of an index.
+RESHAPE_DEPTH = 20
 # Operations in an array of indices that is never stored, before and after it is simplified.
 INDEX_DEPTH, INDEX_NODES = 12, 8
 # Elements, from which an update is in place. A smaller array is copied, which is free once both are in registers.
@@ -60,10 +75,14 @@ MAX_EXACT_PARTS = 16
 MIN_FILTERS = 8
 # Terms that a sum adds in order. The error grows with their number, so a longer sum is a tree, as XLA's is.
 SUM_RUN = 32
+# Terms of a sum that is not yet worth cutting into runs.
+MAX_UNSPLIT_SUM = 2 * SUM_RUN
 # Elements in each part of a long reduction, so that threads can share the parts, and the fewest parts worth making.
 REDUCTION_PART, MIN_REDUCTION_PARTS = 4096, 4
 # Steps of a factorisation that are unrolled. A larger matrix goes to LAPACK, where there is one.
 UNROLLED_FACTORS = 12
+# Elements of the largest such matrix, and rows up to which a pivot is found and swapped with selects, in registers.
+SMALL_MATRIX, UNROLLED_PIVOT_ROWS = 4 * UNROLLED_FACTORS**2, 2 * UNROLLED_FACTORS
 # Rows of a matrix whose sweep of Jacobi rotations is unrolled.
 UNROLLED_SPECTRUM = 4
 # Points of an FFT that is one matrix product. A longer one is split, if its length has a factor.
@@ -74,6 +93,8 @@ FFT_LONGEST_PRIME = 128
 SORT_BY_RANK = 96
 # Results of top_k, up to which they are found one after another, and not by sorting.
 TOP_K_BY_PASSES = 64
+# How many times longer than k a row must also be for that.
+TOP_K_ROW_RATIO = 4
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Limits on the compiler's own work, and on that of the C++ compiler. The `building` group checks them.
@@ -90,14 +111,18 @@ NEST_TRIALS = 4
 MAX_UNROLLED_POINTS, MAX_UNROLLED_GROWTH = 512, 16_000
 # The depth and the variables of an expression, beyond which it is given a name, to bound the work on each node.
 MAX_VALUE_DEPTH, MAX_VALUE_VARIABLES = 200, 48
-# Lines of C++ for the lanes of one loop, beyond which each value takes two registers at most.
-MAX_LANE_LINES = 1000
+# Lines of C++ that a loop over lanes may grow to, when each of its values takes several registers.
+MAX_LANE_LINES = 2000
 # Lines of a body that may be written twice, so that only its last, partial trip is under a mask or a test.
 MAX_PEELED_LINES = 100
 # Instructions of mathematical functions that are inlined. Calls take far less time to compile, and little more to run.
 MAX_INLINED_MATH = 1500
-# Instructions of a function that is cut up, and of each piece. Shorter pieces would pass too much through memory.
-LONG_FUNCTION, FUNCTION_PIECE = 1200, 500
+# Instructions of a function that is cut up, and of each part. Shorter parts would pass too much through memory.
+LONG_FUNCTION, FUNCTION_WEIGHT = 1200, 500
+# Instructions of the shortest run of lines that is worth a function.
+MIN_FUNCTION = 125
+# The instructions that a line counts as there: a call, one of the micro-kernels, a scattered load, and a vector store.
+CALL_WEIGHT, MATMUL_WEIGHT, SPREAD_LOAD_WEIGHT, VECTOR_STORE_WEIGHT = 4, 30, 8, 2
 # Instructions of a file, which g++ takes about as long for as it does to start, and the most files.
 FILE_WEIGHT, MAX_FILES = 2500, 8
 
@@ -113,6 +138,8 @@ SHORT_AXIS, SHORT_AXIS_IN_LANES = 7, 16
 LONG_AXIS = 16
 # Calls of mathematical functions, from which even a short axis is worth a vector with idle lanes.
 MUCH_MATH = 12
+# Elements of the shortest axis that is ever worth a vector with idle lanes.
+MIN_AXIS_FOR_LANES = 3
 # Operations, from which a short axis is worth a loop for the sake of threads.
 WORK_FOR_THREADS = 1e6
 # Work that all trips have in common may be repeated in each, up to so many operations plus so many times a trip's own.
@@ -123,12 +150,21 @@ EXPECTED_LANES = 16
 MIN_TRANSPOSED_TRIPS, MAX_TRANSPOSED_BYTES = 16, 8 << 20
 # Elements of a row that needs no such copy. It is summed in vectors, and folding the last vector no longer counts.
 LONG_ROW = 128
+# The share of a buffer that one statement of a loop must write for the loop to count as sweeping the buffer.
+SWEPT_SHARE = 0.5
 
 # ----------------------------------------------------------------------------------------------------------------------
 # A CPU's prices, in cycles unless stated. They only have to rank schedules. They are rounded from the throughputs and
 # latencies of recent x86-64 cores, and were checked against benchmarks/pallas_variations.py.
 
-# Instructions in the operations that take more than one, apart from the mathematical functions in ir/algebra.py.
+# Instructions in each mathematical function of the headers, on a GPU too. About half of them depend on each other.
+MATH_INSTRUCTIONS = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
+    **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
+    **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
+    **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
+}
+# Instructions in the other operations that take more than one.
 CPU_INSTRUCTIONS = {"div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
 CPU_INSTRUCTIONS |= {"index": 0, "bit_cast": 0}  # the first is part of an address, and the second changes no bit
 # Instructions in an operation on 16-bit floats, which are converted before and after it.
@@ -147,20 +183,32 @@ SCATTERED = 1.5
 FAR_APART, FAR_BYTES = 4.0, 1024
 # For moving on to a stretch of a large array that does not follow the last one.
 JUMP = 30
+# For a vector of a temporary that is in the second cache, and for one that is beyond it.
+L2_ACCESS, MEMORY_ACCESS = 1, 2
+# The share of a cache, or of the registers, that one buffer can fill and still stay there.
+USABLE_SHARE = 0.5
 # For folding the lanes of a vector into a scalar.
 ACROSS = 12
 # For each element of the left side that the micro-kernels broadcast.
 BROADCAST = 0.6
+# Points, from which a product in lanes is priced as a call of the micro-kernels.
+MIN_LANE_PRODUCT = 32
+# For packing the right side of a product: for each vector, and for each row.
+PACKING_PER_VECTOR, PACKING_PER_ROW = 2, 8
 # For a call of the micro-kernels, or of a thunk.
 CALL = 40
 # Factors on the time of a loop that carries more than fits in the registers, and of lanes that are under a mask.
 SPILLING, MASKING = 1.3, 1.05
+# Values that a loop needs registers for, besides those that it carries.
+SPARE_VALUES = 2
 # The share of time that is lost to the slowest lane, for each doubling of the lanes.
 SLOWEST_LANE = 0.07
 # The share of trips that are assumed to enter a branch whose condition is an equality.
 RARE_BRANCH = 0.1
 # The share of the time that each line of code adds, which settles a tie in favour of the shorter code.
 COST_PER_LINE = 1e-4
+# Lines beyond which that share stops growing.
+MAX_PRICED_LINES = 100
 # For a vector access to a small temporary that is masked, and one that is not contiguous, counted in plain loads.
 MASKED_ACCESS, SPREAD_ACCESS = 3, 16
 
@@ -169,10 +217,16 @@ MASKED_ACCESS, SPREAD_ACCESS = 3, 16
 
 # Trips that threads should have to share. Outer loops are joined until they have so many.
 ENOUGH_TASKS = 64
+# Tasks for each core, below which the nests inside a loop on threads may take threads too.
+FEW_TASKS_PER_CORE = 2
+# Registers for each value that are tried. A loop inside the lanes waits on its own results, so it may want more.
+LANE_REGISTERS, LANE_REGISTERS_IN_LOOP = (1, 2, 4), (1, 2, 4, 8)
 # Bytes of the temporaries of one group of lanes, which every thread needs a copy of.
 MAX_LANE_BYTES = 32 << 20
 # The most rows and columns of the tiles that are tried for a matrix product, so that its operands stay in the cache.
 PRODUCT_TILES = ((96, 128), (192, 256))
+# Elements that the width of a tile is a multiple of, so that its rows are whole vectors.
+TILE_COLUMN_BLOCK = 64
 # Rows of a tile whose only purpose is to share the work that all trips have in common.
 SHARING_ROWS = 16
 # Elements in the row of a tile that a loop streams through memory.
@@ -203,7 +257,7 @@ PRODUCTS_PER_INSTRUCTION = 16
 # ----------------------------------------------------------------------------------------------------------------------
 # A GPU's prices. They are rounded from an H100's figures, and the `gpu` group of benchmarks checks them.
 
-# Instructions in the operations that take more than one, apart from the mathematical functions in ir/algebra.py.
+# Instructions in the operations that take more than one, apart from the mathematical functions above.
 GPU_INSTRUCTIONS = {"div": 8, "rem": 12, "sqrt": 8}
 # Multiprocessors, and their schedulers, of which each issues one instruction of one warp in a cycle.
 MULTIPROCESSORS, SCHEDULERS = 132, 528
@@ -228,6 +282,8 @@ GATHERED_STRETCHES = 16
 TEAM_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
 # Points of a team's widest statement for each thread, which is as many as stay in registers with ease.
 POINTS_PER_THREAD = 8
+# A team stays below so many threads for each point of its widest statement.
+MAX_THREADS_PER_POINT = 2
 # Operations of a nest that gets its own launch. One block gets through fewer in the time that a launch takes.
 WORTH_A_LAUNCH = 50_000
 # A prologue may take so many operations, plus this share of those of one trip, up to this limit.
@@ -236,11 +292,13 @@ FREE_PROLOGUE, PROLOGUE_SHARE, MAX_PROLOGUE = 32, 0.25, 4096
 BLOCK_OF_TEAMS = 128
 # Short trips that one thread takes, so that enough loads are in flight to keep the memory busy.
 SHORT_TRIPS_PER_THREAD = 4
+# Times that the trips must fill the GPU before a thread takes several.
+MIN_WAVES = 2
 # Bytes of a thread's stack. CUDA sets them aside for every thread that the GPU could hold, outside XLA's memory.
 GPU_STACK_BYTES = 2048
 # Bytes of a launch's temporaries. A grid is cut down to fit, but keeps a block for each multiprocessor.
 GPU_SCRATCH_BYTES = 4 << 30
 # Bytes of a temporary that every thread of a team has a copy of, and elements that one thread keeps in registers.
-MAX_COPIED_BYTES, MAX_OWNED = 128, 16
+MAX_REPLICATED_BYTES, MAX_DISTRIBUTED = 128, 16
 # Trips of a loop that is unrolled so that its elements can be in registers, and the operations that this may give.
 GPU_UNROLLED_TRIPS, GPU_UNROLLED_NODES = 16, 2048

@@ -73,7 +73,9 @@ def fuse(
         return functools.wraps(f, updated=())(function)
 
     # This jit only traces. It keeps the arguments' names for JAX's errors, and `f` need not be hashable.
-    traced = jax.jit(like_f(lambda *args, **kwargs: f(*args, **kwargs)), inline=True, **static)
+    traced = jax.jit(
+        like_f(lambda *args, **kwargs: f(*args, **kwargs)), inline=_compat.INLINE_JIT_KEEPS_LINES, **static
+    )
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]

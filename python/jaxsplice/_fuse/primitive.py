@@ -17,7 +17,7 @@ from .. import _compat
 from .._base.errors import UnsupportedError
 from .._call.registration import PLATFORMS
 from .._compiler.target import host
-from .._partition.dividing import Partition, Why
+from .._partition.dividing import CutReason, Partition
 from . import elements
 from .batching import Dependence
 
@@ -52,7 +52,7 @@ def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) ->
     # A function and its derivative often have the same cuts, and one warning is enough for a program.
     reported = _compat.notes(ctx, "lines that were left to XLA")
     partition.warn([cut for cut in partition.cuts if cut.source not in reported])
-    reported.update(cut.source for cut in partition.cuts if cut.why is Why.UNSUPPORTED)
+    reported.update(cut.source for cut in partition.cuts if cut.why is CutReason.UNSUPPORTED)
     # In this jaxpr, each piece has become one call of a module.
     return _lower_in_xla(ctx, *operands, call_jaxpr=partition.jaxpr)
 
@@ -61,8 +61,8 @@ def _require_one_module(partition: Partition) -> None:
     """Raise an error if the function has a cut. A shard_map around a single piece is allowed: each device runs that."""
     cuts = [cut for cut in partition.cuts if cut.what != "the primitive shard_map" or partition.pieces.count > 1]
     if cuts:
-        cut = next((cut for cut in cuts if cut.why is Why.UNSUPPORTED), cuts[0])
-        remedy = "Call it in a shard_map" if cut.why is Why.SPREAD else "Write that part with other operations"
+        cut = next((cut for cut in cuts if cut.why is CutReason.UNSUPPORTED), cuts[0])
+        remedy = "Call it in a shard_map" if cut.why is CutReason.SPREAD else "Write that part with other operations"
         raise UnsupportedError(
             f"cannot fuse {partition.name} into one module, because of {cut}: {cut.why.value}. {remedy}, or drop "
             "strict=True to leave it to XLA"

@@ -49,7 +49,7 @@ def on_copies(b: Builder, step: ir.Body, blocks: Sequence[Block], lasting: Colle
     written = ir.written(step)
 
     def with_copies(body: ir.Body, copied: Sequence[Block]) -> ir.Body:
-        with b.apart() as result:
+        with b.separate_body() as result:
             for block in copied:
                 block.copy_in(b)
             result += body

@@ -17,8 +17,8 @@ from typing import Any
 from .. import _compat
 from .._compiler import ir
 from .._compiler.analysis.conflicts import Trips
-from .._compiler.analysis.independence import keep_apart
-from .._compiler.analysis.liveness import axes_without_carry
+from .._compiler.analysis.independence import are_trips_disjoint
+from .._compiler.analysis.liveness import count_axes_without_carry
 from .._compiler.ir import INT32, Buffer, Expr, Index, all_of, compare, expr
 from .._compiler.lowering import Builder, Ref, lower_jaxpr, uniform
 from .._compiler.lowering.rules.refs import allocate
@@ -61,7 +61,7 @@ def _restore_scalars(b: Builder, arrays: Arrays, axes: Sequence[Expr], promised:
     if not refs or not any(promised):
         return []
     originals = [b.copy(ref.read(), fixed=True).read() for ref in refs]
-    with b.apart() as body:
+    with b.separate_body() as body:
         for ref, original in zip(refs, originals, strict=True):
             b.store([(ref, original)])
     later_axes = axes[promised.index(True) + 1 :]
@@ -83,16 +83,16 @@ class _Grid:
         self.axes = [expr.counter(min(size.most, 2**31)) for size in arrays.grid]  # a program id is an int32
         self._written_arrays = [array for array in (*arrays.inputs, *arrays.outputs) if not array.buffer.fixed]
         scalars = [Ref.dense(array.buffer) for array in arrays.prefetched]
-        with b.apart() as self.clearing:
+        with b.separate_body() as self.clearing:
             scratch = [allocate(b, aval) for aval in mapping.scratch_avals]
         self._scratch = [ref.buffer for ref in scratch]
 
         outer_grid = b.grid
         positions = axis_names(mapping)
         b.grid = {name: (Index.of(self.axes[k]).expr(), arrays.grid[k].expr()) for name, k in positions.items()}
-        with b.apart() as self._index_maps:
+        with b.separate_body() as self._index_maps:
             self.blocks = list(self._make_blocks(mapping.block_mappings, scalars))
-        with b.apart() as body:
+        with b.separate_body() as body:
             lower_jaxpr(b, jaxpr, [*scalars, *(block.ref for block in self.blocks), *scratch])
         b.grid = outer_grid
 
@@ -125,7 +125,9 @@ class _Grid:
 
     def _num_axes_without_carry(self) -> int:
         """Return the number of leading axes along which no scratch carries a value from one step to the next."""
-        return min((axes_without_carry(x, self._kernel, self.axes) for x in self._scratch), default=len(self.axes))
+        return min(
+            (count_axes_without_carry(x, self._kernel, self.axes) for x in self._scratch), default=len(self.axes)
+        )
 
     def tied_step(self) -> ir.Body:
         """Return the statements of one step, with the stand-ins of its blocks tied to their arrays."""
@@ -149,7 +151,7 @@ class _Grid:
         for block in self._output_blocks:
             if block.ragged and block.stand_in in read and block.array not in self._arrays.inputs:
                 block.keeps_overhang = True
-                with self._b.apart() as filling:
+                with self._b.separate_body() as filling:
                     block.fill(self._b)
                 self.clearing += filling
                 yield block.stand_in
@@ -168,7 +170,7 @@ class _Grid:
         """
         without_carry = self._num_axes_without_carry()
         provable = all(array.buffer.fixed for array in self._arrays.prefetched)  # their accesses are not recorded
-        is_apart = lambda axis: all(keep_apart(array.touched, axis) for array in self._written_arrays)
+        is_apart = lambda axis: all(are_trips_disjoint(array.touched, axis) for array in self._written_arrays)
         return [provable and k < without_carry and is_apart(axis) for k, axis in enumerate(self.axes)]
 
     def visibly_depends(self, axis: Expr, step: ir.Body) -> bool:
@@ -178,8 +180,8 @@ class _Grid:
         first = len(self._arrays.prefetched)
         writers = [block for k, block in enumerate(self.blocks, first) if self._ref_uses[k].writes]
         blocks = [block for block in writers if block.array.buffer in written]
-        shares_block = any(steps.share_block(axis, block.starts, block.sizes, self._index_maps) for block in blocks)
-        return shares_block or any(steps.share_scratch(axis, buffer, self._kernel) for buffer in self._scratch)
+        shares_block = any(steps.shares_block(axis, block.starts, block.sizes, self._index_maps) for block in blocks)
+        return shares_block or any(steps.shares_scratch(axis, buffer, self._kernel) for buffer in self._scratch)
 
 
 def _reconcile_stand_ins(aliased: Block, output: Block) -> None:

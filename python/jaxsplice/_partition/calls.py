@@ -34,7 +34,7 @@ _GROUP = "Calls, outside Pallas kernels"
 _MakeSteps = Callable[[list[View], list[View]], Block]  # takes the views of the operands, and those of the results
 
 
-def call_out(
+def emit_call(
     b: Builder,
     operands: Sequence[LazyArray],
     results: Sequence[Any],
@@ -51,7 +51,7 @@ def call_out(
     updated: dict[int, Buffer] = {}  # by the index of the operand
     for k in aliases.values():
         # Other operands may read the memory that is taken, so `take` returns them in a form that is safe from the call.
-        ref, values = b.take(values[k], [*values[:k], None, *values[k + 1 :]])
+        ref, values = b.writable(values[k], [*values[:k], None, *values[k + 1 :]])
         updated[k] = ref.buffer
     inputs = [updated[k] if k in updated else b.in_memory(value) for k, value in enumerate(values)]
     outputs = [
@@ -82,7 +82,7 @@ def _with_scratch_in_arena(block: Block, scratch: set[Var]) -> tuple[Block, Var]
     def moved(view: View) -> View:
         return view._replace(var=arena, offset=offsets[view.var] + view.offset) if view.var in offsets else view
 
-    return steps.rewrite(block, moved), arena
+    return steps.map_views(block, moved), arena
 
 
 def _one_step(action: steps.Action) -> _MakeSteps:
@@ -105,7 +105,7 @@ def _plan_giving_up(setting: Setting, has_effects: bool) -> Plan | None:
     return Plan(lower) if setting.replaces_xla and setting.in_branch and not has_effects else None
 
 
-def calling(setting: Setting, eqn: Any, lower: Lower, is_possible: bool = True) -> Plan:
+def plan_call(setting: Setting, eqn: Any, lower: Lower, is_possible: bool = True) -> Plan:
     """Return a plan for a `lower` that emits a call. Refuse unless the call `is_possible` and the setting allows it."""
     if not (is_possible and setting.can_call):
         raise Refusal(name_of(eqn), is_call=True)
@@ -130,21 +130,21 @@ def _plan_derivative(op: _kernels.DerivativeOp, setting: Setting, eqn: Any) -> P
 
 @plan_op.register
 def _plan_kernel(op: _kernels.KernelOp, setting: Setting, eqn: Any) -> Plan:
-    return calling(setting, eqn, lambda b, eqn, *operands: _call_kernel(b, op, operands, result_avals(eqn)))
+    return plan_call(setting, eqn, lambda b, eqn, *operands: _call_kernel(b, op, operands, result_avals(eqn)))
 
 
 @plan_op.register
 def _plan_channel(op: ChannelOp, setting: Setting, eqn: Any) -> Plan:
     make_steps = _one_step(steps.Callback(op.name, op.reference, _compat.outward_effects(eqn), waits=True))
     # The last operand is the ballast of streaming.py, which is only there for XLA's sake.
-    return calling(setting, eqn, lambda b, eqn, *operands: call_out(b, operands[:-1], result_avals(eqn), make_steps))
+    return plan_call(setting, eqn, lambda b, eqn, *operands: emit_call(b, operands[:-1], result_avals(eqn), make_steps))
 
 
 @plan_op.register(CallbackOp)
 @plan_op.register(HostOp)
 def _plan_callback(op: _call.Op, setting: Setting, eqn: Any) -> Plan:
     giving_up = _plan_giving_up(setting, has_effects=bool(_compat.outward_effects(eqn)))
-    return giving_up or calling(setting, eqn, _lower_callback)
+    return giving_up or plan_call(setting, eqn, _lower_callback)
 
 
 def _lower_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
@@ -159,7 +159,7 @@ def _lower_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArra
         fills = [Step(steps.Fill(bytes(view.dtype.itemsize)), [Use(view, written=True)]) for view in cleared]
         return [*fills, *call(inputs, outputs)]
 
-    return call_out(b, operands, result_avals(eqn), make_steps, aliases)
+    return emit_call(b, operands, result_avals(eqn), make_steps, aliases)
 
 
 def _call_kernel(
@@ -182,7 +182,7 @@ def _call_kernel(
     # An operand that is updated in place becomes a result, so it needs the whole batch.
     shapes = {k: result.shape for k, result in zip(op.in_place, results, strict=False)}
     operands = [x.broadcast(shapes[k]) if k in shapes else x for k, x in enumerate(operands)]
-    return call_out(b, operands, results, lambda *views: [launch_step(op, *views)], dict(enumerate(op.in_place)))
+    return emit_call(b, operands, results, lambda *views: [launch_step(op, *views)], dict(enumerate(op.in_place)))
 
 
 @planner("jaxsplice_linear", _GROUP)
@@ -194,13 +194,13 @@ def _plan_linear(setting: Setting, eqn: Any) -> Plan:
 def _plan_jax_callback(setting: Setting, eqn: Any) -> Plan:
     is_unsharded = eqn.params.get("sharding") is None and not eqn.params.get("partitioned")
     giving_up = _plan_giving_up(setting, has_effects=bool(eqn.effects))
-    return giving_up or calling(setting, eqn, _lower_jax_callback, is_possible=is_unsharded)
+    return giving_up or plan_call(setting, eqn, _lower_jax_callback, is_possible=is_unsharded)
 
 
 def _lower_jax_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     reference = functools.partial(foreign.reference, eqn)
     action = steps.Callback(foreign.name_in(eqn), reference, _compat.outward_effects(eqn), line=current_line())
-    return call_out(b, operands, result_avals(eqn), _one_step(action))
+    return emit_call(b, operands, result_avals(eqn), _one_step(action))
 
 
 @planner(" ".join(PRINTS), "Debugging")
@@ -209,7 +209,7 @@ def _plan_print(setting: Setting, eqn: Any) -> Plan:
     if setting.lower_print:
         lower = setting.lower_print
     elif "op" in eqn.params:
-        lower = calling(setting, eqn, _lower_callback, is_possible=not eqn.params["op"].partitioned).lower
+        lower = plan_call(setting, eqn, _lower_callback, is_possible=not eqn.params["op"].partitioned).lower
     else:
         lower = _plan_jax_callback(setting, eqn).lower
     return Plan(lambda b, eqn, *values: lower(b, eqn, *(x.read() if isinstance(x, Ref) else x for x in values)))
@@ -254,5 +254,5 @@ def _lower_ffi_call(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArra
         )
 
     aliases = {result: operand for operand, result in eqn.params["input_output_aliases"]}
-    stored_results = call_out(b, stored_operands, stored_avals, make_steps, aliases)
+    stored_results = emit_call(b, stored_operands, stored_avals, make_steps, aliases)
     return [x.transpose(np.argsort(order).tolist()) for x, order in zip(stored_results, result_orders, strict=True)]

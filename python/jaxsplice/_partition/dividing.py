@@ -47,7 +47,7 @@ _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
-class Why(enum.Enum):
+class CutReason(enum.Enum):
     """The reason for a cut, in the words that the user sees."""
 
     UNSUPPORTED = "jaxsplice does not compile it"
@@ -62,7 +62,7 @@ class Cut(NamedTuple):
 
     what: str
     source: _compat.Frame | None
-    why: Why
+    why: CutReason
 
     def __str__(self) -> str:
         return self.what + at(self.source)
@@ -76,7 +76,7 @@ class _Scope(NamedTuple):
     for_speed: bool  # whether XLA also gets what it is faster at
     is_in_loop: bool = False
 
-    def cut(self, eqn: Any, why: Why, what: str = "") -> Cut:
+    def cut(self, eqn: Any, why: CutReason, what: str = "") -> Cut:
         return Cut(what or f"the primitive {eqn.primitive.name}", Location(eqn, self.location).line, why)
 
     def inside(self, eqn: Any) -> "_Scope":
@@ -112,7 +112,7 @@ class Partition:
         self.jaxpr = _compat.without_dead_code(closed)
         scope = _Scope(Location(closed), devices, for_speed=for_speed)
         if symbolic := next(filter(_has_symbolic_size, _compat.all_equations(self.jaxpr.eqns)), None):
-            self.cuts.append(scope.cut(symbolic, Why.UNSUPPORTED, "all of it, for a symbolic shape"))
+            self.cuts.append(scope.cut(symbolic, CutReason.UNSUPPORTED, "all of it, for a symbolic shape"))
         else:
             self.jaxpr = self._divide(self.jaxpr, scope)
         if self._on_gpu:
@@ -120,7 +120,7 @@ class Partition:
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""
-        unsupported = list(dict.fromkeys(cut for cut in cuts if cut.why is Why.UNSUPPORTED))
+        unsupported = list(dict.fromkeys(cut for cut in cuts if cut.why is CutReason.UNSUPPORTED))
         if unsupported:
             message = (
                 f"jaxsplice cannot compile part of {self.name}, and leaves it to XLA: "
@@ -150,7 +150,8 @@ class Partition:
                 # A loop may be worth compiling by itself, even though the whole run is not.
                 if len(parts := _split_at_loops(run, eqns)) > 1:
                     return [eqn for part in parts for eqn in compile_run(part)]
-                why, what = (Why.FASTER, "") if isinstance(error, TooSlowError) else (Why.UNSUPPORTED, error.what)
+                what = error.what if isinstance(error, TooManyArraysError) else ""
+                why = CutReason.UNSUPPORTED if what else CutReason.FASTER
                 return [self._leave_to_xla(eqn, scope.cut(eqn, why, what), scope) for eqn in eqns]
 
         cuts = self._find_cuts(jaxpr, last_use, scope)
@@ -194,18 +195,22 @@ class Partition:
         needed = set(_compat.variables(jaxpr.outvars))
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
             if collective := _find_collective(eqn):
-                cuts[i] = scope.cut(collective, Why.DEVICES)
+                cuts[i] = scope.cut(collective, CutReason.DEVICES)
             elif self._on_gpu and scope.devices > 1:
-                cuts[i] = scope.cut(eqn, Why.SPREAD)
+                cuts[i] = scope.cut(eqn, CutReason.SPREAD)
             elif i in faster:
-                cuts[i] = scope.cut(eqn, Why.FASTER)
+                cuts[i] = scope.cut(eqn, CutReason.FASTER)
             elif _compat.name_of(eqn) in _VIEWS and needed.isdisjoint(eqn.outvars):
                 cuts[i] = None
             else:
                 needed.update(_compat.variables(eqn.invars))
                 if refusal := self._route.refusal([eqn], used, scope.location):
                     # A call outside any loop is as fast under XLA, so there is nothing to warn of.
-                    why = Why.CALL if self._on_gpu and refusal.is_call and not scope.is_in_loop else Why.UNSUPPORTED
+                    why = (
+                        CutReason.CALL
+                        if self._on_gpu and refusal.is_call and not scope.is_in_loop
+                        else CutReason.UNSUPPORTED
+                    )
                     cuts[i] = Cut(refusal.what, refusal.line, why)
         return cuts
 
@@ -219,7 +224,7 @@ class Partition:
             eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})
         # The cuts inside the equation are more exact than its own. But cuts for speed do not explain a lack of support.
         inner_reasons = {inner.why for inner in self.cuts[first_inner_cut:]}
-        if cut and (not inner_reasons or (cut.why is Why.UNSUPPORTED and inner_reasons == {Why.FASTER})):
+        if cut and (not inner_reasons or (cut.why is CutReason.UNSUPPORTED and inner_reasons == {CutReason.FASTER})):
             self.cuts.append(cut)
         return eqn
 
@@ -229,7 +234,9 @@ class Partition:
             return False
         if self._on_gpu and name == "jaxsplice_each":  # JAX will batch its body, and cannot batch a piece.
             return False
-        if cut and cut.why is Why.FASTER:  # Only the code around a library call, or an inner loop, may still gain.
+        if (
+            cut and cut.why is CutReason.FASTER
+        ):  # Only the code around a library call, or an inner loop, may still gain.
             return xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
         return True
 

@@ -13,7 +13,7 @@ from .._callbacks.leaves import Leaf
 from .._compat import Aval, Effect, LoweringContext
 from .._compiler.ir import Buffer, Program
 from .._compiler.lowering import Piece
-from .._compiler.passes.sharding import in_parts
+from .._compiler.passes.sharding import cut_into_parts
 from .._module.dtypes import carrier
 from .._steps import assembly, linking, steps
 from .._steps.memory import Var
@@ -82,7 +82,7 @@ class Pieces:
             for buffer in (*program.read, *program.written)
         }
         sharded_axes = [(x, k) for x in inputs for k, names in enumerate(avals[x].sharding.spec.partitions) if names]
-        if devices > 1 and (parts := in_parts(program, devices, sharded_axes)):
+        if devices > 1 and (parts := cut_into_parts(program, devices, sharded_axes)):
             step, interface = self._add_step(parts.program, parts.program.read, {})
             tail = self._add_step(parts.tail, parts.tail.read, {}) if parts.tail else None
             sharded = Sharded(parts, step, tail, program.written)

@@ -88,7 +88,7 @@ def _is_plain(eqns: Sequence[Any]) -> bool:
 
 def _is_large_and_narrow(shape: tuple[int, ...]) -> bool:
     """Return whether the shape is a large batch of rows so short that XLA would waste most of its lanes."""
-    return len(shape) > 1 and 1 < shape[-1] < tuning.XLA_LONG_AXIS // 2 and math.prod(shape) >= tuning.LARGE_ARRAY
+    return len(shape) > 1 and 1 < shape[-1] < tuning.XLA_NARROW_AXIS and math.prod(shape) >= tuning.LARGE_ARRAY
 
 
 def _in_xla(eqn: Any) -> InXla:
@@ -129,7 +129,7 @@ def gpu_seconds(eqns: Sequence[Any], results: Sequence[Any]) -> float:
 
 def _memory_seconds(results: Sequence[Any]) -> float:
     """Estimate the time of a fusion's loads and stores. It is taken to read as much as it writes."""
-    return 2 * nbytes(results) / tuning.GPU_BYTES_PER_SECOND
+    return tuning.XLA_TRAFFIC * nbytes(results) / tuning.GPU_BYTES_PER_SECOND
 
 
 def nbytes(variables: Sequence[Any]) -> int:

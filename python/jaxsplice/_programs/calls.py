@@ -12,6 +12,7 @@ from .._callbacks.adapter import name_of
 from .._callbacks.convention import Convention
 from .._callbacks.leaves import Leaf
 from .._callbacks.tracing import check_callable
+from .._compiler import tuning
 from .._kernels.attributes import convert
 from .._kernels.overload import Overload
 from .._steps import memory, steps
@@ -19,9 +20,6 @@ from .._steps.memory import View
 from .._steps.steps import Use, launch_step
 from .buffer import ProgramBuffer, Value
 from .recorder import Recorder, using
-
-# An operand that an elementwise kernel overwrites is copied first if it is small. The runtime stages a larger one.
-_COPIED_BYTES = 4096
 
 
 def check_apart(what: str, written: Sequence[View], read: Sequence[View] = ()) -> None:
@@ -97,7 +95,12 @@ def _place_operands(
     updated = dict(zip(overload.in_place, results, strict=False))
     placed = list(operands)
     for i, view in enumerate(operands):
-        is_staged = overload.is_dense and not overload.in_place and view in results and view.nbytes > _COPIED_BYTES
+        is_staged = (
+            overload.is_dense
+            and not overload.in_place
+            and view in results
+            and view.nbytes > tuning.COPIED_OPERAND_BYTES
+        )
         if updated.get(i) != view and not is_staged and any(map(view.overlaps, results)):
             placed[i] = recorder.copy(view, memory.temporary(view))
     for i, result in updated.items():

@@ -13,8 +13,8 @@ from .._compat import Aval, Effect, LoweringContext
 from .._compiler.lowering import Plan, Refusal
 from .._compiler.target import Gpu, Target, host
 from .._partition import splicing
-from .._partition.calls import call_out, calling, plan_op, result_avals
-from .._partition.route import TargetSetting
+from .._partition.calls import emit_call, plan_call, plan_op
+from .._partition.route import TargetSetting, result_avals
 from .._steps import cutting, gpu, linking, steps
 from .._steps.memory import Var, View
 from .._steps.steps import Block
@@ -83,10 +83,10 @@ def _plan_call(op: ProgramOp, setting: TargetSetting, eqn: Any) -> Plan:
 
     def make_steps(operands: list[View], _: list[View]) -> Block:
         passed = {var: view.var for var, view in zip(program.arguments, operands, strict=True)}
-        return steps.rewrite(program.spliced(setting.target), lambda x: x._replace(var=passed.get(x.var, x.var)))
+        return steps.map_views(program.spliced(setting.target), lambda x: x._replace(var=passed.get(x.var, x.var)))
 
     aliases = dict(enumerate(map(program.arguments.index, program.written)))
-    plan = calling(setting, eqn, lambda b, eqn, *values: call_out(b, values, result_avals(eqn), make_steps, aliases))
+    plan = plan_call(setting, eqn, lambda b, eqn, *values: emit_call(b, values, result_avals(eqn), make_steps, aliases))
     if reasons := cutting.reasons(program.spliced(setting.target)):
         raise Refusal(f"the program {op.name}, in which {reasons[0]}")
     return plan

@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from .. import _compat
+from .._compiler import tuning
 from .._module import records
 from .._steps import memory, steps
 from .._steps.memory import Var, View
@@ -29,8 +30,6 @@ from .buffer import ProgramBuffer, Value
 # Each region is two levels of thunks, and a few are left for what call_jax and the runtime add.
 MAX_NESTING = records.MAX_DEPTH // 2 - 8
 MAX_STEPS = 1_000_000
-# A larger array is an operand, because a module grows several times over in a serialized executable.
-_CONSTANT_BYTES = 1024
 
 _current: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("recorder", default=None)
 
@@ -122,7 +121,7 @@ class Recorder:
         if _compat.is_ref(x) or not isinstance(x, jax.Array | np.ndarray | np.generic):
             return self.buffer(what, x)
         shape, dtype = memory.array_type(what, jax.typeof(x))
-        if not isinstance(x, jax.core.Tracer) and x.nbytes <= _CONSTANT_BYTES:
+        if not isinstance(x, jax.core.Tracer) and x.nbytes <= tuning.CAPTURED_CONSTANT_BYTES:
             return memory.constant(np.asarray(x, dtype))
         var, _ = self.captured.setdefault(id(x), (Var(shape, dtype, "an array", writable=False), x))
         return var.whole

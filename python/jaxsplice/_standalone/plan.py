@@ -166,7 +166,7 @@ def _gather_weights(block: Block) -> tuple[Block, Var, bytearray]:
             return view
         return view._replace(var=weights, offset=offsets[view.var.data] + view.offset)
 
-    return steps.rewrite(block, place), weights, blob
+    return steps.map_views(block, place), weights, blob
 
 
 class _Linker:

@@ -9,6 +9,7 @@ from .. import _call, _compat, _module
 from .._base.errors import UnsupportedError
 from .._callbacks import streaming
 from .._compat import Aval, LoweringContext
+from .._compiler import tuning
 from .._compiler.emit.cuda import CudaSource
 from .._compiler.emit.source import Source
 from . import assembly, gpu, handlers, steps
@@ -16,9 +17,6 @@ from .cuda import launch_thunks
 from .images import build_image
 from .memory import Var
 from .steps import Block
-
-# A larger constant is an operand, because a module grows several times over in a serialized executable.
-_CONSTANT_BYTES = 1 << 16
 
 
 def generated_sources(block: Block) -> list[Source]:
@@ -94,7 +92,7 @@ def run_block(
     returns those of its outputs.
     """
     # A module's own constants are in the host's memory, which a GPU cannot read.
-    block, extra_operands = steps.lift_constants(block, larger_than=-1 if link.on_gpu else _CONSTANT_BYTES)
+    block, extra_operands = steps.lift_constants(block, larger_than=-1 if link.on_gpu else tuning.MODULE_CONSTANT_BYTES)
     if any(isinstance(action, steps.Callback) and action.waits for action in steps.actions(block)):
         # This unused operand keeps XLA from running the module on the calling thread, which it may have to wait for.
         ballast = streaming.ballast()

@@ -182,10 +182,10 @@ def variables(steps: Iterable[Step]) -> dict[Var, bool]:
     return is_written
 
 
-def rewrite(steps: Block, move: Callable[[View], View]) -> list[Step]:
+def map_views(steps: Block, move: Callable[[View], View]) -> list[Step]:
     """Return the steps with each view, at any depth, replaced by what `move` returns for it."""
     return [
-        Step(action, [use._replace(view=move(use.view)) for use in uses], [rewrite(block, move) for block in blocks])
+        Step(action, [use._replace(view=move(use.view)) for use in uses], [map_views(block, move) for block in blocks])
         for action, uses, blocks in steps
     ]
 
@@ -198,5 +198,5 @@ def lift_constants(block: Block, larger_than: int) -> tuple[Block, dict[Var, Any
     constants = (var for var in variables(block) if var.data is not None and var.label != ATTRIBUTE)
     lifted = {var: dataclasses.replace(var, data=None) for var in constants if var.whole.nbytes > larger_than}
     if lifted:
-        block = rewrite(block, lambda view: view._replace(var=lifted.get(view.var, view.var)))
+        block = map_views(block, lambda view: view._replace(var=lifted.get(view.var, view.var)))
     return block, {new: old.whole.contents for old, new in lifted.items()}

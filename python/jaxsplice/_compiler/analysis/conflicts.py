@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import ir, tuning
 from ..ir import Access, Buffer, Expr, Index, expr
-from ..ir.algebra import IN_NUMPY
+from ..ir.algebra import NUMPY_FUNCTIONS
 from .divergence import Divergence
 
 # A box has the least and the greatest index along each dimension of a buffer. Each is an array, with a value per trip.
@@ -29,7 +29,7 @@ def _quotient(a: Any, b: Any) -> Any:
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **IN_NUMPY,
+    **NUMPY_FUNCTIONS,
     "div": _quotient,
     "rem": lambda a, b: a - b * _quotient(a, b),
     "sign": np.sign,
@@ -74,7 +74,7 @@ class Trips:
         """Return the position of each trip along one axis."""
         return np.broadcast_to(self._coordinates[axis], self._shape).ravel()
 
-    def share_block(self, axis: Expr, corner: Sequence[Index], sizes: Sequence[int], index_maps: ir.Body) -> bool:
+    def shares_block(self, axis: Expr, corner: Sequence[Index], sizes: Sequence[int], index_maps: ir.Body) -> bool:
         """Return whether two trips that differ along the axis get overlapping blocks.
 
         The block starts at `corner` and has these `sizes`. `index_maps` has the statements that compute the corner.
@@ -93,7 +93,7 @@ class Trips:
         is_same_block = _all(np.diff(starts[order]) == 0 for starts in all_starts)
         return bool(np.any(is_same_block & (np.diff(positions[order]) != 0)))
 
-    def share_scratch(self, axis: Expr, scratch: Buffer, kernel: ir.Body) -> bool:
+    def shares_scratch(self, axis: Expr, scratch: Buffer, kernel: ir.Body) -> bool:
         """Return whether a trip reads an element of `scratch` that no trip at its position on the axis has written yet.
 
         Such an element must come from another position. Only the first trip at each position after 0 is examined, and

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from .. import ir, tuning
-from ..ir import MATH, UNROUNDED, Buffer, Expr, Index
+from ..ir import UNROUNDED, Buffer, Expr, Index
 
 # These ops need no instruction of their own. A load is priced with the accesses, and an unrounded product with its sum.
 _FREE = ("const", "var", "load", UNROUNDED)
@@ -45,7 +45,7 @@ def instructions(x: Expr, of_target: Mapping[str, int], default: int = 1) -> int
     """Return the instructions in one operation, without its arguments. `of_target` has a target's counts, by op."""
     if x.op in _FREE:
         return 0
-    return MATH.get(x.op) or of_target.get(x.op, default)
+    return tuning.MATH_INSTRUCTIONS.get(x.op) or of_target.get(x.op, default)
 
 
 def bytes_moved(body: Iterable[ir.Statement], times: int = 1) -> dict[Buffer, int]:

@@ -44,7 +44,7 @@ class Divergence:
         """Return whether any of these expressions may differ between trips. None is ignored."""
         return any(not (self.varying.isdisjoint(x.variables) and self.varying.isdisjoint(x.reads)) for x in roots if x)
 
-    def splits(self, region: ir.Region) -> bool:
+    def diverges_at(self, region: ir.Region) -> bool:
         """Return whether some trips may be inside a loop or a branch while others are not."""
         break_conditions = [s.condition for s in region.body if isinstance(s, ir.Break)]
         return self.differs([*region.roots, *break_conditions])
@@ -53,11 +53,11 @@ class Divergence:
         """Return the buffers that a loop or a branch writes, and that a trip may read after skipping or leaving it."""
         return self._escaping[region]
 
-    def own(self, region: ir.Region) -> set[Buffer]:
+    def local_to(self, region: ir.Region) -> set[Buffer]:
         """Return the buffers that are used only inside a loop or a branch."""
         return self._used_only_inside[region]
 
-    def is_common(self, s: ir.Statement) -> bool:
+    def is_uniform(self, s: ir.Statement) -> bool:
         """Return whether a statement does the same in every trip. The statement must not be a loop or a branch."""
         return not isinstance(s, ir.Call) and not self.differs(s.roots) and self.varying.isdisjoint(s.writes)
 
@@ -76,7 +76,7 @@ class Divergence:
         """Yield the variables and buffers that a statement makes varying, given what is known to vary so far."""
         if isinstance(s, ir.Let) and self.differs([s.value]):
             yield s.variable
-        if isinstance(s, ir.Region) and self.splits(s):
+        if isinstance(s, ir.Region) and self.diverges_at(s):
             yield from self.escaping(s) & self._local
         if isinstance(s, ir.Call):
             yield from s.writes

@@ -57,7 +57,7 @@ def _in_common(some: Sequence[Stripe], others: Sequence[Stripe]) -> list[Stripe]
     return [stripe for stripe in widened if stripe.is_apart]
 
 
-def keep_apart(points: Sequence[Point], variable: Expr) -> bool:
+def are_trips_disjoint(points: Sequence[Point], variable: Expr) -> bool:
     """Return whether no two trips over `variable` meet at these points of one buffer, whatever other variables hold."""
     stripes = (stripes_of(point, variable, lambda _: False) for point in points)
     return not points or bool(functools.reduce(_in_common, stripes))

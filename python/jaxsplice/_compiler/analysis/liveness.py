@@ -39,14 +39,14 @@ def lifetimes(body: ir.Body, local: Set[Buffer], enters_regions: bool) -> dict[B
             if isinstance(s, ir.Region) and enters_regions:
                 visit(s.body, used_only_here)
                 used -= used_only_here
-            for buffer in expr.in_order(used):
+            for buffer in expr.sorted_buffers(used):
                 lives[buffer] = Life(lives[buffer].first if buffer in lives else start, now)
 
     visit(body, local)
     return lives
 
 
-def axes_without_carry(scratch: Buffer, step: ir.Body, axes: Sequence[Expr]) -> int:
+def count_axes_without_carry(scratch: Buffer, step: ir.Body, axes: Sequence[Expr]) -> int:
     """Return the number of leading axes of a grid along which `scratch` carries nothing from one trip to the next.
 
     `step` is the body of one trip. If it always overwrites the scratch before reading it, all of the axes count. If it

@@ -19,10 +19,10 @@ def flatten_nest(outermost: ir.Loop, local: Set[Buffer]) -> tuple[list[ir.Axis],
             break
         loops.append((loop.variable, loop.count))
         body = loop.body
-    return sorted(loops, key=lambda loop: -distance(loop[0], body, local)), body
+    return sorted(loops, key=lambda loop: -result_stride(loop[0], body, local)), body
 
 
-def distance(variable: Expr, body: ir.Body, local: Set[Buffer]) -> int:
+def result_stride(variable: Expr, body: ir.Body, local: Set[Buffer]) -> int:
     """Return how many elements apart the results of two successive trips are, or FAR if no result moves with the trip.
 
     The results are the stores to buffers that are not `local`. The one that moves furthest counts.

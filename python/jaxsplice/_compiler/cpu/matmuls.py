@@ -108,7 +108,13 @@ def _as_one_sum(loop: ir.Region) -> ir.Body | None:
 
 def _into_store(s: ir.Reduce, user: ir.Statement | None) -> ir.Body | None:
     """Return a call that does the work of both statements, if `user` only stores a product or adds it to an array."""
-    if not isinstance(user, ir.Map) or user.ordered or len(user.stores) != 1 or user.stores[0].mask:
+    if (
+        not isinstance(user, ir.Map)
+        or user.ordered
+        or len(user.stores) != 1
+        or user.stores[0].mask
+        or ir.is_opaque(user)
+    ):
         return None
     if [extent for _, extent in user.axes] != [extent for _, extent in s.axes] or not user.writes.isdisjoint(s.reads):
         return None

@@ -29,7 +29,7 @@ from dataclasses import dataclass
 from .. import ir, tuning
 from ..analysis.cost import size_in_lines
 from ..analysis.divergence import Divergence
-from ..analysis.nests import distance, flatten_nest
+from ..analysis.nests import flatten_nest, result_stride
 from ..analysis.products import has_product
 from ..ir import Buffer, Expr, Index, Lanes, Rewriter, compare, expr, negated
 from ..ir.rewrite import fresh_copy
@@ -82,7 +82,7 @@ class Nest:
     def _is_contiguous(self, k: int) -> bool:
         """Return whether successive trips of a loop store their results side by side."""
         variable, _ = self._loops[k]
-        return distance(variable, self._body, self._local) == 1
+        return result_stride(variable, self._body, self._local) == 1
 
     def _in_lanes(self, k: int) -> Iterator[Option]:
         """Yield the options with lanes along one loop, in which each value takes one register, then two, and so on."""
@@ -98,10 +98,10 @@ class Nest:
         local = {*self._local, *ir.written(staged)} - self._shared
         lines = size_in_lines(staged)
         # More registers give the core independent work while it waits for a result, as it must most of all in a loop.
-        for registers in (1, 2, 4, 8) if ir.has_loop(self._body) else (1, 2, 4):
+        for registers in tuning.LANE_REGISTERS_IN_LOOP if ir.has_loop(self._body) else tuning.LANE_REGISTERS:
             split = Split(k, width * registers)
             is_half_idle = split.size // 2 >= count.most
-            is_too_long = lines * registers // 2 > tuning.MAX_LANE_LINES
+            is_too_long = lines * registers > tuning.MAX_LANE_LINES
             if registers > 1 and (is_half_idle or is_too_long):
                 break
             lane = expr.lane_counter(Lanes(split.size, width, itemsize))
@@ -112,7 +112,8 @@ class Nest:
             if divergence.differs(extents) or bytes_per_lane * split.size > tuning.MAX_LANE_BYTES:
                 return
             time = prices.estimate(body, self._target, prices.InLanes(lane, divergence, local))
-            cycles = (time.overlapped + 1) * (1 + tuning.COST_PER_LINE * registers * min(lines, 100))
+            cycles = time.overlapped + 1
+            cycles *= 1 + tuning.COST_PER_LINE * registers * min(lines, tuning.MAX_PRICED_LINES)
             over_lanes = ir.Loop(lane, trips, body, independent=True)
             is_masked = bool(trips.terms)
             masking = tuning.MASKING if is_masked else 1
@@ -129,7 +130,7 @@ class Nest:
         last = len(self._loops) - 1
         variable, _ = self._loops[last]
         divergence = Divergence(self._body, variable, self._local)
-        if any(s.all_axes and divergence.is_common(s) for s in ir.leaves(self._body)):
+        if any(s.all_axes and divergence.is_uniform(s) for s in ir.leaves(self._body)):
             yield [Split(last, tuning.SHARING_ROWS)]  # what all trips have in common is then done once for each tile
         if self._is_contiguous(last) and any(isinstance(s, ir.Loop) for s in self._body):
             yield [Split(last, tuning.STREAMED_ROW)]  # the inner loop then runs along rows, and not down a column
@@ -145,7 +146,7 @@ class Nest:
         if extent == 0:
             return Split(limit.loop, 0)
         numbers_rows = limit.size % PRODUCT_ROWS == 0 and not self._is_contiguous(limit.loop)
-        block = PRODUCT_ROWS if numbers_rows else min(limit.size, 64)
+        block = PRODUCT_ROWS if numbers_rows else min(limit.size, tuning.TILE_COLUMN_BLOCK)
         tiles = math.ceil(extent / limit.size)
         return Split(limit.loop, min(math.ceil(extent / tiles / block) * block, extent))
 

@@ -64,7 +64,7 @@ def estimate(body: ir.Body, target: Cpu, lanes: InLanes | None = None, loop_vari
             time = Time(_matmul_cycles(s, target))
         elif isinstance(s, ir.Call):
             time = Time(_call_cycles(s) * (lanes.count if lanes else 1))
-        elif lanes and not lanes.divergence.is_common(s):
+        elif lanes and not lanes.divergence.is_uniform(s):
             time = _time_in_lanes(s, target, lanes, loop_variable)
         else:
             time = _time_with_own_lanes(s, target)
@@ -85,9 +85,9 @@ def _loop_time(loop: ir.Loop, target: Cpu, lanes: InLanes | None) -> Time:
     if lanes:
         # The values that pass from trip to trip spill if they would fit in the registers only with fewer lanes.
         carried = sum(buffer.size for buffer in loop.reads & loop.writes if buffer in lanes.divergence.varying)
-        if carried < target.registers < (carried + 2) * lanes.registers_per_value:
+        if carried < target.registers < (carried + tuning.SPARE_VALUES) * lanes.registers_per_value:
             cycles *= tuning.SPILLING
-        if lanes.divergence.splits(loop):
+        if lanes.divergence.diverges_at(loop):
             cycles *= 1 + tuning.SLOWEST_LANE * math.log2(lanes.count)
     return Time(trips(loop.count) * (cycles + 1))
 
@@ -95,7 +95,7 @@ def _loop_time(loop: ir.Loop, target: Cpu, lanes: InLanes | None) -> Time:
 def _branch_time(branch: ir.If, target: Cpu, lanes: InLanes | None, loop_variable: Expr | None) -> Time:
     if all(isinstance(s, ir.Check) for s in ir.leaves(branch.body)):  # such a branch only reports a failure
         return Time(tuning.ISSUE)
-    is_rare = branch.condition.op == "eq" and not (lanes and lanes.divergence.splits(branch))
+    is_rare = branch.condition.op == "eq" and not (lanes and lanes.divergence.diverges_at(branch))
     share = tuning.RARE_BRANCH if is_rare else 1
     taken = estimate(branch.body, target, lanes, loop_variable)
     return Time(taken.busy * share, taken.chain * share)
@@ -166,7 +166,7 @@ def _has_lanes_as_columns(s: ir.Statement, lanes: InLanes) -> bool:
     if not isinstance(s, ir.Reduce) or not s.axes:
         return False
     varying = [x for x in factors_of(s) if lanes.divergence.differs([x])]
-    return len(varying) == 1 and varying[0].data.buffer in lanes.local and s.points >= 32
+    return len(varying) == 1 and varying[0].data.buffer in lanes.local and s.points >= tuning.MIN_LANE_PRODUCT
 
 
 def _access_cycles(access: Access, target: Cpu, lanes: InLanes, loop_variable: Expr | None) -> float:
@@ -177,7 +177,7 @@ def _access_cycles(access: Access, target: Cpu, lanes: InLanes, loop_variable: E
     if not divergence.differs(terms):  # one element serves all lanes
         return tuning.ISSUE
     if access.stride(lanes.lane) == 1 and not divergence.differs(terms.keys() - {lanes.lane}):
-        if access.buffer.nbytes <= target.l1_bytes // 2:
+        if access.buffer.nbytes <= target.l1_bytes * tuning.USABLE_SHARE:
             return registers * tuning.ISSUE
         skips_elements = loop_variable is not None and abs(terms.get(loop_variable, 0)) > lanes.count
         return registers + (tuning.JUMP if skips_elements else 0)
@@ -187,12 +187,12 @@ def _access_cycles(access: Access, target: Cpu, lanes: InLanes, loop_variable: E
 
 def _temporary_cycles(buffer: Buffer, target: Cpu, lanes: InLanes) -> float:
     """Return the cycles to move a register from or to a temporary of which each lane has a copy."""
-    if buffer.size <= target.registers // 2:  # so small a temporary stays in registers
+    if buffer.size <= target.registers * tuning.USABLE_SHARE:  # so small a temporary stays in registers
         return 0
     nbytes = buffer.nbytes * lanes.count
-    if nbytes <= target.l1_bytes // 2:
+    if nbytes <= target.l1_bytes * tuning.USABLE_SHARE:
         return tuning.ISSUE
-    return 1 if nbytes <= target.l2_bytes // 2 else 2
+    return tuning.L2_ACCESS if nbytes <= target.l2_bytes * tuning.USABLE_SHARE else tuning.MEMORY_ACCESS
 
 
 def _call_cycles(s: ir.Call) -> float:
@@ -207,6 +207,7 @@ def _matmul_cycles(s: ir.Matmul, target: Cpu) -> float:
     vectors = math.ceil(columns / width)
     broadcasts = tuning.BROADCAST * math.ceil(vectors / target.product_vectors)
     per_row = max(tuning.ISSUE * vectors, tuning.LATENCY / min(rows, PRODUCT_ROWS), broadcasts)
-    packing = depth * (2 * vectors + 8 if s.b.column_stride == 1 else tuning.SCATTERED * columns)
-    storing = rows * vectors * (1 if rows * columns * 4 <= target.l1_bytes else 2)
+    packed_row = tuning.PACKING_PER_VECTOR * vectors + tuning.PACKING_PER_ROW
+    packing = depth * (packed_row if s.b.column_stride == 1 else tuning.SCATTERED * columns)
+    storing = rows * vectors * (tuning.L2_ACCESS if rows * columns * 4 <= target.l1_bytes else tuning.MEMORY_ACCESS)
     return tuning.CALL + packing + rows * depth * per_row + storing

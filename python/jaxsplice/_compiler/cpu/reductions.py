@@ -104,4 +104,4 @@ def _best_registers(s: ir.Reduce, length: int, width: int) -> int:
         trips = math.ceil(length / (registers * width))
         return trips * max(registers * per_register, tuning.LATENCY) + registers * tuning.LATENCY
 
-    return min((1, 2, 4), key=cycles)
+    return min(tuning.LANE_REGISTERS, key=cycles)

@@ -34,7 +34,7 @@ from typing import NamedTuple
 from .. import ir, tuning
 from ..analysis.cost import executions
 from ..ir import Access, Buffer, Expr, Index, Rewriter, apply, compare, expr
-from ..passes.layouts import never_passed, with_last
+from ..passes.layouts import with_axis_last, with_free_layout
 from ..target import Cpu
 
 
@@ -53,7 +53,7 @@ class _Layout(NamedTuple):
     axis: int
 
     def moved(self, access: Access) -> Access:
-        return Access(self.buffer, with_last(access.point, self.axis))
+        return Access(self.buffer, with_axis_last(access.point, self.axis))
 
     def spares_mask(self, access: Access, mask: Expr | None) -> bool:
         """Return whether an access to the old temporary has a mask that the padding makes needless."""
@@ -71,7 +71,7 @@ class _Layout(NamedTuple):
 def fit_rows(body: ir.Body, local: Set[Buffer], target: Cpu) -> ir.Body:
     """Return a body that already has its vectors, with the cheapest layout for each small temporary."""
     in_matmuls = {buffer for s in ir.leaves(body) if isinstance(s, ir.Matmul) for buffer in s.buffers}
-    small = {buffer for buffer in never_passed(body, local) - in_matmuls if buffer.nbytes <= target.l1_bytes}
+    small = {buffer for buffer in with_free_layout(body, local) - in_matmuls if buffer.nbytes <= target.l1_bytes}
     uses_of: dict[Buffer, list[_Use]] = collections.defaultdict(list)
     for use in _uses(body):
         if use.access.buffer in small and use.access.point:
@@ -115,7 +115,7 @@ def _better_layout(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
     total_cost = lambda layout: sum(map(layout.cost, uses))
     for axis, size in reversed(list(enumerate(buffer.shape))):
         padded = max(size, *(_unmasked_reach(use.access, use.mask, axis) for use in uses))
-        shape = (*with_last(buffer.shape, axis)[:-1], padded)
+        shape = (*with_axis_last(buffer.shape, axis)[:-1], padded)
         best = min(best, _Layout(buffer.reshaped(shape), axis), key=total_cost)
     return None if best is present else best
 

@@ -32,9 +32,9 @@ from ..analysis.cost import nest_trips
 from ..analysis.divergence import Divergence
 from ..ir import Buffer, Index, Location, apply, expr, located
 from ..ir.schedule import Choice, chooser
-from ..passes.axis_loops import as_loops
+from ..passes.axis_loops import make_axis_loops
 from ..passes.conditions import reduce_conditions
-from ..passes.scalars import is_short
+from ..passes.scalars import is_unrollable
 from ..target import Cpu
 from .matmuls import with_matmuls
 from .options import Nest, Option
@@ -71,7 +71,7 @@ class _Scheduler:
         if not context.may_thread:  # otherwise a product's own rows and columns may yet become tasks
             body = with_matmuls(body, local)
         shared = ir.written(body) - local
-        body = as_loops(body, local, context.is_outermost, context.keeps_loops)
+        body = make_axis_loops(body, local, context.is_outermost, context.keeps_loops)
         result: ir.Body = []
         for s, inner_local in ir.with_locals(body, ir.written(body) - shared):
             if isinstance(s, ir.Loop) and s.independent:
@@ -98,7 +98,7 @@ class _Scheduler:
             body = self._schedule_common(option.body, inner_local)
         else:
             # If there are few tasks, the threads that are left over help inside them.
-            has_few_tasks = nest_trips(option.loops) < 2 * self._target.cores
+            has_few_tasks = nest_trips(option.loops) < tuning.FEW_TASKS_PER_CORE * self._target.cores
             inside = _Context(
                 is_outermost=False,
                 may_thread=context.may_thread and has_few_tasks and not choice.tiles,
@@ -134,7 +134,7 @@ class _Scheduler:
                 result.append(s.replace(body=self._schedule_common(s.body, inner_local, of_lanes)))
             elif isinstance(s, ir.Region):
                 result.append(s.replace(body=self._schedule_common(s.body, inner_local, divergence)))
-            elif divergence and s.all_axes and divergence.is_common(s) and not is_short(s, in_lanes=True):
+            elif divergence and s.all_axes and divergence.is_uniform(s) and not is_unrollable(s, in_lanes=True):
                 result += self.schedule_body([s], inner_local, _AMONG_LANES)
             else:
                 result.append(s)
@@ -146,8 +146,10 @@ def _has_few_long_sums(s: ir.Reduce) -> bool:
 
     A lane for each sum, with the other lanes idle, may still beat folding a vector for each sum.
     """
-    are_few = bool(s.axes) and all(2 < extent.most <= tuning.SHORT_AXIS for _, extent in s.axes)
-    return are_few and not is_short(s, in_lanes=False)
+    are_few = bool(s.axes) and all(
+        tuning.MIN_AXIS_FOR_LANES <= extent.most <= tuning.SHORT_AXIS for _, extent in s.axes
+    )
+    return are_few and not is_unrollable(s, in_lanes=False)
 
 
 def _on_threads(loops: list[ir.Axis], body: ir.Body, location: Location | None) -> ir.Body:

@@ -43,13 +43,13 @@ def as_axis(variable: Expr, count: Index, body: ir.Body, local: Set[Buffer], *, 
         return (*others, new) if is_last else (new, *others)
 
     # Whatever differs between the trips needs room for all of them: a temporary grows, and a variable becomes an array.
-    buffers = expr.in_order(x for x in divergence.varying if isinstance(x, Buffer))
+    buffers = expr.sorted_buffers(x for x in divergence.varying if isinstance(x, Buffer))
     widened = {buffer: buffer.reshaped(inserted(count.most, buffer.shape)) for buffer in buffers}
     variables = [s.variable for s in ir.nested(body) if isinstance(s, ir.Let) and s.variable in divergence.varying]
     arrays = {v: Buffer("tmp", v.dtype, (count.most,)) for v in variables}
 
     def widen(s: ir.Statement) -> ir.Body:
-        if divergence.is_common(s):
+        if divergence.is_uniform(s):
             return [s]
         counter = expr.counter(count.most)  # no two statements may share the variable of an axis
         axis = counter, count
@@ -72,13 +72,13 @@ def as_axis(variable: Expr, count: Index, body: ir.Body, local: Set[Buffer], *, 
 
 def _can_widen(s: ir.Statement, divergence: Divergence) -> bool:
     extents = [term for _, extent in s.all_axes for term in extent.terms]
-    parts_ways = divergence.differs(extents) or (isinstance(s, ir.Region) and divergence.splits(s))
+    parts_ways = divergence.differs(extents) or (isinstance(s, ir.Region) and divergence.diverges_at(s))
     return not parts_ways and not ir.is_opaque(s)
 
 
 def _split_off_common(s: ir.Map, divergence: Divergence) -> tuple[ir.Map, ir.Body]:
     """Return a Map with the stores that differ between the trips, and statements for the stores that do not."""
-    common = [store for store in s.stores if divergence.is_common(ir.Map([], [store]))]
+    common = [store for store in s.stores if divergence.is_uniform(ir.Map([], [store]))]
     if not common:
         return s, []
     varying = [store for store in s.stores if store not in common]

@@ -110,14 +110,14 @@ class _LaneLoop:
 
     def _statement(self, s: ir.Statement, mask: _Mask) -> ir.Body:
         if isinstance(s, ir.Loop) and s.variable.lane:  # it is the same in all of our lanes, so it has its own
-            return vectorise([s], self._divergence.own(s), self._target)
+            return vectorise([s], self._divergence.local_to(s), self._target)
         if isinstance(s, ir.Loop):
             return self._loop(s, mask)
         if isinstance(s, ir.If):
             return self._branch(s, mask)
         if isinstance(s, ir.Call):
             return self._call(s, mask)
-        if self._divergence.is_common(s):
+        if self._divergence.is_uniform(s):
             return vectorise([s], set(), self._target)
         if isinstance(s, ir.Reduce):
             return self._reduction(s, mask)
@@ -168,7 +168,7 @@ class _LaneLoop:
     def _branch(self, s: ir.If, mask: _Mask) -> ir.Body:
         """Enter the branch if any lane takes it, with only those lanes running."""
         condition = self._rewriter(mask).expr(s.condition)
-        if not self._divergence.splits(s):
+        if not self._divergence.diverges_at(s):
             return [ir.If(condition, self._body(s.body, mask))]
         running = expr.var(BOOL, lane=self._lane)
         body = self._body(s.body, _Mask(running, self._divergence.escaping(s)))
@@ -176,7 +176,7 @@ class _LaneLoop:
 
     def _loop(self, s: ir.Loop, mask: _Mask) -> ir.Body:
         """Keep a flag for each lane that is still in the loop. The lanes leave together, once no flag is set."""
-        if not self._divergence.splits(s):
+        if not self._divergence.diverges_at(s):
             return [ir.Loop(s.variable, s.count, self._body(s.body, mask))]
         flags = Buffer("running", BOOL, (self._count,))
         inner = _Mask(expr.load(flags, (self._place,)), self._divergence.escaping(s))

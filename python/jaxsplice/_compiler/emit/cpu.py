@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ir, tuning
-from ..ir import MATH, Buffer, Expr
+from ..ir import Buffer, Expr
 from ..passes.buffers import Arena
 from ..target import Cpu
 from . import polling
@@ -34,8 +34,8 @@ def to_lines(
     body: ir.Body, runtime: Runtime, cells: Mapping[Buffer, Expr | None], arena: Arena, scratch: Name, target: Cpu
 ) -> list[Line]:
     """Return the lines of a routine. Its temporaries are the `cells`, and what `arena` lays out in `scratch`."""
-    math_nodes = {x for s in ir.nested(body) for x in s.nodes if x.op in MATH}
-    math_weight = sum(MATH[x.op] * register_count(lanes_of(x)) for x in math_nodes)
+    math_nodes = {x for s in ir.nested(body) for x in s.nodes if x.op in tuning.MATH_INSTRUCTIONS}
+    math_weight = sum(tuning.MATH_INSTRUCTIONS[x.op] * register_count(lanes_of(x)) for x in math_nodes)
     values = Values(cells, calls_math=math_weight > tuning.MAX_INLINED_MATH)
     writer = _CpuWriter(values, runtime, target, arena)
     writer.addresses |= {buffer: (address, values.scopes[0]) for buffer, address in runtime.arrays.items()}
@@ -106,7 +106,7 @@ class _CpuWriter(Writer):
         child = self._runtime.callees.index(s.callee)
         invocation = call("->call", routine, str(child), "passed", str(len(addresses)))
         statement = text(listed, "if (!", routine, invocation, f") return {FAILED}; }}")
-        values.add(Line(statement, weight=4 + len(addresses), can_fail=True))
+        values.add(Line(statement, weight=tuning.CALL_WEIGHT + len(addresses), can_fail=True))
         values.invalidate(s.writes)
         self._mark_possible_exit()
 
@@ -124,5 +124,5 @@ class _CpuWriter(Writer):
         function = f"t::Matmul<{element}, {self._target.lanes(dtype.itemsize)}, {self._target.product_vectors}>::run"
         sizes = map(computed.index, s.sizes)
         invocation = call(function, *sizes, a, b, pointer(s.c), str(s.c.row_stride), "true" if s.adds else "false")
-        self._values.add(Line(text(invocation, ";"), weight=30))
+        self._values.add(Line(text(invocation, ";"), weight=tuning.MATMUL_WEIGHT))
         self._values.invalidate(s.writes)

@@ -125,7 +125,7 @@ def _write_kernel(
     name: str, number: int, kernel: Kernel, addresses: Mapping[Buffer, _Address], scratch: int, gave_up: int | None
 ) -> tuple[str, Entry]:
     """Return a kernel's text, and how to launch it. `scratch` and `gave_up` are indices among the source's arrays."""
-    used = {x: addresses[x] for x in expr.in_order({x for s in kernel.body for x in s.buffers}) if x in addresses}
+    used = {x: addresses[x] for x in expr.sorted_buffers({x for s in kernel.body for x in s.buffers}) if x in addresses}
     written = {addresses[buffer].array for buffer in ir.written(kernel.body) if buffer in addresses}
     if can_fail := _can_fail(kernel.body):
         written.add(scratch)
@@ -172,7 +172,7 @@ def _kernel_lines(
         writer.addresses[buffer] = text(parameters[array], f" + {offset}{team_offset}"), outermost
     for buffer, (offset, stride) in kernel.shared.items():
         writer.addresses[buffer] = text(f"shared_memory + {offset} + {team_in_block} * {stride}"), outermost
-    for buffer in expr.in_order(kernel.private - cells.keys()):
+    for buffer in expr.sorted_buffers(kernel.private - cells.keys()):
         on_stack = Name(stored_type(buffer.dtype), buffer.name)
         values.add(Line(text(f"{on_stack.type} ", on_stack, f"[{max(buffer.size, 1)}];")))
         values.pointers[buffer] = Value([text(on_stack)], outermost)

@@ -63,16 +63,16 @@ class Functions:
         return lines
 
     def _outline_runs(self, lines: list[Line]) -> Iterator[Line]:
-        """Yield a call for each run of lines that weighs about FUNCTION_PIECE, and the lines that stay between them."""
+        """Yield a call for each run of lines that weighs about FUNCTION_WEIGHT, and the lines that stay in between."""
         last_use = {name: k for k, line in enumerate(lines) for inner in all_lines([line]) for name in names_in(inner)}
         start = weight = 0
         for k, line in enumerate(lines):
             if not line.is_pinned:
                 weight += _weight([line])
-            if line.is_pinned or weight >= tuning.FUNCTION_PIECE or k == len(lines) - 1:
+            if line.is_pinned or weight >= tuning.FUNCTION_WEIGHT or k == len(lines) - 1:
                 end = k if line.is_pinned else k + 1
                 run = lines[start:end]
-                if weight < tuning.FUNCTION_PIECE // 4:
+                if weight < tuning.MIN_FUNCTION:
                     yield from run
                 else:
                     defined = [name for part in run if part.body is None for name in part.defines]
@@ -95,7 +95,7 @@ class Functions:
             text(*declarations, statement),
             defines=tuple(outputs),
             assigns=_assigned_cells(run),
-            weight=4 + arguments // 2,
+            weight=tuning.CALL_WEIGHT + arguments // 2,
             can_fail=can_fail,
         )
 

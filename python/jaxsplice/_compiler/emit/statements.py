@@ -4,7 +4,7 @@ import abc
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from .. import ir
+from .. import ir, tuning
 from ..ir import BOOL, Buffer
 from .code import Line, Name, Text, call, text
 from .types import SCALAR_TYPES, quoted, stored_type
@@ -148,7 +148,7 @@ class Writer(abc.ABC):
                     value = call("t::convert<uint8_t>", text(value, " & 1"))
                 masks = [computed.register(store.mask, lanes, k)] if store.mask else []
                 address = values.vector_address(access, computed, lanes, k)
-                values.add(Line(text(call("t::store", address, value, *masks), ";"), weight=2))
+                values.add(Line(text(call("t::store", address, value, *masks), ";"), weight=tuning.VECTOR_STORE_WEIGHT))
             else:
                 values.add(Line(text(mask_guard(store, computed), values.element(access, computed), " = ", value, ";")))
 

@@ -32,7 +32,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..ir import BOOL, INT32, INT64, MATH, UNROUNDED, Access, Buffer, Expr, Index, Lanes, expr
+from .. import tuning
+from ..ir import BOOL, INT32, INT64, UNROUNDED, Access, Buffer, Expr, Index, Lanes, expr
 from . import operations
 from .code import Line, Name, Text, call, text
 from .types import SCALAR_TYPES, literal, stored_dtype, value_type
@@ -162,10 +163,10 @@ class Values:
         """Add a line to the scope for each register of a node."""
         lanes = lanes_of(x)
         weight = 1
-        if x.op in MATH and not self._calls_math:
-            weight = MATH[x.op]
+        if x.op in tuning.MATH_INSTRUCTIONS and not self._calls_math:
+            weight = tuning.MATH_INSTRUCTIONS[x.op]
         elif x.op == "load" and x.data.is_spread:
-            weight = 8
+            weight = tuning.SPREAD_LOAD_WEIGHT
         names = [Name(value_type(x.dtype, lanes)) for _ in range(register_count(lanes))]
         for k, name in enumerate(names):
             formula = self._formula(x, computed, k)
@@ -191,7 +192,9 @@ class Values:
             return call(f"t::round_as_{x.args[0].dtype.name}", register(x.args[0].args[0]))
         if x.op == "select" and x.args[0].lane is None:
             return text(computed.register(x.args[0]), " ? ", register(x.args[1]), " : ", register(x.args[2]))
-        return operations.formula(x, list(map(register, x.args)), lanes, is_called=self._calls_math and x.op in MATH)
+        return operations.formula(
+            x, list(map(register, x.args)), lanes, is_called=self._calls_math and x.op in tuning.MATH_INSTRUCTIONS
+        )
 
     def _across(self, x: Expr, vector: Value) -> Text:
         """Return C++ that folds a vector to a scalar: first its registers in pairs, and then the last one's lanes."""
@@ -228,7 +231,7 @@ class Values:
         varying = offset.where(lambda term: term.lane)
         if any(term.lane is not term for term in varying.terms):
             dtype = INT32 if access.buffer.size < 2**31 else INT64
-            if not expr.within(varying.bounds, dtype):  # then only the whole offset is known to fit
+            if not expr.fits_in(varying.bounds, dtype):  # then only the whole offset is known to fit
                 varying = offset
             first = text(pointer, " + (", computed.index(offset - varying), ")")
             return call("t::scattered", first, computed.vector_index(varying, dtype, lanes, k))

@@ -68,7 +68,7 @@ class Kernel:
         return ir.in_loops([(self.team, teams), (self.member, Index(self.team_size))], self.body, independent=True)
 
 
-def choose(launch: Launch) -> tuple[Choice, float]:
+def choose_team(launch: Launch) -> tuple[Choice, float]:
     """Return how many threads run each trip, and the seconds that the launch should then take."""
     extents = tuple(count.most for _, count in launch.loops)
     body = reduce_conditions(launch.body)
@@ -144,7 +144,7 @@ def _grid(trips: Index, code: TeamCode, team_size: int, spilled_bytes: int) -> t
     teams = min(trips.most, tuning.RESIDENT_THREADS // team_size) if trips.terms else trips.constant
     teams = max(teams, 1)
     has_short_trips = team_size == 1 and not ir.has_loop(code.body)
-    if has_short_trips and teams >= 2 * tuning.RESIDENT_THREADS:
+    if has_short_trips and teams >= tuning.MIN_WAVES * tuning.RESIDENT_THREADS:
         teams = math.ceil(teams / tuning.SHORT_TRIPS_PER_THREAD)
     teams_per_block = 1
     if team_size <= prices.WARP:
@@ -158,7 +158,7 @@ def _grid(trips: Index, code: TeamCode, team_size: int, spilled_bytes: int) -> t
 
 def _too_large_for_the_stack(body: ir.Body, private: Set[Buffer]) -> list[Buffer]:
     """Return the private arrays that are left over when the smallest ones have filled a thread's stack."""
-    arrays = sorted(expr.in_order(private - find_cells(body, private).keys()), key=lambda buffer: buffer.nbytes)
+    arrays = sorted(expr.sorted_buffers(private - find_cells(body, private).keys()), key=lambda buffer: buffer.nbytes)
     room = tuning.GPU_STACK_BYTES
     while arrays and arrays[0].nbytes <= room:
         room -= arrays.pop(0).nbytes

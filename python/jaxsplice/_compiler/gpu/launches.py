@@ -42,7 +42,7 @@ from .. import ir, tuning
 from ..analysis.cost import trips, work
 from ..analysis.nests import flatten_nest
 from ..ir import Buffer, Expr, expr
-from ..passes.axis_loops import as_loops
+from ..passes.axis_loops import make_axis_loops
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Part(NamedTuple):
 def into_launches(body: ir.Body, temporaries: Set[Buffer]) -> list[Launch]:
     """Return the launches that run a program's body, in order."""
     results = ir.written(body) - temporaries
-    body = as_loops(body, temporaries, is_outermost=True)
+    body = make_axis_loops(body, temporaries, is_outermost=True)
     temporaries = ir.written(body) - results  # making the loops has replaced some of them by smaller ones
     nests: dict[ir.Statement, tuple[list[ir.Axis], ir.Body]] = {
         s: flatten_nest(s, local)

@@ -13,7 +13,7 @@ from collections.abc import Sequence, Set
 from .. import ir, tuning
 from ..analysis.cost import bytes_moved, executions, instructions, nest_trips, trips
 from ..ir import Access, Buffer, Expr
-from ..passes.scalars import is_short
+from ..passes.scalars import is_unrollable
 
 WARP = 32  # threads
 
@@ -25,7 +25,8 @@ def team_sizes(body: ir.Body) -> list[int]:
     least = min(widest / tuning.POINTS_PER_THREAD, tuning.TEAM_SIZES[-1])
     # A warp that is too small for the widest statement may still suit a long loop beside that statement.
     tries_a_warp = any(not s.independent for s in loops)
-    return [1, *(size for size in tuning.TEAM_SIZES if least <= size < 2 * widest or (size == WARP and tries_a_warp))]
+    most = tuning.MAX_THREADS_PER_POINT * widest
+    return [1, *(size for size in tuning.TEAM_SIZES if least <= size < most or (size == WARP and tries_a_warp))]
 
 
 def compute_seconds(loops: Sequence[ir.Axis], body: ir.Body, team_size: int) -> float:
@@ -103,7 +104,7 @@ def _cost_together(body: ir.Body, team_size: int) -> float:
             total += min(_cost_of_joint_trips(s, team_size), _cost_of_shared_trips(s, team_size))
         elif isinstance(s, ir.If):
             total += 1 + _cost_together(s.body, team_size)
-        elif not s.all_axes or is_short(s, in_lanes=False) or (isinstance(s, ir.Map) and s.ordered):
+        elif not s.all_axes or is_unrollable(s, in_lanes=False) or (isinstance(s, ir.Map) and s.ordered):
             writes_memory = any(buffer.size > WARP for buffer in s.writes)
             total += _cost_alone([s], None) + (tuning.BARRIER if writes_memory else 0)
         elif isinstance(s, ir.Reduce):

@@ -19,7 +19,7 @@ After, for thread `k` of 256:
     partial[] <- 0.0
     loop l < 4
       partial[] <- add(partial[], tmp[l])
-    partial[] <- across_('add', 256)(partial[])
+    partial[] <- across_add_256(partial[])
     tmp1[] <- partial[]
     loop m < 4
       out[j, m*256 + k] <- div(tmp[m], tmp1[])
@@ -125,13 +125,13 @@ def _computed_by_all(statements: Sequence[ir.Statement], local: Set[Buffer]) -> 
     def stores_one_element(s: ir.Statement) -> bool:
         return isinstance(s, ir.Map | ir.Reduce) and not s.axes and [x.atomic for x in s.own_stores] == [None]
 
-    small = {buffer for buffer in local if buffer.nbytes <= tuning.MAX_COPIED_BYTES}
+    small = {buffer for buffer in local if buffer.nbytes <= tuning.MAX_REPLICATED_BYTES}
     return small - ir.written(s for s in statements if not stores_one_element(s))
 
 
 def _touched_by_one(statements: Sequence[ir.Statement], local: Set[Buffer], team_size: int) -> set[Buffer]:
     """Return the buffers whose element `p` is only touched at point `p` of a statement, and so always by one thread."""
-    candidates = {buffer for buffer in local if buffer.size <= tuning.MAX_OWNED * team_size}
+    candidates = {buffer for buffer in local if buffer.size <= tuning.MAX_DISTRIBUTED * team_size}
     for s in statements:
         is_plain_map = isinstance(s, ir.Map) and not s.ordered and not any(store.atomic for store in s.stores)
         is_whole_reduction = isinstance(s, ir.Reduce) and not s.axes
@@ -147,7 +147,7 @@ def _touched_by_one(statements: Sequence[ir.Statement], local: Set[Buffer], team
 
 def _lay_out(body: ir.Body, buffers: Set[Buffer], room: int) -> tuple[Arena, Arena]:
     """Return the layouts of shared memory, which gets the smallest buffers up to `room` bytes, and of the overflow."""
-    by_size = sorted(expr.in_order(buffers), key=lambda buffer: buffer.nbytes)
+    by_size = sorted(expr.sorted_buffers(buffers), key=lambda buffer: buffer.nbytes)
 
     def bytes_of_smallest(count: int) -> int:
         return plan_memory(body, set(by_size[:count])).nbytes
@@ -158,7 +158,7 @@ def _lay_out(body: ir.Body, buffers: Set[Buffer], room: int) -> tuple[Arena, Are
 
 def _keep_own_parts(body: ir.Body, distributed: Set[Buffer], team_size: int) -> ir.Body:
     """Shrink each distributed buffer to the elements of one thread, which has one element for each of its turns."""
-    parts = {x: x.reshaped([math.ceil(x.size / team_size)]) for x in expr.in_order(distributed)}
+    parts = {x: x.reshaped([math.ceil(x.size / team_size)]) for x in expr.sorted_buffers(distributed)}
 
     def redirect(access: Access) -> Access:
         if access.buffer not in parts:

@@ -29,7 +29,7 @@ is a sum of multiples. An Access, such as `in[i, j]`, is a buffer with an Index 
 A pass never edits the IR in place. It builds new expressions with `apply`, and copies old ones with a Rewriter.
 """
 
-from .algebra import MATH, UNROUNDED, all_of, apply, compare, is_in_range, negated, neutral
+from .algebra import UNROUNDED, all_of, apply, compare, is_in_range, negated, neutral
 from .expr import BOOL, FAR, INT32, INT64, TRUE, Access, Buffer, Expr, Index, Lanes, Point
 from .location import Location, located
 from .program import Program

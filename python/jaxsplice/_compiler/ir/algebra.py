@@ -20,15 +20,8 @@ from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, In
 # This is the op of a product that goes into a fused multiply-add without being rounded. Such a product may only be one
 # side of a sum or a difference, or the value that a Reduce adds up.
 UNROUNDED = "unrounded_mul"
-# These are the instructions in each mathematical function of the headers. About half of them depend on each other.
-MATH = {
-    **dict.fromkeys(["exp", "exp2", "expm1", "logistic", "tanh"], 20),
-    **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
-    **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
-    **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
-}
 # These operations are folded, with NumPy, when their operands are constants.
-IN_NUMPY: dict[str, Any] = {
+NUMPY_FUNCTIONS: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -54,7 +47,7 @@ def apply(op: str, *args: Expr) -> Expr:
     dtype = args[-1].dtype
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
-    if (wide := expr.computed_in(dtype)) != dtype and op not in ("nextafter", "select"):
+    if (wide := expr.compute_dtype(dtype)) != dtype and op not in ("nextafter", "select"):
         result = apply(op, *(convert(x, wide) if x.dtype == dtype else x for x in args))
         return result if result.dtype == BOOL else convert(result, dtype)
     if dtype.kind == "c" or op == "complex":
@@ -69,7 +62,7 @@ def apply(op: str, *args: Expr) -> Expr:
 def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
     """Return the result of an operation on constants, or None if NumPy might not give what the generated code would."""
     dtype = args[0].dtype
-    function = IN_NUMPY.get("mul" if op == UNROUNDED else op)
+    function = NUMPY_FUNCTIONS.get("mul" if op == UNROUNDED else op)
     if op == "div" and dtype.kind == "f":
         function = np.divide
     if function is None or expr.is_half(dtype):
@@ -156,18 +149,18 @@ def _apply_to_integers(op: str, args: tuple[Expr, ...]) -> Expr:
     bounds = _exact_bounds(op, args)
     if op in COMPARISONS and (answer := _compare_by_bounds(op, *args)) is not None:
         return const(answer, BOOL)
-    if expr.within(bounds, dtype) and (simpler := _simplify_exact(op, args)):
+    if expr.fits_in(bounds, dtype) and (simpler := _simplify_exact(op, args)):
         return convert(simpler, dtype)
     # A vector holds twice as many int32s as int64s. Of a select, only the last two arguments are converted.
-    result_fits = op in COMPARISONS or expr.within(bounds, INT32)
-    if dtype == INT64 and result_fits and all(expr.within(x.bounds, INT32) for x in args[-2:]):
+    result_fits = op in COMPARISONS or expr.fits_in(bounds, INT32)
+    if dtype == INT64 and result_fits and all(expr.fits_in(x.bounds, INT32) for x in args[-2:]):
         result = apply(op, *args[:-2], *(convert(x, INT32) for x in args[-2:]))
         return result if op in COMPARISONS else convert(result, INT64)
     if op in ("eq", "ne") and args[0].op == "convert" and args[0].args[0].dtype == BOOL and args[1].op == "const":
         # The constant is 0 or 1, because the bounds have decided any other comparison.
         flag = args[0].args[0]
         return flag if _is_constant(args[1], 1) == (op == "eq") else negated(flag)
-    if bounds is not None and bounds[0] == bounds[1] and expr.within(bounds, dtype):
+    if bounds is not None and bounds[0] == bounds[1] and expr.fits_in(bounds, dtype):
         return const(bounds[0], dtype)
     return expr.node(op, BOOL if op in COMPARISONS else dtype, args, None, bounds)
 
@@ -197,7 +190,7 @@ def _simplify_exact(op: str, args: Sequence[Expr]) -> Expr | None:
     else:
         return None
     result = index.expr()
-    is_in_type = expr.is_modest(result) and expr.within(index.bounds, args[0].dtype)
+    is_in_type = expr.is_modest(result) and expr.fits_in(index.bounds, args[0].dtype)
     return result if is_in_type and len(index.terms) <= tuning.MAX_INDEX_TERMS else None
 
 
@@ -259,7 +252,7 @@ def is_in_range(index: Index, limit: Index | int) -> Expr:
     return all_of([compare("le", 0, index), compare("lt", index, limit)])
 
 
-def term_of_sum(a: Expr, b: Expr) -> Expr:
+def product_for_sum(a: Expr, b: Expr) -> Expr:
     """Return one product of a matrix product. Only the sum sees it, so a float need not be rounded."""
     return apply(UNROUNDED if a.dtype.kind == "f" else "mul", a, b)
 

@@ -50,7 +50,8 @@ _serials = itertools.count()
 class Buffer:
     """A dense array in row-major order. Buffers are compared by identity, and `name` is only a stem for printing.
 
-    A `fixed` buffer does not change once it has been filled. A constant has a `value`.
+    A `fixed` buffer holds a value, and is no ref: nothing changes it while that value is needed. Lowering may still
+    update it in place afterwards, so a pass must look at its stores. A constant has a `value`.
     """
 
     name: str
@@ -69,7 +70,7 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     @property
-    def is_open(self) -> bool:
+    def has_dynamic_length(self) -> bool:
         """A buffer is open if only the call knows the length of its first dimension."""
         return self.shape[:1] == (FAR,)
 
@@ -78,7 +79,7 @@ class Buffer:
         return Buffer(self.name, self.dtype, tuple(shape), self.fixed)
 
 
-def in_order(buffers: Iterable[Buffer]) -> list[Buffer]:
+def sorted_buffers(buffers: Iterable[Buffer]) -> list[Buffer]:
     """Return the buffers in the order that they were made, so that generated code does not depend on a set's order."""
     return sorted(buffers, key=lambda buffer: buffer.serial)
 
@@ -173,7 +174,7 @@ def limits(dtype: np.dtype) -> Bounds | None:
     return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else None
 
 
-def within(bounds: Bounds | None, dtype: np.dtype) -> bool:
+def fits_in(bounds: Bounds | None, dtype: np.dtype) -> bool:
     """Return whether there are bounds, and an integer dtype can hold every value between them."""
     ends = limits(dtype)
     return bounds is not None and ends is not None and ends[0] <= bounds[0] and bounds[1] <= ends[1]
@@ -185,7 +186,7 @@ def node(op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any = None, bou
     Bounds that do not fit the dtype are replaced by its whole range, since the value may then wrap. The bounds are part
     of an expression's identity, because a caller may know bounds that hold only where it uses the value.
     """
-    key = (op, dtype, args, data, bounds if within(bounds, dtype) else limits(dtype))
+    key = (op, dtype, args, data, bounds if fits_in(bounds, dtype) else limits(dtype))
     if (x := _interned.get(key)) is None:
         x = _interned[key] = Expr(*key)
     return x
@@ -229,7 +230,7 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and dtype.kind not in "iub"
 
 
-def computed_in(dtype: np.dtype) -> np.dtype:
+def compute_dtype(dtype: np.dtype) -> np.dtype:
     """Return the dtype in which arithmetic on this dtype is done. Each result is then rounded back."""
     if dtype.itemsize > 2 or dtype.kind in "iub":
         return dtype
@@ -249,7 +250,7 @@ def _round_to_odd(x: Expr) -> Expr:
 def _convert_complex_or_narrow(x: Expr, dtype: np.dtype) -> Expr:
     """Convert from or to a complex or a narrow type, using only the few conversions that passes/plain_types.py has."""
     if is_narrow(x.dtype):
-        return convert(node("convert", computed_in(x.dtype), (x,)), dtype)
+        return convert(node("convert", compute_dtype(x.dtype), (x,)), dtype)
     if dtype.kind == "c":
         return const(x.value, dtype) if x.op == "const" else node("convert", dtype, (x,))
     if x.dtype.kind == "c":
@@ -269,20 +270,20 @@ def convert(x: Expr, dtype: np.dtype) -> Expr:
         return x
     if "c" in (x.dtype.kind, dtype.kind) or is_narrow(x.dtype) or is_narrow(dtype):
         return _convert_complex_or_narrow(x, dtype)
-    if x.op == "const" and (x.dtype == BOOL or within(x.bounds, dtype) or (x.bounds and dtype in ("f4", "f8"))):
+    if x.op == "const" and (x.dtype == BOOL or fits_in(x.bounds, dtype) or (x.bounds and dtype in ("f4", "f8"))):
         return const(x.value, dtype)
     if x.op == "const" and dtype == FLOAT32 and is_half(x.dtype):
         return const(x.value, dtype)
-    if x.dtype == INT64 and dtype.kind not in "iu" and within(x.bounds, INT32):
+    if x.dtype == INT64 and dtype.kind not in "iu" and fits_in(x.bounds, INT32):
         x = convert(x, INT32)  # A vector holds twice as many of these.
     # A 16-bit float is converted only from or to a float32.
     if is_half(dtype) and _may_exceed_float32(x.dtype):
         x = _round_to_odd(x)
     elif FLOAT32 not in (x.dtype, dtype) and (is_half(x.dtype) or is_half(dtype)):
         x = convert(x, FLOAT32)
-    if x.op == "index" and dtype in (INT32, INT64) and within(x.bounds, dtype):
+    if x.op == "index" and dtype in (INT32, INT64) and fits_in(x.bounds, dtype):
         return node("index", dtype, x.args, x.data, x.bounds)
-    if x.op == "convert" and dtype.kind in "iu" and within(x.args[0].bounds, x.dtype):
+    if x.op == "convert" and dtype.kind in "iu" and fits_in(x.args[0].bounds, x.dtype):
         return convert(x.args[0], dtype)
     return node("convert", dtype, (x,), None, (0, 1) if x.dtype == BOOL else x.bounds)
 
@@ -323,7 +324,7 @@ class Access(NamedTuple):
     @property
     def is_inside(self) -> bool:
         """This says whether the element is sure to be inside the buffer, even without the checks that come first."""
-        return not self.buffer.is_open and all(map(Index.is_inside, self.point, self.buffer.shape))
+        return not self.buffer.has_dynamic_length and all(map(Index.is_inside, self.point, self.buffer.shape))
 
 
 def across(op: str, x: Expr) -> Expr:
@@ -394,7 +395,7 @@ class Index:
         assert x.bounds is not None
         if x.bounds[0] == x.bounds[1] and is_modest(x):
             return Index(x.bounds[0])
-        if x.op == "convert" and within(x.args[0].bounds, x.dtype):
+        if x.op == "convert" and fits_in(x.args[0].bounds, x.dtype):
             return Index.of(x.args[0])
         if is_modest(x):
             return Index(0, {x: 1})
@@ -481,7 +482,7 @@ class Index:
             high_part, low_part = rest._split(divisor)
             if low_part.is_inside(divisor):
                 return whole + high_part._quotient(size // divisor)
-        dtype = INT32 if within(rest.bounds, INT32) and size < 2**31 else INT64
+        dtype = INT32 if fits_in(rest.bounds, INT32) and size < 2**31 else INT64
         bounds = (max(rest.bounds[0], 0) // size, rest.bounds[1] // size)
         return whole + Index.of(node("div", dtype, (convert(rest.expr(), dtype), const(size, dtype)), None, bounds))
 
@@ -498,7 +499,7 @@ def _clamp(x: Expr, low: int, high: int) -> Expr:
     least, most = (min(max(end, low), high) for end in x.bounds)
     if least == most:
         return const(least, INT64)
-    if x.dtype == INT64 and within(x.bounds, INT32):
+    if x.dtype == INT64 and fits_in(x.bounds, INT32):
         x = convert(x, INT32)
     assert x.bounds is not None
     if x.bounds[0] < low:

@@ -95,7 +95,7 @@ class _Printer:
             return self._masked(self._element(x.data), expr.mask_of(x))
         args = ", ".join(map(self._value, x.args))
         if x.op == "across":
-            return f"across_{x.data}({args})"
+            return f"across_{x.data}({args})" if isinstance(x.data, str) else f"across_{x.data[0]}_{x.data[1]}({args})"
         return f"{x.dtype.name if x.op == 'convert' else x.op}({args})"
 
     def _head(self, s: ir.Statement) -> str:

@@ -68,7 +68,7 @@ class Rewriter:
         if x.op == "index":
             index = self.index(x.data)
             # The new bounds can exceed an int32 only in lanes that do not run, so the index keeps its dtype.
-            if x.dtype == expr.INT32 and not expr.within(index.bounds, x.dtype):
+            if x.dtype == expr.INT32 and not expr.fits_in(index.bounds, x.dtype):
                 return expr.node("index", x.dtype, tuple(index.terms), index)
             return expr.convert(index.expr(), x.dtype)
         if x.op in ("round_to_odd", "across"):
@@ -139,7 +139,7 @@ def renaming(buffers: Mapping[Buffer, Buffer]) -> Callable[[Access], Access]:
 def fresh_copy(body: ir.Body, local: Iterable[Buffer]) -> ir.Body:
     """Return a copy of a body, with new variables for those that it defines and new buffers for the `local` ones."""
     variables = {v: expr.var(v.dtype, v.bounds) for statement in body for v in statement.defines}
-    buffers = {buffer: buffer.reshaped(buffer.shape) for buffer in expr.in_order(local)}
+    buffers = {buffer: buffer.reshaped(buffer.shape) for buffer in expr.sorted_buffers(local)}
     return Rewriter(variables, renaming(buffers)).body(body)
 
 

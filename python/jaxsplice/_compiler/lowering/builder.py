@@ -10,8 +10,8 @@ its last use runs, so a rule's own operands may be in no frame at all.
 To *settle* a buffer is to find every lazy array in the frames that reads the buffer, store it in new memory, and put
 the stored array in its place. The buffer is then free to change. A rule must settle a ref before it writes the ref.
 
-An update of a value is *in place* when `take` can reuse the operand's memory. Otherwise `take` makes a copy. It reuses
-the memory if all of these hold:
+An update of a value is *in place* when `writable` can reuse the operand's memory. Otherwise `writable` makes a copy. It
+reuses the memory if all of these hold:
 
 - The operand is exactly the contents of one buffer, and not a view of it or a computation on it.
 - The buffer is *reusable*: a temporary of the current body, a donated input, or a buffer that the enclosing loop or
@@ -39,10 +39,10 @@ lowers to:
     map m < 64
       out[m] <- add(tmp[m], tmp1[m])
 
-A rule for such an update goes like this. It passes its other operands through `take`, because they may read the same
-buffer, and settling finds only what is in a frame.
+A rule for such an update goes like this. It passes its other operands through `writable`, because they may read the
+same buffer, and settling finds only what is in a frame.
 
-    ref, (update,) = b.take(x, [update])
+    ref, (update,) = b.writable(x, [update])
     b.store([(ref.part(0, start, update.shape[:1]), update)])
     return ref.read()
 """
@@ -110,7 +110,7 @@ class Builder:
     def temporary(self, shape: Sequence[int], dtype: np.dtype, fixed: bool = False) -> Ref:
         """Return new, uninitialised memory for a value.
 
-        Pass `fixed` if the calling rule only fills it, and never updates it. A later `take` may still reuse it.
+        Pass `fixed` if the calling rule only fills it, and never updates it. A later `writable` may still reuse it.
         """
         buffer = Buffer("tmp", dtype, tuple(map(int, shape)), fixed)
         self._reusable.add(buffer)
@@ -156,7 +156,7 @@ class Builder:
             stored = self.copy(array, fixed=True).read()
         return dataclasses.replace(stored, is_mask=array.is_mask)
 
-    def cheap(self, array: LazyArray, limit: int = 0) -> LazyArray:
+    def store_if_costly(self, array: LazyArray, limit: int = 0) -> LazyArray:
         """Return an equal array whose elements are cheap to use many times. It is stored if it costs over `limit`."""
         return self.materialize(array) if array.cost > limit and not _is_index_arithmetic(array) else array
 
@@ -164,7 +164,7 @@ class Builder:
         """Return a buffer that holds exactly this array. It may be the array's own, so only read it, and at once."""
         return array.whole or self.copy(array, fixed=True).buffer
 
-    def is_computed(self, array: LazyArray) -> bool:
+    def reads_temporary(self, array: LazyArray) -> bool:
         """Return whether an array reads a value that the piece has stored, and not only inputs, constants and refs."""
         return not array.reads.isdisjoint(self._value_buffers)
 
@@ -183,31 +183,31 @@ class Builder:
                         stored[value] = self.materialize(value)
                     frame[v] = stored[value]
 
-    def can_take(self, value: Any) -> bool:
-        """Return whether `take` would reuse this value's memory, under the conditions in the module's docstring."""
+    def can_update_in_place(self, value: Any) -> bool:
+        """Return whether `writable` would reuse this value's memory, under the conditions in the module's docstring."""
         if not isinstance(value, LazyArray) or value.whole not in self._reusable or value.size < tuning.IN_PLACE_SIZE:
             return False
         return not any(live is value for frame in self.frames for live in frame.values())
 
-    def take(self, array: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
+    def writable(self, array: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
         """Return a ref that holds the array and may be overwritten. It is the array's own memory, or else a copy.
 
         `others` are the other values that the rule still needs. They are returned too, made safe from writes to the
         ref, and the rule must use the returned ones from then on.
         """
-        if not self.can_take(array) or array.whole is None:
+        if not self.can_update_in_place(array) or array.whole is None:
             return self.copy(array), list(others)
         # In a frame of their own, the others are settled with everything else.
         self.frames.append(dict(enumerate(others)))
         self.settle(lambda buffer: buffer is array.whole)
         return Ref.dense(array.whole), list(self.frames.pop().values())
 
-    def adopt(self, buffers: Iterable[Buffer]) -> None:
+    def mark_reusable(self, buffers: Iterable[Buffer]) -> None:
         """Make these buffers reusable, so that the values in them can be updated in place."""
         self._reusable.update(buffers)
 
-    def lend(self, ref: Ref) -> Ref:
-        """Turn a temporary into the memory of one of the jaxpr's refs, which `take` never reuses. Return the ref."""
+    def mark_as_ref(self, ref: Ref) -> Ref:
+        """Turn a temporary into the memory of a jaxpr's ref, which `writable` never reuses. Return the ref."""
         self._reusable.discard(ref.buffer)
         self._value_buffers.discard(ref.buffer)
         return ref
@@ -281,7 +281,7 @@ class Builder:
     # Nested bodies
 
     @contextlib.contextmanager
-    def apart(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
+    def separate_body(self, own: Iterable[Buffer] = ()) -> Iterator[ir.Body]:
         """Collect the statements of a `with` block in a new body, which the caller then puts where it belongs.
 
         The body may run many times or never, so it cannot store a value for the code around it. It therefore starts
@@ -297,8 +297,8 @@ class Builder:
 
     @contextlib.contextmanager
     def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:
-        """Emit the statements of a `with` block under a condition. The contract of `apart` applies."""
-        with self.apart(own) as body:
+        """Emit the statements of a `with` block under a condition. The contract of `separate_body` applies."""
+        with self.separate_body(own) as body:
             yield
         self.body.append(ir.If(condition, body))
 
@@ -306,9 +306,9 @@ class Builder:
     def loop(self, count: int, own: Iterable[Buffer] = (), independent: bool = False) -> Iterator[Index]:
         """Emit the statements of a `with` block in a loop, and yield the trip's number.
 
-        The contract of `apart` applies. `independent` promises that the trips can run in any order, or at once.
+        The contract of `separate_body` applies. `independent` promises that the trips can run in any order, or at once.
         """
         variable = expr.counter(count)
-        with self.apart(own) as body:
+        with self.separate_body(own) as body:
             yield Index.of(variable)
         self.body += body if count == 1 else [ir.Loop(variable, Index(count), body, independent)]

@@ -47,7 +47,7 @@ def lower_equations(b: Builder, eqns: Sequence[Any], inputs: Mapping[Any, Any], 
             if value.depth > tuning.MAX_LAZY_DEPTH:
                 value = b.materialize(value)
             if v in shared:
-                value = b.cheap(value, tuning.RECOMPUTED_COST)
+                value = b.store_if_costly(value, tuning.RECOMPUTED_COST)
         frame[v] = value
 
     b.frames.append(frame)

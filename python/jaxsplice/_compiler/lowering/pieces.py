@@ -48,7 +48,7 @@ def lower_piece(piece: Piece, plans: Mapping[Any, Lower], devices: int = 1) -> L
     b = Builder(plans, devices)
     inputs = {v: _buffer_for("in", v, fixed=v not in piece.written) for v in piece.inputs}
     donated = {inputs[v] for v in inputs if v in piece.donated}
-    b.adopt(donated)
+    b.mark_reusable(donated)
     refs = {v: Ref.dense(buffer) for v, buffer in inputs.items()}
     values = {v: ref if v in piece.written or _compat.is_ref_aval(v.aval) else ref.read() for v, ref in refs.items()}
     with located(piece.location):
@@ -82,7 +82,7 @@ def _store_results(
     A result that is already the whole of a `returnable` buffer stays there.
     """
     buffers: list[Buffer] = []
-    defined_at = {v: Location(eqn, piece.location) for eqn in piece.eqns for v in eqn.outvars}
+    defined_at = _definitions(piece.eqns, piece.location)
     # Results of one shape are stored by one statement, so that they share what they have in common.
     by_shape: dict[tuple[int, ...], tuple[Location, list[tuple[Ref, LazyArray]]]] = {}
     for v, result in zip(piece.outputs, results, strict=True):
@@ -99,3 +99,15 @@ def _store_results(
         with located(location):
             b.store(pairs)
     return buffers
+
+
+def _definitions(eqns: Sequence[Any], outer: Location) -> dict[Any, Location]:
+    """Return the location of the equation that computes each variable. For a call's result, that is inside the call."""
+    locations: dict[Any, Location] = {}
+    for eqn in eqns:
+        here = Location(eqn, outer)
+        locations |= dict.fromkeys(eqn.outvars, here)
+        for jaxpr in _compat.jaxprs_in(eqn)[:1] if _compat.is_call(eqn) else ():
+            inside, pairs = _definitions(jaxpr.eqns, here), zip(eqn.outvars, jaxpr.outvars, strict=False)
+            locations |= {v: inside.get(result, here) for v, result in pairs if not isinstance(result, Literal)}
+    return locations

@@ -13,7 +13,7 @@ Code appears only when a statement asks for an element, and the whole chain then
 how operations fuse. It has two consequences for a rule:
 
 - An element is computed again each time that it is asked for. A rule that needs each element many times, as a matrix
-  product does, first passes the array through `Builder.cheap`.
+  product does, first passes the array through `Builder.store_if_costly`.
 - The loads see memory as it is when the statement runs, and not as it was when the lazy array was made. So each lazy
   array lists the buffers that it `reads`, and builder.py explains how it is stored before one of them changes.
 
@@ -30,6 +30,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .. import tuning
 from ..ir import Buffer, Expr, Index, Point, expr
 from ..ir.location import current_location
 
@@ -144,7 +145,7 @@ def derive(
     """
     reads = frozenset().union(*(source.reads for source in sources))
     # A source that is used twice counts twice, so without a cap the cost could grow exponentially.
-    total_cost = min(cost + sum(source.cost for source in sources), 1000)
+    total_cost = min(cost + sum(source.cost for source in sources), tuning.MAX_LAZY_COST)
     depth = 1 + max((source.depth for source in sources), default=0)
     # By the time that `at` is called, another equation is being lowered.
     location = current_location.get()

@@ -31,11 +31,11 @@ from collections.abc import Callable, Set
 from .. import ir, tuning
 from ..analysis.axis_groups import AxisGroup, AxisGroups
 from ..analysis.cost import work
-from ..ir import MATH, Access, Buffer, Index, Rewriter, expr
+from ..ir import Access, Buffer, Index, Rewriter, expr
 from .coalescing import coalesce
 
 
-def as_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps_loops: bool = False) -> ir.Body:
+def make_axis_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps_loops: bool = False) -> ir.Body:
     """Return the body with nests of independent loops around its statements. It does not enter loops or branches.
 
     `is_outermost` says that no nest is around the body. With `keeps_loops`, the body's sequential loops stay outside
@@ -57,8 +57,8 @@ def as_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps_loops:
 
 def _has_much_math(group: AxisGroup) -> bool:
     """Return whether even a short axis is worth a vector, with the other lanes idle."""
-    calls = sum(s.points * sum(x.op in MATH for x in s.nodes) for s in group.statements)
-    return group.extent.most > 2 and calls >= tuning.MUCH_MATH
+    calls = sum(s.points * sum(x.op in tuning.MATH_INSTRUCTIONS for x in s.nodes) for s in group.statements)
+    return group.extent.most >= tuning.MIN_AXIS_FOR_LANES and calls >= tuning.MUCH_MATH
 
 
 def _best_first(groups: AxisGroups) -> list[AxisGroup]:
@@ -164,7 +164,7 @@ class _Run:
         """Return a loop over the group around the statements. Buffers that only it uses lose the group's dimension."""
         variable = expr.counter(self.group.extent.most)
         shrunk = {}
-        for buffer in expr.in_order(self._separation.divided & self._private):
+        for buffer in expr.sorted_buffers(self._separation.divided & self._private):
             k = self._separation.stripes[buffer][0].dimension
             shrunk[buffer] = buffer.reshaped((*buffer.shape[:k], *buffer.shape[k + 1 :])), k
 

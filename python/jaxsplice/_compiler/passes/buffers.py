@@ -64,7 +64,7 @@ def find_cells(body: ir.Body, local: Set[Buffer]) -> dict[Buffer, Expr | None]:
 
 def pack_constants(body: ir.Body) -> tuple[bytes, dict[Buffer, int]]:
     """Return the bytes of all constants that the body reads, and the offset of each."""
-    read = expr.in_order({buffer for s in body for buffer in s.reads})
+    read = expr.sorted_buffers({buffer for s in body for buffer in s.reads})
     data, offsets = pack({buffer: buffer.value.tobytes() for buffer in read if buffer.value is not None})
     return bytes(data), offsets
 

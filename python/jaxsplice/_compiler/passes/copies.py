@@ -22,7 +22,7 @@ It leaves alone a temporary that a loop sweeps again and again, which may yet mo
 import collections
 from collections.abc import Collection, Set
 
-from .. import ir
+from .. import ir, tuning
 from ..ir import Buffer, Rewriter, expr
 from ..ir.rewrite import renaming
 
@@ -51,7 +51,8 @@ def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]
 def _swept(body: ir.Body) -> set[Buffer]:
     """Return the buffers that a sequential loop reads, and of which one statement in it writes at least half."""
     loops = [s for s in ir.nested(body) if isinstance(s, ir.Loop) and not s.independent]
-    return {x for loop in loops for s in ir.leaves(loop.body) for x in s.writes & loop.reads if 2 * s.points >= x.size}
+    updates = ((s, x) for loop in loops for s in ir.leaves(loop.body) for x in s.writes & loop.reads)
+    return {x for s, x in updates if s.points >= tuning.SWEPT_SHARE * x.size}
 
 
 def _copied_whole(s: ir.Statement, store: ir.Store) -> Buffer | None:

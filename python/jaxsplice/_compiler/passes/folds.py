@@ -65,12 +65,12 @@ class Fold:
 
     def over(self, axes: Sequence[ir.Axis], step: _Step, cells: Sequence[Access]) -> ir.Body:
         """Return loops that run `step` at each point of the axes, and leave the totals added to `cells`."""
-        if not self._is_rounded or math.prod(extent.most for _, extent in axes) <= 2 * tuning.SUM_RUN:
+        if not self._is_rounded or math.prod(extent.most for _, extent in axes) <= tuning.MAX_UNSPLIT_SUM:
             return ir.in_loops(axes, step(cells))
         (variable, extent), *inner_axes = axes
         subtotals, start = self.new_cells()
         loaded = [expr.load(*cell) for cell in subtotals]
-        if extent.most <= 2 * tuning.SUM_RUN:  # Each trip along the first axis gets a subtotal.
+        if extent.most <= tuning.MAX_UNSPLIT_SUM:  # Each trip along the first axis gets a subtotal.
             finish = self.add(cells, loaded)
             return [ir.Loop(variable, extent, [start, *self.over(inner_axes, step, subtotals), *finish])]
 

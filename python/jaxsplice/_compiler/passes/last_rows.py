@@ -31,7 +31,7 @@ from collections.abc import Iterator, Set
 
 from .. import ir
 from ..ir import Access, Buffer, Index, Rewriter
-from .layouts import never_passed
+from .layouts import with_free_layout
 
 
 def keep_last_rows(body: ir.Body, local: Set[Buffer]) -> ir.Body:
@@ -53,7 +53,7 @@ def _read_at_last_row_only(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
     rows_read: dict[Buffer, set[Index]] = collections.defaultdict(set)
     for access in (x.data for s in ir.nested(body) for x in s.nodes if x.op == "load" and x.data.point):
         rows_read[access.buffer].add(access.point[0])
-    with_rows = (buffer for buffer in never_passed(body, local) if buffer.shape and buffer.shape[0] > 1)
+    with_rows = (buffer for buffer in with_free_layout(body, local) if buffer.shape and buffer.shape[0] > 1)
     return {buffer for buffer in with_rows if rows_read[buffer] == {Index(buffer.shape[0] - 1)}}
 
 

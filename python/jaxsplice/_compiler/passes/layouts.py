@@ -29,7 +29,7 @@ from .. import ir, tuning
 from ..ir import Access, Buffer, Rewriter, expr
 
 
-def with_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
+def with_axis_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
     return (*items[:axis], *items[axis + 1 :], items[axis])
 
 
@@ -40,18 +40,18 @@ def moving_last(replacements: Mapping[Buffer, tuple[Buffer, int]]) -> Rewriter:
         if access.buffer not in replacements:
             return access
         replacement, axis = replacements[access.buffer]
-        return Access(replacement, with_last(access.point, axis))
+        return Access(replacement, with_axis_last(access.point, axis))
 
     return Rewriter({}, move)
 
 
-def never_passed(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
+def with_free_layout(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
     """Return the local buffers that no Call sees, whose layout is therefore free."""
     return set(local).difference(*(s.buffers for s in ir.leaves(body) if isinstance(s, ir.Call)))
 
 
 def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
-    narrow = {x for x in never_passed(body, local) if len(x.shape) > 1 and x.shape[-1] <= tuning.SHORT_AXIS}
+    narrow = {x for x in with_free_layout(body, local) if len(x.shape) > 1 and x.shape[-1] <= tuning.SHORT_AXIS}
     swept: dict[Buffer, set[int]] = collections.defaultdict(set)  # the long axes that a buffer's writers run along
     for s in ir.leaves(body):
         if narrow.isdisjoint(s.writes):
@@ -61,8 +61,8 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
                 long_axes = (k for k, size in enumerate(buffer.shape) if size >= tuning.LONG_AXIS)
                 swept[buffer].update(k for k in long_axes if not s.defines.isdisjoint(point[k].terms))
     replacements = {}
-    for buffer in expr.in_order(swept):
+    for buffer in expr.sorted_buffers(swept):
         if swept[buffer]:
             longest = max(sorted(swept[buffer]), key=buffer.shape.__getitem__)
-            replacements[buffer] = buffer.reshaped(with_last(buffer.shape, longest)), longest
+            replacements[buffer] = buffer.reshaped(with_axis_last(buffer.shape, longest)), longest
     return moving_last(replacements).where_used(body, replacements)

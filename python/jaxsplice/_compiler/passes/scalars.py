@@ -44,7 +44,7 @@ def to_scalars(body: ir.Body, local: Set[Buffer], in_lanes: bool = False) -> ir.
     return _Forwarder(local - indexed).block(body, {})
 
 
-def is_short(s: ir.Statement, in_lanes: bool, max_points: int = tuning.MAX_UNROLLED_POINTS) -> bool:
+def is_unrollable(s: ir.Statement, in_lanes: bool, max_points: int = tuning.MAX_UNROLLED_POINTS) -> bool:
     """Return whether a statement's axes are constant, and short enough to be unrolled."""
     if not isinstance(s, ir.Map | ir.Reduce) or s.points > max_points or ir.is_opaque(s):
         return False
@@ -62,7 +62,7 @@ def _growth(body: ir.Body, max_points: int, in_lanes: bool) -> int:
     for s in body:
         if isinstance(s, ir.Region):
             total += _growth(s.body, max_points, in_lanes or _is_loop_over_lanes(s))
-        elif s.all_axes and is_short(s, in_lanes, max_points):
+        elif s.all_axes and is_unrollable(s, in_lanes, max_points):
             total += (s.points - 1) * (1 + sum(x.op not in ("const", "var", "index", "load") for x in s.nodes))
     return total
 
@@ -71,9 +71,9 @@ def _unrolled(body: ir.Body, max_points: int, in_lanes: bool) -> ir.Body:
     def unroll(s: ir.Statement) -> ir.Body:
         if isinstance(s, ir.Region):
             return [s.replace(body=_unrolled(s.body, max_points, in_lanes or _is_loop_over_lanes(s)))]
-        if isinstance(s, ir.Map) and s.axes and is_short(s, in_lanes, max_points):
+        if isinstance(s, ir.Map) and s.axes and is_unrollable(s, in_lanes, max_points):
             return [new for point in _points(s.axes) for new in Rewriter(point).statement(s)]
-        if isinstance(s, ir.Reduce) and (is_short(s, in_lanes, max_points) or not s.all_axes):
+        if isinstance(s, ir.Reduce) and (is_unrollable(s, in_lanes, max_points) or not s.all_axes):
             return [_reduced_at(s, point) for point in _points(s.axes)]
         return [s]
 

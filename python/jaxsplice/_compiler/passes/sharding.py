@@ -61,7 +61,7 @@ class _CannotCutError(Exception):
     """One part of the batch would need what another part has."""
 
 
-def in_parts(program: Program, devices: int, sharded_axes: Sequence[tuple[Buffer, int]]) -> Parts | None:
+def cut_into_parts(program: Program, devices: int, sharded_axes: Sequence[tuple[Buffer, int]]) -> Parts | None:
     """Return the program cut along the axis that divides the most work, or None if no axis can be cut.
 
     Only the `sharded_axes` are tried, each a buffer and a dimension. If none is known, those of the inputs are tried.
@@ -106,7 +106,7 @@ class _Batch:
         self._statements = list(ir.nested(program.body))
         self.size = group.extent.constant
         self._variables = set(group.variables)
-        used = expr.in_order({buffer for s in program.body for buffer in s.buffers})
+        used = expr.sorted_buffers({buffer for s in program.body for buffer in s.buffers})
         cut = [(x, k) for x in used for k in range(len(x.shape)) if groups.along(x, k) is group]
         self.axes = dict(cut)
         if len(cut) > len(self.axes):  # Some buffer has the batch along two dimensions.

@@ -43,7 +43,7 @@ def split_tail(program: Program, is_on_batch: Callable[[ir.Statement], bool]) ->
         tail[:0] = [ir.Let(variable, expr.load(cell)) for variable, cell in cells.items()]
 
     tail_writes = ir.written(tail)
-    tail_inputs = expr.in_order({x for s in tail for x in s.reads if x not in tail_writes and x.value is None})
+    tail_inputs = expr.sorted_buffers({x for s in tail for x in s.reads if x not in tail_writes and x.value is None})
     wanted = dict.fromkeys([*program.written, *tail_inputs])
     head_results = [x for x in wanted if x not in tail_writes and x not in program.read]
     tail_results = [x for x in program.written if x in tail_writes]

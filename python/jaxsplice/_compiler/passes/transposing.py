@@ -29,7 +29,7 @@ from collections.abc import Set
 from .. import ir, tuning
 from ..analysis.cost import trips
 from ..ir import Buffer, Index, expr
-from .layouts import moving_last, with_last
+from .layouts import moving_last, with_axis_last
 
 
 def transpose_invariants(body: ir.Body) -> ir.Body:
@@ -40,7 +40,7 @@ def transpose_invariants(body: ir.Body) -> ir.Body:
             (s,) = ir.transform_leaves([s], functools.partial(_reading_copies, s.writes, copies))
             for buffer, (transposed, axis) in copies.items():
                 axes, point = ir.new_axes(buffer.shape)
-                store = ir.Store(transposed, with_last(point, axis), expr.load(buffer, point))
+                store = ir.Store(transposed, with_axis_last(point, axis), expr.load(buffer, point))
                 result.append(ir.Map(axes, [store], location=s.location))
         result.append(s.replace(body=transpose_invariants(s.body)) if isinstance(s, ir.Region) else s)
     return result
@@ -61,6 +61,6 @@ def _reading_copies(changing: Set[Buffer], copies: dict[Buffer, tuple[Buffer, in
         is_slow = buffer.shape[-1] <= tuning.LONG_ROW or len(s.axes) > 1
         if is_reused and is_slow and point[-1] != innermost and buffer.nbytes <= tuning.MAX_TRANSPOSED_BYTES:
             axis = point.index(innermost)
-            transposed = Buffer("transposed", buffer.dtype, with_last(buffer.shape, axis), fixed=True)
+            transposed = Buffer("transposed", buffer.dtype, with_axis_last(buffer.shape, axis), fixed=True)
             chosen[buffer] = copies.setdefault(buffer, (transposed, axis))
     return moving_last(chosen).statement(s) if chosen else [s]

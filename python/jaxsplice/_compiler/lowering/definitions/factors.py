@@ -18,7 +18,7 @@ from ... import tuning
 
 def is_small(shape: Sequence[int]) -> bool:
     """Return whether generated code factorises a matrix faster than a call of LAPACK. A thin matrix may be long."""
-    return min(shape[-2:]) <= tuning.UNROLLED_FACTORS and shape[-2] * shape[-1] <= 4 * tuning.UNROLLED_FACTORS**2
+    return min(shape[-2:]) <= tuning.UNROLLED_FACTORS and shape[-2] * shape[-1] <= tuning.SMALL_MATRIX
 
 
 def _repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -72,7 +72,7 @@ def cholesky(a: Any) -> Any:
 def _pivot_row(column: Any, k: Any) -> Any:
     """Return the index of the largest element from index k on. The first of several wins."""
     sizes = _magnitude(column)
-    if not isinstance(k, int) or len(column) > 2 * tuning.UNROLLED_FACTORS:
+    if not isinstance(k, int) or len(column) > tuning.UNROLLED_PIVOT_ROWS:
         return jnp.argmax(jnp.where(indices(len(column)) >= k, sizes, -1)).astype(np.int32)
     largest = take(sizes, k)
     index = jnp.asarray(k, np.int32)
@@ -86,7 +86,7 @@ def _pivot_row(column: Any, k: Any) -> Any:
 def _swap_rows(a: Any, k: Any, later: Any) -> Any:
     """Return the array with rows k and `later` exchanged. `later` must be at least k."""
     rows = indices(len(a)).reshape(-1, *[1] * (a.ndim - 1))
-    if isinstance(k, int) and len(a) <= 2 * tuning.UNROLLED_FACTORS:
+    if isinstance(k, int) and len(a) <= tuning.UNROLLED_PIVOT_ROWS:
         # Selects let a small matrix stay in registers, where a load at a computed index would need it in memory.
         later_row = take(a, k)
         for i in range(k + 1, len(a)):

@@ -112,7 +112,7 @@ def top_k(row: Any, k: int, largest: bool = True) -> list[Any]:
         position = jnp.where(remains & (key == least), index, len(row)).min()
         return (least, position), position
 
-    if k <= tuning.TOP_K_BY_PASSES and 4 * k <= len(row):
+    if k <= tuning.TOP_K_BY_PASSES and tuning.TOP_K_ROW_RATIO * k <= len(row):
         before_all = np.array(limits.min, key.dtype), np.int32(-1)
         order = lax.scan(find_next, before_all, length=k)[1]
     else:

@@ -52,7 +52,7 @@ def _run_state(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[LazyArr
     remaining = iter(operands)
     pairs = zip(eqn.params["is_initialized"], eqn.outvars, strict=True)
     initial = [next(remaining) if is_initialized else allocate(b, v.aval) for is_initialized, v in pairs]
-    refs = [x if isinstance(x, Ref) else b.lend(b.copy(x)) for x in initial]
+    refs = [x if isinstance(x, Ref) else b.mark_as_ref(b.copy(x)) for x in initial]
     lower_jaxpr(b, eqn.params["jaxpr"], refs)
     return [ref if _compat.is_ref_aval(v.aval) else ref.read() for ref, v in zip(refs, eqn.outvars, strict=True)]
 
@@ -114,7 +114,7 @@ def _capture(b: Builder, eqn: Any, operands: Sequence[Any], *, repeated: bool) -
             return value
         if any(map(may_change, value.reads)):
             return b.materialize(value)
-        return b.cheap(value, 0 if value.reads else tuning.RECOMPUTED_COST) if repeated else value
+        return b.store_if_costly(value, 0 if value.reads else tuning.RECOMPUTED_COST) if repeated else value
 
     if eqn.effects:
         b.settle(may_change)
@@ -147,7 +147,7 @@ def _take_operands(b: Builder, operands: Sequence[Any], positions: Iterable[int]
     refs: list[Ref] = []
     others = list(operands)
     for k in positions:
-        ref, others = b.take(others[k], [*others[:k], None, *others[k + 1 :]])
+        ref, others = b.writable(others[k], [*others[:k], None, *others[k + 1 :]])
         refs.append(ref)
     return refs, others
 
@@ -165,7 +165,9 @@ def _plan_cond(setting: Setting, eqn: Any) -> Plan:
 
 def _find_reusable(b: Builder, values: Sequence[Any], aval: Any) -> int | None:
     """Return the position of a value that dies here and whose buffer can hold a result of this type, if any."""
-    fitting = (k for k, x in enumerate(values) if b.can_take(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype))
+    fitting = (
+        k for k, x in enumerate(values) if b.can_update_in_place(x) and (x.shape, x.dtype) == (aval.shape, aval.dtype)
+    )
     return next(fitting, None)
 
 
@@ -246,10 +248,10 @@ def _invariant_results(b: Builder, closed: Any, consts: Sequence[Any], num_carri
         return {}
     inputs |= {v: b.constant(_compat.constant_data(x, v.aval)) for v, x in zip(jaxpr.constvars, constants, strict=True)}
     # A separate body owns no buffer from outside, so it updates nothing in place that the loop still needs.
-    with b.apart() as body:
+    with b.separate_body() as body:
         results = lower_equations(b, eqns, inputs, list(outputs.values()))
     b.body += body
-    return dict(zip(outputs, map(b.cheap, results), strict=True))
+    return dict(zip(outputs, map(b.store_if_costly, results), strict=True))
 
 
 @rule("scan", _GROUP, takes_keys=True)
@@ -310,7 +312,7 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     carries, others = _take_operands(b, operands, range(num_consts, len(operands)))
     consts = _capture(b, eqn, others[:num_consts], repeated=True)
     values = [ref.read() for ref in carries]
-    with b.apart() as test:
+    with b.separate_body() as test:
         (running,) = lower_jaxpr(b, eqn.params["cond_jaxpr"], [*consts[:num_cond_consts], *values])
         running = b.materialize(running)
         axes, point = ir.new_axes(running.shape)
@@ -318,7 +320,7 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     # Under vmap there is a condition for each row. A row that has finished keeps its old values, so the body must not
     # update the carries in place.
     is_batched = running.size > 1
-    with b.apart(own=[] if is_batched else [ref.buffer for ref in carries]) as body:
+    with b.separate_body(own=[] if is_batched else [ref.buffer for ref in carries]) as body:
         results = lower_jaxpr(b, eqn.params["body_jaxpr"], [*consts[num_cond_consts:], *values])
         if is_batched:
             batch_axes = range(len(running.shape))

@@ -178,7 +178,7 @@ def _plan_rng_bit_generator(setting: Setting, eqn: Any) -> Plan:
 def _threefry(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
     """Return the two words of the hash as lazy arrays. At any one point they share the expressions of its rounds."""
     result = eqn.outvars[0].aval
-    inputs = [(x if x.size == result.size else b.cheap(x)).broadcast(result.shape) for x in operands]
+    inputs = [(x if x.size == result.size else b.store_if_costly(x)).broadcast(result.shape) for x in operands]
 
     @functools.cache
     def words(point: Point) -> tuple[Term, Term]:

@@ -20,7 +20,7 @@ import numpy as np
 
 from ... import ir, tuning
 from ...ir import Expr, apply, complexes, expr
-from ...ir.algebra import term_of_sum
+from ...ir.algebra import product_for_sum
 from ..builder import Builder
 from ..registry import InXla, rule
 from ..values import LazyArray, elementwise
@@ -73,7 +73,7 @@ def _complex_dot(
     real_dtype = complexes.part_dtype(dtype)
 
     def real_and_imag(x: LazyArray) -> list[LazyArray]:
-        x = b.cheap(x.astype(dtype))
+        x = b.store_if_costly(x.astype(dtype))
         return [elementwise(functools.partial(apply, name), [x], real_dtype) for name in ("real", "imag")]
 
     pairs = itertools.product(real_and_imag(left), real_and_imag(right))
@@ -125,14 +125,14 @@ def _sum_of_products(b: Builder, left: LazyArray, right: LazyArray, batch_rank: 
     depth = left.shape[-1]
     left = left.broadcast(shape, [*range(first_column_axis), depth_axis])
     right = right.broadcast(shape, [*range(batch_rank), *range(first_column_axis, depth_axis + 1)])
-    shallow = tuning.SHALLOW_COMPUTED_DOT if b.is_computed(left) or b.is_computed(right) else tuning.SHALLOW_DOT
+    shallow = tuning.SHALLOW_COMPUTED_DOT if b.reads_temporary(left) or b.reads_temporary(right) else tuning.SHALLOW_DOT
     if not 0 < depth <= shallow or b.may_shard(depth):
-        return reduce(b, "add", elementwise(term_of_sum, [left, right], left.dtype), [depth_axis])
+        return reduce(b, "add", elementwise(product_for_sum, [left, right], left.dtype), [depth_axis])
 
     def total(*xs: Expr) -> Expr:
         if depth == 1:  # nothing is added, so a product of -0 keeps its sign
             return apply("mul", *xs)
-        return functools.reduce(_add, map(term_of_sum, xs[::2], xs[1::2]), expr.const(0, left.dtype))
+        return functools.reduce(_add, map(product_for_sum, xs[::2], xs[1::2]), expr.const(0, left.dtype))
 
     factors = [side.part(depth_axis, k, []) for k in range(depth) for side in (left, right)]
     return elementwise(total, factors, left.dtype, cost=len(factors))

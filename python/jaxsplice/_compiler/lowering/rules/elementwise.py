@@ -56,7 +56,7 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
         if eqn.params.get("out_dtype") is not None:
             operands = tuple(x.astype(result.dtype) for x in operands)
         # An operand that is broadcast would otherwise be computed again for each element of the result.
-        inputs = [x if x.size == result.size else b.cheap(x) for x in operands]
+        inputs = [x if x.size == result.size else b.store_if_costly(x) for x in operands]
         cost = tuning.DIVISION_COST if name in ("div", "rem") else _COSTS[group]
         if any(x.dtype == np.float16 for x in operands):
             cost += tuning.VECTOR_MATH_COST  # for decoding the operand
@@ -110,7 +110,7 @@ def _clamp(low: Expr, x: Expr, high: Expr) -> Expr:
 
 
 def _is_finite(x: Expr) -> Expr:
-    wide = expr.convert(x, expr.computed_in(x.dtype))  # its own type may have no infinity
+    wide = expr.convert(x, expr.compute_dtype(x.dtype))  # its own type may have no infinity
     return apply("lt", apply("abs", wide), _number(np.inf, wide))
 
 
@@ -197,7 +197,7 @@ def _widened(formula: Callable[..., Expr]) -> Callable[..., Expr]:
     """Return a formula that computes small floats in float32, so that the result is rounded to their type once."""
 
     def in_float32(*xs: Expr) -> Expr:
-        wide = (expr.convert(x, expr.computed_in(x.dtype)) for x in xs)
+        wide = (expr.convert(x, expr.compute_dtype(x.dtype)) for x in xs)
         return expr.convert(formula(*wide), xs[0].dtype)
 
     return in_float32

@@ -38,7 +38,7 @@ def _dynamic_slice(b: Builder, eqn: Any, x: LazyArray, *starts: LazyArray) -> La
 @_rule("dynamic_update_slice")
 def _dynamic_update_slice(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
     window = _window(b, starts, x.shape, update.shape)
-    result, (update,) = b.take(x, [update])
+    result, (update,) = b.writable(x, [update])
     b.store([(result.view(update.shape, window), update)])
     return result.read()
 
@@ -82,9 +82,9 @@ def _by_selects(x: LazyArray, point: Point) -> Expr:
 @_rule("gather", fuses=True)
 def _gather(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray) -> LazyArray:
     numbers = eqn.params["dimension_numbers"]
-    x = b.cheap(x)
+    x = b.store_if_costly(x)
     choices = math.prod(x.shape[k] for k in numbers.start_index_map)
-    uses_selects = b.is_computed(x) and choices <= tuning.MAX_SELECTED
+    uses_selects = b.reads_temporary(x) and choices <= tuning.MAX_SELECTED
 
     def at(point: Point) -> Expr:
         source, in_range = _operand_point(point, x.shape, eqn.params["slice_sizes"], indices, numbers)
@@ -103,7 +103,7 @@ def _scatter(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray, updates: La
     window_axes, collapsed_axes, _, batch_axes, _ = numbers
     lengths = iter(updates.shape[k] for k in window_axes)
     sizes = [1 if k in (*collapsed_axes, *batch_axes) else next(lengths) for k in range(len(x.shape))]
-    result, (indices, updates) = b.take(x, [indices, updates])
+    result, (indices, updates) = b.writable(x, [indices, updates])
 
     def destination(point: Point) -> tuple[Point, Expr]:
         """Return the point that an update goes to, and the condition under which the update is made."""

@@ -26,7 +26,7 @@ _Combine = Callable[[Expr, Expr], Expr]
 
 
 def _widened(x: LazyArray) -> LazyArray:
-    return x.astype(expr.computed_in(x.dtype))
+    return x.astype(expr.compute_dtype(x.dtype))
 
 
 def _without(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
@@ -86,7 +86,7 @@ def _reduce(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
 def _arg_extreme(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     """Find the extreme with one reduction. A second one finds the first index that holds the extreme or a NaN."""
     (axis,) = eqn.params["axes"]
-    x = b.cheap(_widened(x))
+    x = b.store_if_costly(_widened(x))
     extreme = reduce(b, eqn.primitive.name.removeprefix("arg"), x, [axis])
     index_dtype = np.dtype(np.int32 if x.shape[axis] < 2**31 else np.int64)
 
@@ -154,7 +154,7 @@ def _accumulate_by_runs(b: Builder, ref: Ref, axis: int, combine: _Combine) -> N
     accumulated in the same way, and each run is combined with the total of those before it. With runs of two,
     `[1 2 | 3 4 | 5]` becomes `[1 3 | 3 7 | 5]`, the totals become `[3 10]`, and the result is `[1 3 | 6 10 | 15]`.
     """
-    if ref.shape[axis] <= 2 * tuning.SUM_RUN:
+    if ref.shape[axis] <= tuning.MAX_UNSPLIT_SUM:
         _accumulate(b, ref, axis, combine)
         return
     count, leftover = divmod(ref.shape[axis], tuning.SUM_RUN)

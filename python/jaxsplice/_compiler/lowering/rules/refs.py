@@ -96,7 +96,7 @@ def _lower_index(b: Builder, item: Any, base: Ref) -> _Slice | Index | LazyArray
     indices = item if isinstance(item, LazyArray) else uniform(expr.const(item, expr.INT64))
     if indices.size == 1:
         return b.index(indices)
-    indices = b.cheap(indices, 0 if indices.reads else tuning.RECOMPUTED_INDEX_COST)
+    indices = b.store_if_costly(indices, 0 if indices.reads else tuning.RECOMPUTED_INDEX_COST)
     # A store to the ref must not change the indices that it is still using.
     return b.materialize(indices) if base.buffer in indices.reads else indices
 
@@ -200,7 +200,7 @@ def _select_masked(
     for transform in transforms:
         _add_transform(b, selection, transform)
     if mask:
-        mask = b.cheap(mask, tuning.RECOMPUTED_INDEX_COST).broadcast(selection.shape)
+        mask = b.store_if_costly(mask, tuning.RECOMPUTED_INDEX_COST).broadcast(selection.shape)
     if 0 not in selection.shape:
         _check_range(b, selection, mask)
     return selection, mask
@@ -265,7 +265,7 @@ def without_bitcasts(
         yield ref, transforms
         return
     original = select(b, ref, transforms[:k])
-    copy = b.lend(b.copy(_bitcast_rows(original.read(), transforms[k].dtype)))
+    copy = b.mark_as_ref(b.copy(_bitcast_rows(original.read(), transforms[k].dtype)))
     with without_bitcasts(b, copy, transforms[k + 1 :], writes=writes) as view:
         yield view
     if writes:
@@ -372,7 +372,7 @@ def _atomic_cas(b: Builder, eqn: Any, ref: Ref, expected: LazyArray, value: Lazy
 
 @rule("new_ref empty_ref", _GROUP)
 def _new_ref(b: Builder, eqn: Any, *initial: LazyArray) -> Ref:
-    return b.lend(b.copy(initial[0])) if initial else allocate(b, eqn.outvars[0].aval)
+    return b.mark_as_ref(b.copy(initial[0])) if initial else allocate(b, eqn.outvars[0].aval)
 
 
 @rule("freeze", _GROUP)
@@ -382,4 +382,4 @@ def _freeze(b: Builder, eqn: Any, ref: Ref) -> LazyArray:
 
 def allocate(b: Builder, aval: Any) -> Ref:
     """Return a new ref that is full of zeros, so that results cannot depend on what used the memory before."""
-    return b.lend(b.copy(uniform(expr.const(0, _compat.physical(aval).dtype), aval.shape)))
+    return b.mark_as_ref(b.copy(uniform(expr.const(0, _compat.physical(aval).dtype), aval.shape)))

@@ -48,7 +48,7 @@ def _iota(b: Builder, eqn: Any) -> LazyArray:
 @_rule("broadcast_in_dim broadcast_to", fuses=True)
 def _broadcast(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     if eqn.outvars[0].aval.size > x.size:  # each element will be read several times
-        x = b.cheap(x, 0 if x.reads else tuning.RECOMPUTED_COST)
+        x = b.store_if_costly(x, 0 if x.reads else tuning.RECOMPUTED_COST)
     return x.broadcast(_result_shape(eqn), eqn.params.get("broadcast_dimensions"))
 
 
@@ -60,7 +60,7 @@ def _reshape(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
         return result
     # A reshape that splits or joins axes multiplies the terms of an index. Counting it as a long chain of operations
     # has the array stored after a few such reshapes.
-    return dataclasses.replace(result, depth=result.depth + tuning.MAX_LAZY_DEPTH // 3)
+    return dataclasses.replace(result, depth=result.depth + tuning.RESHAPE_DEPTH)
 
 
 @_rule("transpose", fuses=True)
@@ -85,7 +85,7 @@ def _slice(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
 @_rule("tile", fuses=True)
 def _tile(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     source = lambda point: [i.divmod(size)[1] for i, size in zip(point, x.shape, strict=True)]
-    return b.cheap(x).remap(_result_shape(eqn), source)
+    return b.store_if_costly(x).remap(_result_shape(eqn), source)
 
 
 @_rule("roll", fuses=True)
@@ -156,7 +156,7 @@ def _concatenate_lazily(first: LazyArray, second: LazyArray, axis: int) -> LazyA
         return apply("select", is_first, element(first, point, is_first), element(second, in_second, negated(is_first)))
 
     shape = (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :])
-    return derive(shape, first.dtype, at, [first, second], cost=2)
+    return derive(shape, first.dtype, at, [first, second], cost=tuning.ROLL_COST)
 
 
 @_rule("pad")

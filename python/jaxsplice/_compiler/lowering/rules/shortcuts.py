@@ -30,7 +30,7 @@ def shortcut(b: Builder, name: str, operands: Sequence[LazyArray], shape: tuple[
         if other.constant is not None and other.constant.value == identity:
             return x.broadcast(shape)
         if name == "mul" and other.is_mask and other.shape == shape and x.dtype.kind not in "iub":
-            return elementwise(_masked, [x if x.shape == shape else b.cheap(x), other], x.dtype)
+            return elementwise(_masked, [x if x.shape == shape else b.store_if_costly(x), other], x.dtype)
     return None
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ... import ir, tuning
 from ...ir import Expr, Index, Point, expr, neutral
-from ...ir.algebra import term_of_sum
+from ...ir.algebra import product_for_sum
 from ..builder import Builder
 from ..definitions.folds import Windows
 from ..registry import InXla, rule
@@ -30,7 +30,7 @@ _GROUP = "Convolutions and windows"
 
 def _padded(b: Builder, x: LazyArray, value: Expr, padding: Sequence[tuple[int, int, int]]) -> LazyArray:
     """Return `x` with its padding. The result is always cheap to read, because windows overlap."""
-    return pad(b, x, uniform(value), padding) if any(map(any, padding)) else b.cheap(x)
+    return pad(b, x, uniform(value), padding) if any(map(any, padding)) else b.store_if_costly(x)
 
 
 @rule("reduce_window_sum reduce_window_max reduce_window_min", _GROUP, in_xla=InXla.LIBRARY)
@@ -121,5 +121,5 @@ def _multiply_directly(b: Builder, windows: LazyArray, kernel: LazyArray, dtype:
     summed_axes = range(filter_axis - len(kernel.shape[:-2]), filter_axis)
     group_axis = summed_axes[0] - 1
     left = windows.astype(accumulator).broadcast(shape, range(filter_axis))
-    right = b.cheap(kernel.astype(accumulator)).broadcast(shape, [*summed_axes, group_axis, filter_axis])
-    return reduce(b, "add", elementwise(term_of_sum, [left, right], accumulator), summed_axes).astype(dtype)
+    right = b.store_if_costly(kernel.astype(accumulator)).broadcast(shape, [*summed_axes, group_axis, filter_axis])
+    return reduce(b, "add", elementwise(product_for_sum, [left, right], accumulator), summed_axes).astype(dtype)
