@@ -39,7 +39,7 @@ def lower(ctx: LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
     eqn = _compat.new_equation(whole_kernel_p, avals_in, avals_out, {**params, "symbols": symbols, "log": log})
 
     route = Route(host(platform), debug=params["debug"], may_call=False, lower_print=log and log.append)
-    if refusal := route.refusal([eqn], eqn.outvars, Location(jaxpr)):
+    if refusal := route.plan([eqn], eqn.outvars, Location(jaxpr)):
         raise UnsupportedError(
             f"jaxsplice cannot compile {refusal.what} for {'the CPU' if platform == 'cpu' else 'a GPU'}"
             f"{at(refusal.line)}. Write it with other operations, or pass interpret=True"

@@ -204,7 +204,7 @@ class Partition:
                 cuts[i] = None
             else:
                 needed.update(_compat.variables(eqn.invars))
-                if refusal := self._route.refusal([eqn], used, scope.location):
+                if refusal := self._route.plan([eqn], used, scope.location):
                     # A call outside any loop is as fast under XLA, so there is nothing to warn of.
                     why = (
                         CutReason.CALL

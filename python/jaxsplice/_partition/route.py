@@ -1,10 +1,18 @@
-"""The one route from equations to a step that runs them, which every front end takes.
+"""The one route from the equations of a jaxpr to generated code that runs them.
 
-A front end calls the three methods of a Route in this order:
+js.fuse, Pallas, `call_jax` and `aot.build` are the *front ends*, and all take this route. A *piece* is some adjacent
+equations that are compiled together. A *step* is a piece's source text with the memory that it runs on, from which
+`_steps` makes a module. A front end goes like this, as `_splice_step` in splicing.py does:
 
-    refusal()   asks the rules whether they take an equation, and keeps their plans
-    lower()     lowers a piece by those plans, once
-    generate()  runs the compiler's passes, and makes a step of the source text
+    route = Route(target)
+    if refusal := route.plan(eqns, needed, location):    # Ask the rules how they would lower each equation.
+        ...                                              # Leave the equations to XLA, or raise an error.
+    piece = Piece(name, location, eqns, inputs, outputs)
+    program, input_buffers, output_buffers = route.lower(piece)
+    step = route.generate(program, views)                # `views` gives each of those buffers its memory.
+
+A primitive that has no rule is planned as the jaxpr that JAX itself lowers it to (see lowering/expansion.py), and is
+refused only if that cannot be read.
 """
 
 import math
@@ -32,7 +40,10 @@ from .._steps.steps import Step, Use
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSetting(Setting):
-    """A Setting that also has the target, for the rules outside the compiler, whose thunks may hold generated code."""
+    """A Setting that also has the target, which the rules in `_compiler` must not know.
+
+    The rule for a buffer program inside a piece needs it, to compile that program's own `call_jax` steps.
+    """
 
     target: Target
 
@@ -40,21 +51,24 @@ class TargetSetting(Setting):
 class Route:
     """Compiles the equations of one function for one target. `debug` prints each stage.
 
-    Generated code calls thunks wherever it can, unless `may_call` is false. `abilities` are further fields of Setting.
+    Generated code calls thunks wherever it can, unless `may_call` is false. `abilities` are further fields of
+    Setting, such as `replaces_xla`.
     """
 
     def __init__(self, target: Target, debug: bool = False, may_call: bool = True, **abilities: Any) -> None:
         self.target = target
         self.debug = debug
         can_call = may_call and isinstance(target, Cpu)
-        has_lapack = can_call and isinstance(target, Cpu) and not target.is_standalone
+        has_lapack = may_call and isinstance(target, Cpu) and not target.is_standalone  # a library links none
         self._setting = TargetSetting(
             target.platform, can_call=can_call, has_lapack=has_lapack, target=target, **abilities
         )
-        self._plans: dict[Any, Lower] = {}  # by equation
+        # One equation may be planned in several settings, as JAX shares the jaxprs of its functions. A setting decides
+        # whether an equation is taken, but within one route never how, so one entry for each equation is enough.
+        self._plans: dict[Any, Lower] = {}
 
-    def refusal(self, eqns: Sequence[Any], needed: Container[Any], outer: Location) -> Refusal | None:
-        """Return why the compiler does not take these equations, or None if it does.
+    def plan(self, eqns: Sequence[Any], needed: Container[Any], outer: Location) -> Refusal | None:
+        """Plan how to lower these equations, and return None. Or else return why the compiler does not take them.
 
         `needed` has the variables that are used later, and `outer` is the location of the code around the equations.
         """
@@ -77,7 +91,7 @@ class Route:
                     self._plan_all(body.eqns, last_uses(body.eqns, body.outvars), plan.inner or setting)
 
     def lower(self, piece: Piece, devices: int = 1) -> Lowered:
-        """Lower a piece to the IR. `refusal` must already have returned None for each of its equations."""
+        """Lower a piece to the IR. `plan` must already have returned None for each of its equations."""
         return lower_piece(piece, self._plans, devices)
 
     def generate(self, program: Program, views: Mapping[Buffer, View], most_seconds: float = math.inf) -> Step:
@@ -91,13 +105,13 @@ class Route:
         if source.constants:
             uses.append(Use(memory.constant(np.frombuffer(source.constants, np.uint8))))
         uses += [Use(views[buffer], written=True) for buffer in program.written]
-        if source.given_bytes:
+        if source.given_bytes:  # of scratch
             uses.append(Use(Var((source.given_bytes,), np.dtype(np.uint8)).whole, written=True))
         return Step(steps.Generated(source), uses)
 
 
 def zeros(b: Builder, eqn: Any, *_: Any) -> list[LazyArray]:
-    """Lower an equation to zeros, because its results are empty or are never reached."""
+    """Lower an equation to zeros, because its results are empty, or because it comes after a GPU has given up."""
     return [uniform(expr.const(0, aval.dtype), aval.shape) for aval in result_avals(eqn)]
 
 

@@ -40,7 +40,7 @@ def _splice_step(action: steps.Jax, uses: Sequence[Use], target: Target) -> list
     jaxpr = _compat.without_dead_code(action.jaxpr)
     route = Route(target)
     outer = Location(action.jaxpr)
-    if refusal := route.refusal(jaxpr.eqns, last_uses(jaxpr.eqns, jaxpr.outvars), outer):
+    if refusal := route.plan(jaxpr.eqns, last_uses(jaxpr.eqns, jaxpr.outvars), outer):
         return in_xla(f"{action.name} holds what jaxsplice does not compile: {refusal.what}{at(refusal.line)}")
     views = [use.view for use in uses]
     input_views = dict(zip(jaxpr.invars, views, strict=False))

@@ -44,7 +44,7 @@ def stripes_of(point: Point, variable: Expr, is_invariant: _IsInvariant) -> list
     for dimension, index in enumerate(point):
         if stride := index.terms.get(variable):
             offset = index - Index(0, {variable: stride})
-            base = offset.where(is_invariant)
+            base = offset.where(is_invariant)  # this leaves the constant to `low` and `high`
             low, high = (offset - base).bounds
             stripes.append(Stripe(dimension, stride, base, low, high))
     return [stripe for stripe in stripes if stripe.is_apart]
@@ -68,6 +68,10 @@ class Separation:
 
     `find_stripes` gives the stripes of one access of a statement, or None if the statement is not on the axis. The
     `watched` buffers need stripes even if they are only read. The `exempt` buffers need none even if they are written.
+    Sharding watches the inputs that it cuts, and exempts its sums.
+
+    Taking in every statement is not yet a proof. The caller must also see to the `common` buffers: each trip needs its
+    own copy, or else they must be written outside the trips.
     """
 
     def __init__(
@@ -89,13 +93,14 @@ class Separation:
         stripes: dict[Buffer, list[Stripe]] = {}
         divided, common = set[Buffer](), set[Buffer]()
         for s in ir.nested([statement]):
-            stored = {store.buffer for store in s.own_stores}
+            stored = {target.buffer for store in s.own_stores for target in store.targets}
             for access in s.accesses:
                 buffer = access.buffer
                 of_access = self._find_stripes(s, access)
                 is_on_axis = of_access is not None
                 earlier = stripes.get(buffer, self.stripes.get(buffer))
-                stripes[buffer] = (of_access or []) if earlier is None else _in_common(earlier, of_access or [])
+                own = of_access or []  # an access from off the axis keeps to no stripe
+                stripes[buffer] = own if earlier is None else _in_common(earlier, own)
                 if buffer in stored and buffer not in self._exempt:
                     (divided if is_on_axis else common).add(buffer)
         if any(not stripes[buffer] for buffer in stripes if buffer in divided or buffer in self.divided):

@@ -25,8 +25,17 @@ After:
       tmp[lane] <- select(running[lane], mul(v1, 0.5), tmp[lane])
     out[lane] <- tmp[lane]
 
-What is the same in all lanes stays scalar, and a branch or a loop on which they agree gets no mask. A call cannot take
-vectors, so it runs for one lane after another.
+No loop binds `lane` any more: it stands for the vector 0, 1, 2 and so on, and whatever uses it is a vector.
+
+What is the same in all lanes stays scalar, and a branch or a loop on which they agree gets no mask. Code is only ever
+reached if some lane is running. Little is masked, because a lane that is not running may compute any rubbish:
+
+    arithmetic                                  is never masked
+    a load                                      is masked if its address differs between the lanes
+    a store to a result, or at such an address  is masked
+    a store to a temporary of each lane's own   keeps the other lanes' old elements if they read them later
+    a check                                     fails only for a running lane
+    a call                                      is made for one running lane after another, as it may have effects
 """
 
 from collections.abc import Collection, Set
@@ -77,7 +86,7 @@ class _LaneLoop:
         self._widened: dict[Buffer, Buffer] = {}  # each varying temporary, with its axis for the lanes
         self._vectors: dict[Expr, Expr] = {}  # each varying variable, as a vector
         self._rewriters: dict[Expr, Rewriter] = {}  # one for each mask, since a Rewriter remembers its results
-        has_a_trip = compare("lt", self._place, loop.count)  # the last group may leave lanes over
+        has_a_trip = compare("lt", self._place, loop.count)  # false in the lanes that the last vector has to spare
         self.body = self._body(loop.body, _Mask(has_a_trip))
 
     def _move(self, access: Access) -> Access:
@@ -109,7 +118,8 @@ class _LaneLoop:
         return ir.transform(body, lambda s: self._statement(s, mask))
 
     def _statement(self, s: ir.Statement, mask: _Mask) -> ir.Body:
-        if isinstance(s, ir.Loop) and s.variable.lane:  # it is the same in all of our lanes, so it has its own
+        if isinstance(s, ir.Loop) and s.variable.lane:
+            # The scheduler gives inner lanes only to work that is the same in all outer lanes, so it needs no mask.
             return vectorise([s], self._divergence.local_to(s), self._target)
         if isinstance(s, ir.Loop):
             return self._loop(s, mask)
@@ -133,7 +143,7 @@ class _LaneLoop:
 
     def _break(self, s: ir.Break, mask: _Mask) -> ir.Body:
         """Stop the lanes that leave the loop here, and leave it if those were the last."""
-        flags: Access = mask.running.data  # `_loop` has made the mask a load of its flags
+        flags: Access = mask.running.data  # a Break stands directly in its loop, whose mask is a load of flags
         still_running = all_of([mask.running, self._rewriter(mask).expr(s.condition)])
         return [ir.Map([], [ir.Store(*flags, still_running)]), ir.Break(_in_any_lane(mask.running))]
 
@@ -183,7 +193,7 @@ class _LaneLoop:
         start = ir.assign(flags, mask.running, (self._place,))
         if s.count is None or not self._divergence.differs(s.count.terms):
             return [start, ir.Loop(s.variable, s.count, self._body(s.body, inner))]
-        # The lanes' counts differ, so each breaks at its own. `compare` might fold this test by the variable's bounds.
+        # The lanes' counts differ, so each breaks at its own. `compare` would take the variable to be below its count.
         goes_on = expr.node("lt", BOOL, (s.variable, s.count.expr()))
         return [start, ir.Loop(s.variable, Index(s.count.most), self._body([ir.Break(goes_on), *s.body], inner))]
 
@@ -198,7 +208,7 @@ class _LaneLoop:
         for argument in s.arguments:
             if argument.buffer in self._divergence.varying:
                 widened = self._move(argument.corner).buffer
-                dense = argument.buffer.reshaped(argument.buffer.shape)
+                dense = argument.buffer.reshaped(argument.buffer.shape)  # a new buffer
                 axes, point = ir.new_axes(dense.shape)
                 if argument.is_read:
                     copy_in += ir.in_loops(axes, [ir.assign(dense, expr.load(widened, (*point, lane)), point)])
@@ -213,7 +223,7 @@ class _LaneLoop:
         return [ir.assign(flags, mask.running, (self._place,)), calls]
 
     def _reduction(self, s: ir.Reduce, mask: _Mask) -> ir.Body:
-        """Compute a reduction in each lane: by the micro-kernels, with the lanes as columns, or else in order."""
+        """Compute a reduction in each lane: as a matrix product whose columns are the lanes, or else by loops."""
         # The micro-kernels know no masks, so they must be free to overwrite the elements of every lane.
         if s.store.buffer not in mask.guarded and s.store.buffer in self._divergence.varying:
             (widened,) = self._rewriter(mask).statement(s)

@@ -1,5 +1,6 @@
 """Makes an independent loop of each axis group, around as many statements as keep to their own elements along it.
 
+An *axis group* is a set of axes, of different statements, that index the same dimensions of buffers: `j` and `k` below.
 This fuses statements, and a temporary that only the loop uses loses the loop's dimension. It also gives the schedule
 the loops that it spreads over lanes and threads. This is `x - x.max(1, keepdims=True)`. Before:
 
@@ -8,7 +9,7 @@ the loops that it spreads over lanes and threads. This is `x - x.max(1, keepdims
     map k < 4096, l < 64
       out[k, l] <- sub(in[k, l], tmp[k])
 
-After:
+After, with the variables named afresh:
 
     each i < 4096
       reduce max over j < 64
@@ -20,9 +21,12 @@ A *member* of a group is a statement that has one of the group's axes, at any de
 looks for *runs*: consecutive statements, members or not, that can share one loop. Each new loop is then deepened into a
 nest, by the groups that its whole body keeps to.
 
-A run ends at a Break, a Call, a Matmul or an atomic store, and wherever one trip would need another's elements. It gets
-no loop if its trips would repeat too much common work. A short axis is left to be unrolled, unless it has many
-mathematical functions for a vector, or much work for threads.
+A run ends wherever one trip would need another's elements, and at a Break, which would leave the wrong loop. It also
+ends at a Call, a Matmul or an atomic store, whose accesses do not show all that they touch. A Call takes whole arrays,
+so it cannot be cut into trips; it is inside an independent loop only if lowering made that loop.
+
+A run gets no loop if its trips would repeat too much common work. A short axis is left to be unrolled, unless it has so
+many calls of functions such as `exp` that even a partly filled vector pays, or so much work that threads do.
 """
 
 import functools
@@ -39,7 +43,8 @@ def make_axis_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps
     """Return the body with nests of independent loops around its statements. It does not enter loops or branches.
 
     `is_outermost` says that no nest is around the body. With `keeps_loops`, the body's sequential loops stay outside
-    the new ones. An independent loop that is there already is deepened like a new one.
+    the new ones, as a tile that streams through memory needs. An independent loop that is there already is deepened
+    like a new one.
     """
     given = {s for s in body if isinstance(s, ir.Loop) and s.independent}
     kept = {s for s in body if keeps_loops and isinstance(s, ir.Loop) and not s.independent}
@@ -124,8 +129,8 @@ class _Run:
         for s in body[start:end]:
             if isinstance(s, ir.Break) or ir.has_call([s]):
                 break
-            is_apart = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched) and s.variables.isdisjoint(defined)
-            if is_apart and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
+            can_hoist = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched) and s.variables.isdisjoint(defined)
+            if can_hoist and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
                 self.before.append(s)
             elif not any(map(ir.is_opaque, ir.nested([s]))) and self._separation.try_add(s):
                 self.inside.append(s)
@@ -137,17 +142,17 @@ class _Run:
             self.end += 1
         outside = [*body[:start], *self.before, *body[self.end :]]
         self._private = {buffer for buffer in written if buffer in local}.difference(*(s.buffers for s in outside))
-        # What every trip would compute for itself must not be used outside the loop, or by the loop's own count.
-        escaping = {*(self._separation.common - self._private), *(defined & group.extent.variables)}
-        escaping.update(*(s.variables & defined for s in body[self.end :]))
-        self.leak = next((s for s in self.inside if not escaping.isdisjoint(s.writes | s.defines)), None)
+        # Every trip computes its own copy of the common buffers and of the variables, so neither can leave the loop.
+        buffers_needed = self._separation.common - self._private
+        variables_needed = group.extent.variables.union(*(s.variables for s in body[self.end :]))
+        self.leak = next((s for s in self.inside if s.writes & buffers_needed or s.defines & variables_needed), None)
 
     @property
     def has_members(self) -> bool:
         return any(_is_member(s, self.group) for s in self.inside)
 
     def repeats_little(self, statements: ir.Body, sharing: int = 1) -> bool:
-        """Return whether each trip can afford the statements' common work, if `sharing` trips do that work as one."""
+        """Return whether each trip can afford the statements' common work, if `sharing` lanes do it once for all."""
         common = work(statements, lambda s: not _is_member(s, self.group))
         per_trip = (work(statements) - common) / max(self.group.extent.most, 1)
         return common / sharing <= tuning.FREE_REPEATED_WORK + tuning.REPEATED_WORK * per_trip
@@ -165,7 +170,7 @@ class _Run:
         variable = expr.counter(self.group.extent.most)
         shrunk = {}
         for buffer in expr.sorted_buffers(self._separation.divided & self._private):
-            k = self._separation.stripes[buffer][0].dimension
+            k = self._separation.stripes[buffer][0].dimension  # an axis group's stripes are one element wide
             shrunk[buffer] = buffer.reshaped((*buffer.shape[:k], *buffer.shape[k + 1 :])), k
 
         def move(access: Access) -> Access:
@@ -241,8 +246,8 @@ def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None
         if not group.extent.variables.isdisjoint(lets) or not all(s.writes <= local for s in run.before):
             continue
         if group.extent.bounds[0] < 1 and ir.has_check(run.before):
-            continue  # A loop without trips would skip the check, which may be the very one that explains why.
-        inner = run.loop(body)
+            continue  # A loop without trips would skip the check, which may be what reports the bad length.
+        inner = run.loop(body)  # even `run.before` goes inside, because a nest has nothing between its loops
         deeper = coalesce([*nest, inner], set(local) | (inner.writes - nest[-1].buffers))
         # A short axis is worth taking only if it has joined a loop that was there.
         if group.extent.most > tuning.SHORT_AXIS or len(deeper) == len(nest):

@@ -1,7 +1,9 @@
 """The rules that index arrays with other arrays: dynamic slices, gathers and scatters.
 
 As in XLA, an index out of range is clamped, gives a fill value, or drops its update. No code is generated for that
-where the index is known to be in range. An update is in place if its operand dies there.
+where the index is known to be in range. An update is in place if nothing needs its operand afterwards.
+
+registry.py explains the arguments of `rule`, and builder.py explains `b.writable`, which every update starts with.
 """
 
 import functools
@@ -19,6 +21,7 @@ from ..jaxprs import lower_jaxpr
 from ..registry import InXla, rule
 from ..values import LazyArray, derive
 
+# XLA treats all of these as plain array code. A rule that `fuses` emits no statement, and only returns a lazy array.
 _rule = functools.partial(rule, group="Indexing values", in_xla=InXla.FUSED)
 
 
@@ -37,8 +40,8 @@ def _dynamic_slice(b: Builder, eqn: Any, x: LazyArray, *starts: LazyArray) -> La
 
 @_rule("dynamic_update_slice")
 def _dynamic_update_slice(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
-    window = _window(b, starts, x.shape, update.shape)
-    result, (update,) = b.writable(x, [update])
+    window = _window(b, starts, x.shape, update.shape)  # this reads the starts now, before x changes
+    result, (update,) = b.writable(x, [update])  # if the update reads x, it comes back stored
     b.store([(result.view(update.shape, window), update)])
     return result.read()
 
@@ -52,15 +55,15 @@ def _operand_point(
     `numbers` are the dimension numbers, whose five fields have the same meanings for a gather and a scatter.
     """
     window_axes, collapsed_axes, indexed_axes, operand_batch, indices_batch = numbers
-    window = tuple(i for k, i in enumerate(point) if k not in window_axes)  # which row of `indices` starts the window
-    starts = {axis: Index.of(indices.at((*window, Index(k)))) for k, axis in enumerate(indexed_axes)}
+    row = tuple(i for k, i in enumerate(point) if k not in window_axes)  # of `indices`, where the window starts
+    starts = {axis: Index.of(indices.at((*row, Index(k)))) for k, axis in enumerate(indexed_axes)}
     in_range = all_of([is_in_range(start, shape[axis] - sizes[axis] + 1) for axis, start in starts.items()])
     result = [starts[k].clamp(0, shape[k] - sizes[k]) if k in starts else Index() for k in range(len(shape))]
     sliced_axes = [k for k in range(len(shape)) if k not in (*collapsed_axes, *operand_batch)]
     for axis, k in zip(sliced_axes, window_axes, strict=True):
         result[axis] += point[k]
     for axis, k in zip(operand_batch, indices_batch, strict=True):
-        result[axis] += window[k]
+        result[axis] += row[k]
     return tuple(result), in_range
 
 
