@@ -79,6 +79,7 @@ def assert_documents(owner, *bodies):
     They must all differ, or else a pass that returns its input would show nothing but its "before".
     """
     assert len(set(map(listing, bodies))) == len(bodies), "the pass has changed nothing"
-    for body in bodies:
-        text = textwrap.indent(listing(body), "    ")
-        assert f"\n\n{text}\n\n" in f"{inspect.getdoc(owner)}\n\n", f"{owner.__name__} should show:\n\n{text}"
+    texts = [textwrap.indent(listing(body), "    ") for body in bodies]
+    wanted = "\n\nAnd after a line of prose:\n\n".join(texts)
+    is_shown = lambda text: f"\n\n{text}\n\n" in f"{inspect.getdoc(owner)}\n\n"
+    assert all(map(is_shown, texts)), f"{owner.__name__} should show, after a line of prose:\n\n{wanted}"

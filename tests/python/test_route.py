@@ -4,8 +4,11 @@ import collections
 import os
 from unittest import mock
 
+import equinox
+import equinox.internal
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from fuse_support import check
 from jax import lax
@@ -67,16 +70,62 @@ def test_nothing_is_lowered_of_what_is_refused(lowerings, tmp_path):
     assert not lowerings
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=only_xla),
-        lambda x: lax.cond(True, jnp.sin, only_xla, x),
-    ],
-    ids=["another platform's", "a constant condition's"],
-)
-def test_a_branch_that_is_never_taken_may_hold_anything(function):
-    check(function, random(10))
+def unless(is_taken, x):
+    return lax.cond(is_taken, only_xla, jnp.sin, x)
+
+
+NEVER_RUN = {
+    "another platform's branch": lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=only_xla),
+    "a literal": lambda x: unless(False, x),
+    "a clamped index": lambda x: lax.switch(7, [only_xla, only_xla, jnp.sin], x),
+    "arithmetic": lambda x: unless(jnp.int32(1) > 2, x),
+    "a captured array": lambda x: unless(jnp.any(jnp.asarray(np.arange(5)) > 4), x),
+    "through a jit": lambda x: jax.jit(unless)(False, x),
+    "Equinox": lambda x: unless(equinox.internal.unvmap_any(jnp.arange(3) > 5), x),
+    "no trips": lambda x: lax.fori_loop(0, 0, lambda _, x: only_xla(x), x),
+    "counters": lambda x: lax.fori_loop(
+        2, 5, lambda i, x: lax.fori_loop(0, 3, lambda j, x: unless(i + j > 6, x), x), x
+    ),
+    "scanned values": lambda x: lax.scan(lambda x, k: (unless(k == 2, x), None), x, np.array([1, 3]))[0],
+}
+MAY_RUN = {
+    "data": lambda x: unless(x[0] > 99, x),
+    "one trip": lambda x: lax.fori_loop(
+        2, 5, lambda i, x: lax.fori_loop(0, 3, lambda j, x: unless(i + j > 5, x), x), x
+    ),
+    "one of two calls": lambda x: (lambda f: f(True, f(False, x)))(jax.jit(unless)),
+    "a carry that is no counter": lambda x: lax.scan(
+        lambda c, _: ((2 * c[0], unless(c[0] == 4, c[1])), None), (1, x), length=3
+    )[0][1],
+}
+
+
+@pytest.mark.parametrize("name", NEVER_RUN)
+def test_code_that_never_runs_may_hold_anything(name):
+    check(NEVER_RUN[name], random(10))
+
+
+@pytest.mark.parametrize("name", MAY_RUN)
+def test_code_that_may_run_is_refused(name):
+    with pytest.warns(js.FallbackWarning, match="only_xla"):
+        close(js.fuse(MAY_RUN[name])(random(10)), MAY_RUN[name](random(10)))
+
+
+def test_a_branch_that_no_step_of_a_grid_takes():
+    def kernel(x_ref, o_ref):
+        x = equinox.error_if(x_ref[...], jnp.asarray(x_ref.shape[0]) < 1, "empty")
+        o_ref[...] = unless(pl.program_id(0) > 1, x)
+
+    x = random(10)
+    close(js.pallas.pallas_call(kernel, x, grid=(2,))(x), np.sin(x))
+    with pytest.raises(js.UnsupportedError, match="only_xla"):
+        js.pallas.pallas_call(kernel, x, grid=(3,))(x)
+
+
+def test_a_ref_of_keys_is_refused():
+    kernel = lambda key, o_ref: o_ref.set(jax.random.uniform(key[...], (4,)))
+    with pytest.raises(js.UnsupportedError, match="key_data"):
+        js.pallas.pallas_call(kernel, f32(4))(jax.random.key(1))
 
 
 def activation(x):
@@ -142,7 +191,7 @@ def test_debug_prints_each_stage_of_a_fused_function(capsys):
     assert sorted(map(text.index, headings)) == list(map(text.index, headings))
     line = str(activation.__code__.co_firstlineno + 1)
     rows = [
-        row for row in text[text.index("After fitting rows") : text.index("The C++")].splitlines() if "tanh(" in row
+        row for row in text[text.index("After making scalars") : text.index("The C++")].splitlines() if "tanh(" in row
     ]
     assert rows
     assert all(f"# {os.path.basename(__file__)}:" in row and line in row.partition("#")[2] for row in rows)
@@ -150,7 +199,19 @@ def test_debug_prints_each_stage_of_a_fused_function(capsys):
     assert not capsys.readouterr().out
 
 
+def test_debug_names_cuts_and_calls_even_from_inside_another_fused_function(capsys):
+    inner = js.fuse(lambda x: js.pure_callback(np.sin, x, x), debug=True)
+    with pytest.warns(js.FallbackWarning):
+        js.fuse(lambda x: only_xla(inner(x)))(random(3))
+    text = capsys.readouterr().out
+    assert "call sin(" in text
+    assert f"the primitive only_xla, at {__file__}:" in text.partition("Left to XLA")[2]
+
+
 def test_flags_for_generated_code(monkeypatch):
     monkeypatch.setenv("JAXSPLICE_GENERATED_CXXFLAGS", "-fno-such-flag")
     with pytest.raises(js.CompileError, match="no-such-flag"):
         js.fuse(lambda x: 2 * x)(random(3))
+    monkeypatch.setenv("JAXSPLICE_GENERATED_CXXFLAGS", "-DA='x")
+    with pytest.raises(ValueError, match="JAXSPLICE_GENERATED_CXXFLAGS: No closing quotation"):
+        js.fuse(lambda x: 3 * x)(random(3))

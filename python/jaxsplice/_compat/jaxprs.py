@@ -40,6 +40,11 @@ def is_call(eqn: Any) -> bool:
     return name_of(eqn) in CALLS.split()
 
 
+def called_jaxpr(eqn: Any) -> Any:
+    """Return the jaxpr that a call runs, with its constants."""
+    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+
+
 def jaxprs_in(eqn: Any) -> list[Any]:
     return list(jaxprs_in_params(eqn.params))
 
@@ -118,8 +123,15 @@ def frames_of(eqn: Any) -> list[Frame]:
 def definition_of(jaxpr: Any) -> tuple[Frame, ...]:
     """Return the first line of the function that a jaxpr was traced from, if that is known and is the user's."""
     info = open_jaxpr(jaxpr)[0].debug_info
-    is_known = info.func_filename and not _is_ours(info.func_filename)
-    return (Frame(info.func_filename, info.func_lineno, info.func_name),) if is_known else ()
+    file = info.func_filename
+    is_known = file and source_info_util.is_user_filename(file) and not _is_ours(file)
+    return (Frame(file, info.func_lineno, info.func_name),) if is_known else ()
+
+
+def defined_like(closed: Any, other: Any) -> Any:
+    """Return a jaxpr that says that it was traced from the same function as another."""
+    info = open_jaxpr(other)[0].debug_info.with_unknown_names()
+    return closed_as(closed, open_jaxpr(closed)[0].replace(debug_info=info))
 
 
 def kernel_name(params: dict[str, Any]) -> str:

@@ -41,6 +41,7 @@ class _Stages:
 
     def __init__(self, program: Program, debug: bool) -> None:
         self.program, self.body, self._debug = program, program.body, debug
+        self._listing = ""  # the last that was printed
 
     @property
     def local(self) -> set[Buffer]:
@@ -53,7 +54,8 @@ class _Stages:
     def after(self, stage: str, body: ir.Body, is_final: bool = False) -> None:
         self.body = body
         if self._debug:
-            self.show(f"After {stage}", to_text(body))
+            previous, self._listing = self._listing, to_text(body)
+            self.show(f"After {stage}", "(unchanged)" if self._listing == previous else self._listing)
         if os.environ.get("JAXSPLICE_VERIFY"):
             verify(body, self.program.read, self.program.written, is_final)
 

@@ -21,6 +21,8 @@ from .._partition.dividing import CutReason, Partition
 from . import elements
 from .batching import Dependence
 
+_WITH_DEBUG = ("jaxsplice_fuse", "pallas_call")
+
 fuse_p = Primitive("jaxsplice_fuse")
 fuse_p.multiple_results = True
 fuse_p.def_effectful_abstract_eval(lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects))
@@ -46,7 +48,10 @@ def partition_of(params: dict[str, Any], platform: str, devices: int, debug: boo
 def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
     if (platform := _compat.platform_of(ctx)) not in params["platforms"]:
         return _lower_in_xla(ctx, *operands, **params)
-    partition = partition_of(params, platform, _compat.automatic_devices(ctx), debug=params["debug"])
+    # A fused function or a Pallas call inside this one is compiled as part of it, so its `debug` holds for the whole.
+    inside = _compat.all_equations(params["call_jaxpr"].eqns)
+    debug = params["debug"] or any(x.params["debug"] for x in inside if _compat.name_of(x) in _WITH_DEBUG)
+    partition = partition_of(params, platform, _compat.automatic_devices(ctx), debug=debug)
     if params["strict"]:
         _require_one_module(partition)
     # A function and its derivative often have the same cuts, and one warning is enough for a program.
@@ -109,7 +114,8 @@ def _batched_apart(
             for x, aval, is_weak in zip(results, closed.out_avals, stays_weak, strict=True)
         ]
 
-    return jax.make_jaxpr(each)(*map(jax.typeof, operands)), [0 if differs else None for differs in varies]
+    batched = jax.make_jaxpr(each)(*map(jax.typeof, operands))
+    return _compat.defined_like(batched, closed), [0 if differs else None for differs in varies]
 
 
 fuse_p.def_impl(_run)

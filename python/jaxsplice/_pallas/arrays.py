@@ -31,6 +31,8 @@ def check_arrays(avals: Sequence[Any], params: dict[str, Any]) -> None:
     mapping = params["grid_mapping"]
     check_dtypes(mapping.scratch_avals)
     for aval in (*avals, *params["out_avals"], *mapping.scratch_avals):
+        if _compat.is_key(aval):
+            raise Refusal(f"a kernel with a ref of {aval.dtype} (pass jax.random.key_data of the key)")
         if len(aval.shape) > MAX_RANK:
             raise ValueError(f"a Pallas kernel takes arrays of at most {MAX_RANK} dimensions; reshape {aval}")
         if not _compat.is_static_shape(aval.shape if aval.dtype == bool else aval.shape[1:]):

@@ -21,6 +21,7 @@ from .._compiler.lowering import Piece
 from .._compiler.target import host
 from .._partition.calls import PRINTS
 from .._partition.pieces import Pieces
+from .._partition.reachability import Nesting
 from .._partition.route import Route
 from . import printing
 from .arrays import symbolic_sizes, written_operands
@@ -37,9 +38,10 @@ def lower(ctx: LoweringContext, *operands: Any, **params: Any) -> Sequence[Any]:
     avals_in = [*ctx.avals_in, *(Aval((), np.dtype(np.int32)) for _ in symbols)]
     avals_out = [*ctx.avals_out, *([printing.AVAL] if log else [])]
     eqn = _compat.new_equation(whole_kernel_p, avals_in, avals_out, {**params, "symbols": symbols, "log": log})
+    alone = _compat.closed_like(jaxpr.replace(eqns=[eqn], outvars=eqn.outvars, effects=set()), [], eqn.invars)
 
     route = Route(host(platform), debug=params["debug"], may_call=False, lower_print=log and log.append)
-    if refusal := route.plan([eqn], eqn.outvars, Location(jaxpr)):
+    if refusal := route.plan([eqn], Nesting(alone), Location(jaxpr)):
         raise UnsupportedError(
             f"jaxsplice cannot compile {refusal.what} for {'the CPU' if platform == 'cpu' else 'a GPU'}"
             f"{at(refusal.line)}. Write it with other operations, or pass interpret=True"

@@ -17,12 +17,14 @@ from .grid import axis_names, lower_grid
 whole_kernel_p = Primitive("jaxsplice_whole_kernel")
 
 
-@planner("jaxsplice_whole_kernel", "The grid")
+@planner("jaxsplice_whole_kernel", "The grid", takes_keys=True)
 def _plan_kernel(setting: Setting, eqn: Any) -> Plan:
     mapping = eqn.params["grid_mapping"]
     check_arrays([v.aval for v in eqn.invars], eqn.params)
     bodies = [*(block.index_map_jaxpr for block in mapping.block_mappings), eqn.params["jaxpr"]]
-    return Plan(_lower_kernel, bodies, dataclasses.replace(setting, grid_axes=axis_names(mapping)))
+    sizes = [size if isinstance(size, int) else None for size in mapping.grid]
+    grid = {name: sizes[k] for name, k in axis_names(mapping).items()}
+    return Plan(_lower_kernel, bodies, dataclasses.replace(setting, grid=grid))
 
 
 def _lower_kernel(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[LazyArray]:

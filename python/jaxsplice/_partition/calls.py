@@ -50,7 +50,7 @@ def emit_call(
     values: list[Any] = list(operands)
     updated: dict[int, Buffer] = {}  # by the index of the operand
     for k in aliases.values():
-        # Other operands may read the memory that is taken, so `take` returns them in a form that is safe from the call.
+        # Other operands may read the memory that is taken, so they come back in a form that is safe from the call.
         ref, values = b.writable(values[k], [*values[:k], None, *values[k + 1 :]])
         updated[k] = ref.buffer
     inputs = [updated[k] if k in updated else b.in_memory(value) for k, value in enumerate(values)]
@@ -70,7 +70,9 @@ def emit_call(
         passed[buffer] = arena
         arguments.append(ir.Argument(buffer, is_read=False, is_written=True))
     callee = steps.Callee(block, list(passed.values()))
-    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block))))
+    # A kernel's step has its name in its op.
+    names = (getattr(getattr(action, "op", action), "name", None) for action in steps.actions(block))
+    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block)), name=next(filter(None, names), "")))
     return [Ref.dense(buffer).read() for buffer in outputs]
 
 

@@ -18,7 +18,7 @@ import enum
 import itertools
 import math
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import primitives
@@ -36,6 +36,7 @@ from .._compiler.target import Gpu, Target
 from . import xla_cost
 from .giving_up import with_second_attempt
 from .pieces import Pieces
+from .reachability import Nesting
 from .route import Route
 from .xla_cost import nbytes
 
@@ -117,6 +118,8 @@ class Partition:
             self.jaxpr = self._divide(self.jaxpr, scope)
         if self._on_gpu:
             self.jaxpr = with_our_pure_callbacks(self.jaxpr)
+        for cut in self.cuts if debug else ():
+            print(f"Left to XLA in {name}: {cut}: {cut.why.value}")
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""
@@ -154,7 +157,7 @@ class Partition:
                 why = CutReason.UNSUPPORTED if what else CutReason.FASTER
                 return [self._leave_to_xla(eqn, scope.cut(eqn, why, what), scope) for eqn in eqns]
 
-        cuts = self._find_cuts(jaxpr, last_use, scope)
+        cuts = self._find_cuts(Nesting(closed), scope)
         divided = []
         for is_cut, run in itertools.groupby(range(len(jaxpr.eqns)), lambda i: i in cuts):
             if is_cut:
@@ -183,11 +186,12 @@ class Partition:
         most_seconds = xla_cost.gpu_seconds(eqns, outputs) if scope.for_speed else math.inf
         return with_second_attempt(self.pieces.add(piece, most_seconds=most_seconds), piece, jaxpr)
 
-    def _find_cuts(self, jaxpr: Any, used: Container[Any], scope: _Scope) -> dict[int, Cut | None]:
+    def _find_cuts(self, nesting: Nesting, scope: _Scope) -> dict[int, Cut | None]:
         """Return the cut for each equation that is left to XLA, by the equation's index, and plan all the others.
 
         A view that only feeds what XLA keeps by choice is left to XLA too. It has None, as there is nothing to report.
         """
+        jaxpr = nesting.jaxpr
         faster = xla_cost.faster_in_xla(jaxpr.eqns) if scope.for_speed else set()
         cuts: dict[int, Cut | None] = {}
         # These are the results, and the operands of the equations that have been offered to the compiler. The walk goes
@@ -204,14 +208,10 @@ class Partition:
                 cuts[i] = None
             else:
                 needed.update(_compat.variables(eqn.invars))
-                if refusal := self._route.plan([eqn], used, scope.location):
+                if refusal := self._route.plan([eqn], nesting, scope.location):
                     # A call outside any loop is as fast under XLA, so there is nothing to warn of.
-                    why = (
-                        CutReason.CALL
-                        if self._on_gpu and refusal.is_call and not scope.is_in_loop
-                        else CutReason.UNSUPPORTED
-                    )
-                    cuts[i] = Cut(refusal.what, refusal.line, why)
+                    is_harmless = self._on_gpu and refusal.is_call and not scope.is_in_loop
+                    cuts[i] = Cut(refusal.what, refusal.line, CutReason.CALL if is_harmless else CutReason.UNSUPPORTED)
         return cuts
 
     def _leave_to_xla(self, eqn: Any, cut: Cut | None, scope: _Scope) -> Any:
@@ -234,9 +234,8 @@ class Partition:
             return False
         if self._on_gpu and name == "jaxsplice_each":  # JAX will batch its body, and cannot batch a piece.
             return False
-        if (
-            cut and cut.why is CutReason.FASTER
-        ):  # Only the code around a library call, or an inner loop, may still gain.
+        if cut and cut.why is CutReason.FASTER:
+            # Only the code around a library call, or an inner loop, may still gain.
             return xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
         return True
 

@@ -5,18 +5,19 @@ equations that are compiled together. A *step* is a piece's source text with the
 `_steps` makes a module. A front end goes like this, as `_splice_step` in splicing.py does:
 
     route = Route(target)
-    if refusal := route.plan(eqns, needed, location):    # Ask the rules how they would lower each equation.
-        ...                                              # Leave the equations to XLA, or raise an error.
+    if refusal := route.plan(eqns, Nesting(jaxpr), location):  # Ask the rules how they would lower each equation.
+        ...                                                    # Leave the equations to XLA, or raise an error.
     piece = Piece(name, location, eqns, inputs, outputs)
     program, input_buffers, output_buffers = route.lower(piece)
-    step = route.generate(program, views)                # `views` gives each of those buffers its memory.
+    step = route.generate(program, views)                      # `views` gives each of those buffers its memory.
 
 A primitive that has no rule is planned as the jaxpr that JAX itself lowers it to (see lowering/expansion.py), and is
 refused only if that cannot be read.
 """
 
+import functools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,6 @@ from .._compiler import pipeline
 from .._compiler.ir import Buffer, Location, Program, expr, located, location
 from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.expansion import expanded
-from .._compiler.lowering.jaxprs import last_uses
 from .._compiler.lowering.pieces import Lowered, Piece, lower_piece
 from .._compiler.lowering.registry import RULES, Lower, Plan, Refusal, Setting, check_dtypes
 from .._compiler.lowering.values import LazyArray, uniform
@@ -36,6 +36,7 @@ from .._compiler.target import Cpu, Target
 from .._steps import memory, steps
 from .._steps.memory import Var, View
 from .._steps.steps import Step, Use
+from .reachability import Nesting, never_runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,30 +66,40 @@ class Route:
         )
         # One equation may be planned in several settings, as JAX shares the jaxprs of its functions. A setting decides
         # whether an equation is taken, but within one route never how, so one entry for each equation is enough.
+        # A jaxpr has an entry of its own if it is refused, but never runs.
         self._plans: dict[Any, Lower] = {}
 
-    def plan(self, eqns: Sequence[Any], needed: Container[Any], outer: Location) -> Refusal | None:
+    def plan(self, eqns: Sequence[Any], nesting: Nesting, outer: Location) -> Refusal | None:
         """Plan how to lower these equations, and return None. Or else return why the compiler does not take them.
 
-        `needed` has the variables that are used later, and `outer` is the location of the code around the equations.
+        They are among those of `nesting.jaxpr`, and `outer` is the location of the code around them.
         """
         try:
             with located(outer):
-                self._plan_all(eqns, needed, self._setting)
+                self._plan_all(eqns, nesting, self._setting)
         except Refusal as refusal:
             return refusal
         return None
 
-    def _plan_all(self, eqns: Sequence[Any], needed: Container[Any], setting: Setting) -> None:
+    def _plan_all(self, eqns: Sequence[Any], nesting: Nesting, setting: Setting) -> None:
         """Record a plan for each equation, and for those in its bodies, or raise the first Refusal."""
         for eqn in eqns:
             # A rule may take an equation only because some result is unused, so it is shown those as DropVars.
-            results = [v if v in needed else DropVar(v.aval) for v in eqn.outvars]
+            results = [v if v in nesting.used else DropVar(v.aval) for v in eqn.outvars]
             with location.inside(eqn):
                 plan = _plan(setting, eqn if results == eqn.outvars else eqn.replace(outvars=results))
                 self._plans[eqn] = plan.lower
-                for body, _ in map(_compat.open_jaxpr, plan.bodies):
-                    self._plan_all(body.eqns, last_uses(body.eqns, body.outvars), plan.inner or setting)
+                inner = plan.inner or setting
+                for body in plan.bodies:
+                    self._plan_body(Nesting(body, eqn, nesting, inner.grid), inner)
+
+    def _plan_body(self, body: Nesting, setting: Setting) -> None:
+        try:
+            self._plan_all(body.jaxpr.eqns, body, setting)
+        except Refusal as refusal:
+            if not never_runs(body):
+                raise
+            self._plans[body.jaxpr] = functools.partial(_unreachable, refusal.what)
 
     def lower(self, piece: Piece, devices: int = 1) -> Lowered:
         """Lower a piece to the IR. `plan` must already have returned None for each of its equations."""
@@ -113,6 +124,12 @@ class Route:
 def zeros(b: Builder, eqn: Any, *_: Any) -> list[LazyArray]:
     """Lower an equation to zeros, because its results are empty, or because it comes after a GPU has given up."""
     return [uniform(expr.const(0, aval.dtype), aval.shape) for aval in result_avals(eqn)]
+
+
+def _unreachable(what: str, b: Builder, jaxpr: Any) -> list[LazyArray]:
+    """Lower a body that never runs. Its check nearly always folds away with the branch, and is only a safeguard."""
+    b.check(expr.FALSE, f"jaxsplice has reached {what}, which it cannot compile")
+    return zeros(b, jaxpr)
 
 
 def result_avals(eqn: Any) -> list[Any]:

@@ -8,12 +8,13 @@ from .. import _compat
 from .._compiler import tuning
 from .._compiler.ir import Location
 from .._compiler.ir.location import at
-from .._compiler.lowering import Piece, last_uses
+from .._compiler.lowering import Piece
 from .._compiler.target import Cpu, Gpu, Target
 from .._steps import steps
 from .._steps.memory import View
 from .._steps.steps import Block, Step, Use
 from .dividing import Partition
+from .reachability import Nesting
 from .route import Route
 
 
@@ -40,7 +41,7 @@ def _splice_step(action: steps.Jax, uses: Sequence[Use], target: Target) -> list
     jaxpr = _compat.without_dead_code(action.jaxpr)
     route = Route(target)
     outer = Location(action.jaxpr)
-    if refusal := route.plan(jaxpr.eqns, last_uses(jaxpr.eqns, jaxpr.outvars), outer):
+    if refusal := route.plan(jaxpr.eqns, Nesting(jaxpr), outer):
         return in_xla(f"{action.name} holds what jaxsplice does not compile: {refusal.what}{at(refusal.line)}")
     views = [use.view for use in uses]
     input_views = dict(zip(jaxpr.invars, views, strict=False))

@@ -23,7 +23,7 @@ _FLAGS = (
 def recipe_for(sources: Sequence[Source]) -> tuple[_toolchain.Recipe, list[str]]:
     """Return the recipe that builds the sources into one image, and the name of each source's routine there."""
     (first, *others), names = to_files(sources)
-    flags = (*_FLAGS, *shlex.split(os.environ.get("JAXSPLICE_GENERATED_CXXFLAGS", "")))
+    flags = (*_FLAGS, *_users_flags())
 
     def rewritten(machine: _toolchain.Target) -> _toolchain.Recipe:
         """Return the recipe for another machine, with the code generated again to suit its vectors.
@@ -45,3 +45,10 @@ def build_image(sources: Sequence[Source]) -> tuple[_module.Image, list[str]]:
     image, _ = _kernels.map_image(_toolchain.build(recipe), f"the generated kernel {names[0]}")
     # The recipe holds all that the code calls, such as callbacks and states, so it must not outlive the image.
     return dataclasses.replace(image, recipe=recipe), names
+
+
+def _users_flags() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("JAXSPLICE_GENERATED_CXXFLAGS", ""))
+    except ValueError as error:
+        raise ValueError(f"cannot read JAXSPLICE_GENERATED_CXXFLAGS: {error}. Quote its flags as for a shell") from None

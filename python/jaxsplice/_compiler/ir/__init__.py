@@ -16,7 +16,7 @@ them. `i < 64` is an axis: a variable, and the number of values that it takes.
              lanes lane < 8                        Has trips that are the lanes of a vector.
     Break    break unless lt(v, 0.0)               Leaves the loop that it stands directly in.
     Check    check lt(v, 0.0): 'not negative'      Fails the call with the message, unless the condition holds.
-    Call     call (in[0]) -> (out[0])              Runs code that is not generated, such as a kernel, on whole buffers.
+    Call     call sin(in[0]) -> (out[0])           Runs code that is not generated, such as a kernel, on whole buffers.
     Matmul   matmul 96 x 128 x 64: c[0, 0] <- a[0, 0] @ b[0, 0]      Calls the micro-kernels, on a CPU.
     Barrier  barrier                               Waits for the other threads of the team, on a GPU.
 

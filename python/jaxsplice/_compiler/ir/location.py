@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,11 @@ class Location:
     @property
     def line(self) -> Frame | None:
         return self.frames[0] if self.frames else None
+
+    @property
+    def own_line(self) -> Frame | None:
+        """This is the innermost line that is not in an installed library, such as diffrax, if there is one."""
+        return next((frame for frame in self.frames if "-packages" + os.sep not in frame.file), self.line)
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ def to_text(body: ir.Body, with_sources: bool = True) -> str:
 
 def _with_comment(text: str, locations: Iterable[Location | None]) -> str:
     """Return the text with a comment such as `# model.py:3,7`, if any of the locations has a line."""
-    lines = sorted({(os.path.basename(x.line.file), x.line.line) for x in locations if x and x.line})
+    lines = sorted({(os.path.basename(frame.file), frame.line) for x in locations if x and (frame := x.own_line)})
     files = itertools.groupby(lines, lambda line: line[0])
     comment = " ".join(f"{file}:{','.join(str(number) for _, number in group)}" for file, group in files)
     return f"{text:{_COMMENT_COLUMN}}  # {comment}" if comment else text
@@ -126,7 +126,7 @@ class _Printer:
             case ir.Call():
                 read = ", ".join(self._element(x.corner) for x in s.arguments if x.is_read)
                 written = ", ".join(self._element(x.corner) for x in s.arguments if x.is_written)
-                return [f"call ({read}) -> ({written})"]
+                return [f"call {s.name}({read}) -> ({written})"]
             case ir.Matmul():
                 a, b, c = (self._element(matrix.corner) for matrix in (s.a, s.b, s.c))
                 return [f"matmul {' x '.join(map(self._index, s.sizes))}: {c} {'+=' if s.adds else '<-'} {a} @ {b}"]
@@ -164,5 +164,7 @@ class _Printer:
                 yield f"{indent}{self._texts[x]} = {text}", unshown.pop(x)
                 if not s.all_axes and not x.reads:
                     named[x] = self._texts[x]
-        for action in self._actions(s):
-            yield indent + action, {s.location}.union(*unshown.values())
+        for k, action in enumerate(self._actions(s)):
+            # Each store of a Map shows only the lines of its own value.
+            shown = [unshown.get(s.stores[k].value, set())] if isinstance(s, ir.Map) else unshown.values()
+            yield indent + action, set[Location | None]().union(*shown) - {None} or {s.location}

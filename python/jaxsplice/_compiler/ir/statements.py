@@ -301,6 +301,7 @@ class Call(Statement):
     callee: Any
     arguments: Sequence[Argument]
     has_effect: bool
+    name: str = ""  # for listings
 
     @property
     def _operands(self) -> Iterable[Expr]:

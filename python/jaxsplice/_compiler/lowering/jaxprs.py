@@ -20,6 +20,8 @@ from .values import LazyArray
 def lower_jaxpr(b: Builder, closed: Any, operands: Sequence[Any]) -> list[Any]:
     """Emit a jaxpr, closed or not, and return the values of its outputs. Some Plan must have it among its bodies."""
     jaxpr, constants = _compat.open_jaxpr(closed)
+    if jaxpr in b.plans:  # It never runs, so its equations have no plans.
+        return list(b.plans[jaxpr](b, jaxpr))
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     # Some primitives pass a jaxpr's constants as operands, so constants fill only the inputs that are left over.
     needed_constants = zip(constants, inputs[: len(inputs) - len(operands)], strict=False)

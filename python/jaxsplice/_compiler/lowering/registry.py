@@ -27,7 +27,7 @@ A rule goes in a module that rules/__init__.py imports. values.py and builder.py
 """
 
 import enum
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,7 +49,8 @@ class Setting:
     # Code that replaces XLA's can give up and have XLA run the piece. It must match the results of XLA's libraries.
     replaces_xla: bool = False
     in_branch: bool = False  # whether the equation is inside a `cond`, and so may never run
-    grid_axes: Collection[Any] = ()  # the numbers and names of the axes of the enclosing Pallas grid
+    # The axes of the enclosing Pallas grid, by number and by name, with their sizes if those are known.
+    grid: Mapping[Any, int | None] = field(default_factory=dict)
     lower_print: Lower | None = None  # if set, it lowers `debug_print` and its kin, which then need no call
     _jaxprs: dict[Hashable, Any] = field(default_factory=dict)  # the cache of `remembered`
 

@@ -31,7 +31,7 @@ _GROUP = "Control flow"
 
 @planner(_compat.CALLS, _GROUP, fuses=True, takes_keys=True)
 def _plan_call(setting: Setting, eqn: Any) -> Plan:
-    return inlined(next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params))
+    return inlined(_compat.called_jaxpr(eqn))
 
 
 def _check_scoped(setting: Setting, eqn: Any) -> None:
@@ -60,7 +60,7 @@ def _run_state(b: Builder, eqn: Any, *operands: LazyArray | Ref) -> list[LazyArr
 @planner("program_id num_programs axis_index", "The grid", fuses=True)
 def _plan_grid_query(setting: Setting, eqn: Any) -> Plan:
     axis = eqn.params.get("axis", eqn.params.get("axis_name"))
-    if axis not in setting.grid_axes:
+    if axis not in setting.grid:
         raise Refusal(f"{eqn.primitive.name} of {axis!r}, which is not an axis of the grid")
 
     def lower(b: Builder, eqn: Any) -> LazyArray:
@@ -208,7 +208,7 @@ class _Counter(NamedTuple):
         return uniform(apply("add", self.start, added))
 
 
-def _increment(jaxpr: Any, before: Any, after: Any) -> int | None:
+def counter_increment(jaxpr: Any, before: Any, after: Any) -> int | None:
     """Return `c` if `before` is a signed scalar, and the jaxpr computes `after = before + c` for a literal `c`."""
     eqn = next((eqn for eqn in jaxpr.eqns if any(v is after for v in eqn.outvars)), None)
     if eqn is None or _compat.name_of(eqn) != "add" or before.aval.shape or before.aval.dtype.kind != "i":
@@ -223,7 +223,7 @@ def _find_counters(b: Builder, eqn: Any, operands: Sequence[Any]) -> dict[int, _
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
     counters = {}
     for k in range(num_carries):
-        if (increment := _increment(jaxpr, jaxpr.invars[num_consts + k], jaxpr.outvars[k])) is not None:
+        if (increment := counter_increment(jaxpr, jaxpr.invars[num_consts + k], jaxpr.outvars[k])) is not None:
             initial = operands[num_consts + k]
             counters[k] = _Counter(b.let(initial.scalar()) if initial.reads else initial.scalar(), increment)
     return counters
