@@ -20,6 +20,7 @@ from harness import HEADING, Row, cpu_name
 GROUPS = (
     "fuse",
     "libraries",
+    "profile",
     "numba",
     "calls",
     "callbacks",

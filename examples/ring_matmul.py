@@ -44,5 +44,5 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 rng = np.random.default_rng(0)
 left, right = (rng.standard_normal(shape, np.float32) for shape in [(128, DEVICES * BLOCK), (DEVICES * BLOCK, COLUMNS)])
 np.testing.assert_allclose(matmul(left, right), left @ right, atol=1e-3)
-print(js.describe(matmul, left, right).splitlines()[-1])
+print(js.describe(matmul, left, right).partition("Module 0")[0])
 print("The products match NumPy's.")

@@ -47,7 +47,7 @@ _CONSTRUCTED = (jaxsplice.Channel, jaxsplice.pallas.CompilerParams, jaxsplice.ao
 
 
 def _markdown(doc: str) -> str:
-    doc = re.sub(r"^(Args|Raises|Returns):\n", r"\1:\n\n", doc, flags=re.MULTILINE)
+    doc = re.sub(r"^(Args|Attributes|Raises|Returns):\n", r"\1:\n\n", doc, flags=re.MULTILINE)
     return re.sub(r"^  (\w[\w, ]*):", r"- `\1`:", doc, flags=re.MULTILINE).replace("\n    ", "\n  ")
 
 

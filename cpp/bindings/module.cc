@@ -11,6 +11,7 @@
 #include "bindings/native.h"
 #include "bindings/python_callback.h"
 #include "bindings/resolver.h"
+#include "bindings/sampler.h"
 #include "bindings/state.h"
 #include "ffi/handlers.h"
 #include "host/cpu.h"
@@ -101,6 +102,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_channel(module);
   bindings::bind_cuda(module);
   bindings::bind_native(module);
+  bindings::bind_sampler(module);
   bindings::bind_state(module);
   module.def("cpu_features", host::cpu_features);
   module.def("load_image", bindings::load_image);

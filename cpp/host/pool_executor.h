@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "host/sampler.h"
 #include "runtime/execution.h"
 
 namespace jaxsplice::host {
@@ -22,6 +23,7 @@ class PoolExecutor : public runtime::Executor {
   void release(void* memory) final;
 
  protected:
+  PoolExecutor() { activity = Sampler::activity_finder(); }
   ~PoolExecutor() = default;
 
   // Has the pool call work(data) at some time, perhaps after the run has ended. False if it will

@@ -4,6 +4,7 @@
 
 #include "jaxsplice/abi.h"
 #include "jaxsplice/format.h"
+#include "runtime/activity.h"
 #include "runtime/dtype.h"
 #include "runtime/error.h"
 
@@ -67,6 +68,8 @@ class Executor {
   // For kernels' scratch: aligned to 64 bytes, or null.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* memory) = 0;
+
+  ActivityFinder activity = nullptr;  // null unless a profiler is sampling this run
 
  protected:
   ~Executor() = default;

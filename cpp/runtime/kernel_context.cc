@@ -21,6 +21,7 @@ void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
   if (count <= 0) return;
   auto* const context = static_cast<KernelContext*>(self);
   const KernelRun& run = context->run_;
+  const Doing sharing(run.activity(), __builtin_return_address(0));
   if (count == 1 || run.threads_busy) return context->run_range(body, data, 0, count);
   struct Job {
     KernelContext* context;
@@ -41,6 +42,7 @@ void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
 
 void KernelContext::run_range(void (*body)(void*, int64_t, int64_t), void* data, int64_t begin,
                               int64_t end) {
+  const Doing running(run_.activity(), kInGeneratedCode);
   if (run_.is_routine) return body(data, begin, end);
   run_foreign([&] { body(data, begin, end); });
 }

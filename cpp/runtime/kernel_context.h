@@ -17,6 +17,9 @@ struct KernelRun {
   bool is_routine = false;    // generated code, which may call the runtime's own thunks
   bool threads_busy = false;  // the batch already has work for every thread
   uint32_t failed = 0;        // atomic
+
+  // A profiler follows generated code only. All that a kernel does counts for the call of it.
+  ActivityFinder activity() const { return is_routine ? execution.executor.activity : nullptr; }
 };
 
 // Holds the lock of serial kernels, if it is wanted.

@@ -30,6 +30,7 @@ from ._derivatives import linear, with_derivatives
 from ._existing import native_op
 from ._fuse import fuse
 from ._tools.describe import describe
+from ._tools.profile import Profile, profile
 
 __version__ = "0.1.0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "ExecutionContext",
     "FallbackWarning",
     "LoadError",
+    "Profile",
     "UnsupportedError",
     "aot",
     "buffer_callback",
@@ -60,6 +62,7 @@ __all__ = [
     "linear",
     "native_op",
     "pallas",
+    "profile",
     "pure_callback",
     "recv",
     "register_callback",

@@ -65,6 +65,16 @@ def close_interpreter() -> None: ...
 def close_channels() -> None:
     """All of them, even one that only a waiting computation still holds."""
 
+class Sampler:
+    """Looks at the threads that run generated code about once in each `period` of seconds. See cpp/host/sampler.h."""
+
+    def __init__(self, period: float, /) -> None: ...
+    def stop(self) -> list[tuple[float, list[tuple[int, int]]]]:
+        """Return each tick's seconds and samples. A sample has a thread's address, and the place in its mark or 0."""
+
+def image_address(digest: bytes, /) -> int:
+    """Return where a loaded image starts in memory."""
+
 CLOSED: int
 TIMED_OUT: int
 

@@ -181,9 +181,7 @@ def test_the_sanitizers_see_a_missing_barrier_and_a_missing_guard(tmp_path):
 
 def test_describe_shows_the_grid_and_the_blocks():
     text = js.describe(on_a_gpu(stencil), f32(500, 2000), platform="cuda")
-    assert re.search(
-        r"grid \(500, 1, 1\), block \((\d+), 1, 1\), \d+ bytes of shared memory(?s:.*)500: a team of \1 ", text
-    )
+    assert re.search(r"500: a team of (\d+) (?s:.*)grid \(500, 1, 1\), block \(\1, 1, 1\), \d+ bytes of shared", text)
     assert "for a GPU: PTX for sm_75" in text
 
 

@@ -64,7 +64,7 @@ def test_variables_make_a_kernel_serial(name):
     f = js.cpp.load_inline(source).f
     for each in f, pickle.loads(pickle.dumps(f)):
         text = js.describe(each, 1.0)
-        assert ", serial" in text and text.endswith(f"because all calls of its library share the variables {name}")
+        assert ", serial" in text and f"because all calls of its library share the variables {name}\n" in text
     assert "serial" not in js.describe(js.cpp.load_inline(source, serial=False).f, 1.0)
 
 

@@ -1,6 +1,7 @@
 """js.fuse: calling it, its results, and what it leaves to XLA."""
 
 import inspect
+import re
 
 import equinox as eqx
 import jax
@@ -76,7 +77,7 @@ def test_closures_over_tracers_and_large_arrays():
     inside_loop = js.fuse(lambda x: lax.fori_loop(0, 3, jax.jit(lambda i, x: x + jnp.asarray(table)[i]), x))
     close(inside_loop(0.0), table[:3].sum())
     for text in js.describe(outer, 2.0, 5), js.describe(inside_loop, 0.0):
-        assert int(text.split()[2]) < table.nbytes / 10
+        assert int(re.search(r"Module 0, (\d+) bytes", text)[1]) < table.nbytes / 10
 
 
 def test_refs():
@@ -201,12 +202,6 @@ def test_what_xla_is_faster_at_goes_to_it_silently():
     assert operations(js.fuse(f, strict=True), a, a) == ["module"]
     assert "XLA is faster" in js.describe(js.fuse(f), a, a)
     assert "module" not in operations(js.fuse(lambda a: jnp.tanh((2 * a) @ a)), a)  # XLA fuses those itself
-
-
-def test_describe_shows_the_partition_and_the_schedules():
-    with pytest.warns(js.FallbackWarning):
-        text = js.describe(js.fuse(lambda x: only_xla(jnp.sin(x))), f32(1000))
-    assert "routine lambda" in text and "cut in lambda: the primitive only_xla" in text and "1000: " in text
 
 
 def test_is_plain_on_a_gpu_or_a_tpu():

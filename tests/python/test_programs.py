@@ -115,7 +115,7 @@ def test_loop_with_a_branch(cut):
 
     assert after(collatz, np.int32(27), np.int32(0), scratch=(FLAG, FLAG)) == [1, 111]
     text = js.describe(functional(thunks.jit(collatz, scratch_shapes=(FLAG, FLAG))), np.int32(27), np.int32(0))
-    assert ("module 1" in text, "the primitive only_xla, at" in text) == (cut, cut)
+    assert ("Module 1" in text, "the primitive only_xla, at" in text) == (cut, cut)
 
 
 def test_under_jit_scan_and_vmap(steps):

@@ -44,6 +44,7 @@ class RoutineRun : public detail::Routine {
   static bool on_call(const Routine* routine, uint32_t child, void* const* addresses,
                       uint32_t count) {
     const auto& self = *static_cast<const RoutineRun*>(routine);
+    const Doing calling(self.run_.activity(), __builtin_return_address(0));
     // A passed slice has its own shape, so only these addresses are ever read.
     auto* buffers = static_cast<Array*>(__builtin_alloca(count * sizeof(Array) + 1));
     for (uint32_t i = 0; i < count; ++i) buffers[i].data = addresses[i];
@@ -99,6 +100,7 @@ class RoutineThunk final : public Thunk {
     RoutineRun routine(addresses, children_, run);
     const int64_t size = sizeof(detail::Routine);
     const jaxsplice_arg argument = {static_cast<detail::Routine*>(&routine), &size, 0};
+    const Doing running(run.activity(), kInGeneratedCode);
     kernel_->overloads->loop(&context, &argument, 1);
     return run.failed == 0;
   }

@@ -50,6 +50,7 @@ from .jaxprs import (
     fold_of_used,
     frames_of,
     has_primitive,
+    inlined,
     is_call,
     jaxprs_in,
     kernel_name,
@@ -87,7 +88,6 @@ from .names import name_of
 from .options import (
     CHOLESKY_FAILS_ON_NAN,
     DIGAMMA_OF_ZERO_IS_INFINITE,
-    INLINE_JIT_KEEPS_LINES,
     accept_cpu_ffi_types,
     callback_options,
     checks_floats,
@@ -106,6 +106,7 @@ from .primitives import (
     require_devices,
     small_cache,
 )
+from .profiling import HloOperation, hlo_operations, start_xla_trace, stop_xla_trace, whole_tracebacks
 from .refs import (
     MEMORY_SPACE_CASTS,
     Bitcast,

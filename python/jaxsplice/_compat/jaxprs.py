@@ -16,7 +16,7 @@ from jax.interpreters import partial_eval
 
 from .avals import Aval
 from .names import name_of
-from .refs import is_ref_aval, trace_open
+from .refs import evaluate, is_ref_aval, trace_open
 
 
 def trace_closure(function: Callable[..., Any], avals: Sequence[Aval]) -> tuple[Any, list[Any], set[Effect]]:
@@ -43,6 +43,27 @@ def is_call(eqn: Any) -> bool:
 def called_jaxpr(eqn: Any) -> Any:
     """Return the jaxpr that a call runs, with its constants."""
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+
+
+def inlined(jaxpr: Any, captured: list[Any]) -> tuple[Any, list[Any]]:
+    """Return what `trace_open` gave for one call of a jitted function, with that call replaced by its equations.
+
+    jit's own `inline=True` loses the equations' source lines in some versions of JAX, and inlines too late in others.
+    """
+    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"]:
+        return jaxpr, captured
+    (eqn,) = jaxpr.eqns
+    values = dict(zip(jaxpr.invars, captured, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    def run() -> list[Any]:
+        values.update(zip(eqn.outvars, evaluate(called_jaxpr(eqn), read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    flat, captured = trace_open(run, [])
+    return flat.replace(debug_info=jaxpr.debug_info.with_unknown_names()), captured
 
 
 def jaxprs_in(eqn: Any) -> list[Any]:
@@ -110,21 +131,21 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def _is_ours(file: str) -> bool:
+def is_ours(file: str) -> bool:
     return file.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def frames_of(eqn: Any) -> list[Frame]:
     """Return the user's frames that made an equation, innermost first, as far as the function that was traced."""
     frames = source_info_util.user_frames(eqn.source_info.traceback)
-    return [Frame(x.file_name, x.start_line, x.function_name) for x in frames if not _is_ours(x.file_name)]
+    return [Frame(x.file_name, x.start_line, x.function_name) for x in frames if not is_ours(x.file_name)]
 
 
 def definition_of(jaxpr: Any) -> tuple[Frame, ...]:
     """Return the first line of the function that a jaxpr was traced from, if that is known and is the user's."""
     info = open_jaxpr(jaxpr)[0].debug_info
     file = info.func_filename
-    is_known = file and source_info_util.is_user_filename(file) and not _is_ours(file)
+    is_known = file and source_info_util.is_user_filename(file) and not is_ours(file)
     return (Frame(file, info.func_lineno, info.func_name),) if is_known else ()
 
 

@@ -13,8 +13,6 @@ from jaxlib import _jax, lapack, xla_client
 CHOLESKY_FAILS_ON_NAN = jax.__version_info__ >= (0, 12, 2)
 # It was NaN until JAX got a kernel of its own for the function.
 DIGAMMA_OF_ZERO_IS_INFINITE = hasattr(special, "_cpu_digamma_lowering")
-# Before this, the equations of a jit with `inline=True` all took the source line of its call.
-INLINE_JIT_KEEPS_LINES = jax.__version_info__ >= (0, 12, 2)
 
 
 def in_eager_shard_map() -> bool:

@@ -7,17 +7,21 @@ import math
 import os
 from dataclasses import replace
 
-from .._base import progress
+from .. import _toolchain
+from .._base import observing, progress
 from . import ir
+from .cpu.remarks import Remarks, with_own_locations
 from .cpu.rows import fit_rows
-from .cpu.scheduler import schedule
+from .cpu.scheduler import Decision, schedule
 from .cpu.vectorise import vectorise
 from .emit.cuda import CudaSource, to_cuda
+from .emit.places import Labels, PlaceLabels, SourceLabels
 from .emit.source import Source, to_source
-from .gpu.kernels import choose_team, to_kernel
+from .gpu.kernels import choose_team, launch_work, to_kernel
 from .gpu.launches import into_launches
 from .ir import Buffer, Program
 from .ir.printer import to_text
+from .ir.remarks import Explanation
 from .ir.schedule import describe_schedule
 from .ir.verifier import verify
 from .passes.contraction import contract_products
@@ -60,6 +64,7 @@ class _Stages:
             verify(body, self.program.read, self.program.written, is_final)
 
 
+@observing.stage("optimising")
 def compile_program(
     program: Program, target: Target, debug: bool = False, most_seconds: float = math.inf
 ) -> Source | CudaSource:
@@ -100,12 +105,13 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     # This suits vectors and not a GPU's threads. Like the layouts above, it must come before the schedule.
     s.after("transposing invariants", transpose_invariants(s.body))
     # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.
+    if observer := observing.current.get():
+        s.body = with_own_locations(s.body)
     simplified = replace(s.program, body=s.body)
 
     # Each independent axis becomes a loop, and each nest of those gets its lanes, tiles and threads.
-    s.body, choices = schedule(s.body, s.local, target)
-    chosen = describe_schedule(choices)
-    s.show(f"The schedule for {target.name}", chosen)
+    s.body, decisions = schedule(s.body, s.local, target)
+    s.show(f"The schedule for {target.name}", describe_schedule(decision.choice for decision in decisions))
     # The new loops repeat work that all of their trips have in common.
     s.after("scheduling", hoist_invariants(s.body, s.local))
     # Temporaries are small only now, within one lane or one trip. Their stores die once the values are forwarded.
@@ -116,9 +122,26 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     s.after("fitting rows", fit_rows(s.body, s.local, target), is_final=True)
 
     # Lifetimes are final, so buffers get their memory. Then values are numbered, and the code is cut into functions.
-    source = replace(to_source(simplified, s.body, target, given_bytes), schedule=chosen)
+    labels = _explain(observer, simplified, decisions, s.body) if observer else None
+    source = to_source(simplified, s.body, target, given_bytes, labels or _usual_labels())
     s.show("The C++", source)
     return source
+
+
+def _explain(
+    observer: observing.Observer, unscheduled: Program, decisions: list[Decision], final: ir.Body
+) -> Labels | None:
+    """Give the observer the remarks on a routine, and return any labels that it wants in the routine's code."""
+    remarks = Remarks(unscheduled.body, decisions, final)
+    if observer.places is not None:
+        return PlaceLabels(remarks.on, observer.places)
+    observing.report(Explanation(unscheduled.name, remarks.work()))
+    return None
+
+
+def _usual_labels() -> Labels:
+    is_for_debugger = any(flag.startswith("-g") and flag != "-g0" for flag in _toolchain.flags_for_generated_code())
+    return SourceLabels() if is_for_debugger else Labels()
 
 
 def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
@@ -128,12 +151,14 @@ def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
     timed = list(map(choose_team, launches))
     if sum(seconds for _, seconds in timed) > most_seconds:
         raise TooSlowError
-    chosen = describe_schedule(choice for choice, _ in timed)
-    s.show("The schedule for a GPU", chosen)
+    s.show("The schedule for a GPU", describe_schedule(choice for choice, _ in timed))
 
     # What is small leaves memory, the axes are shared out among the threads, and the threads get their barriers.
     kernels = [to_kernel(launch, choice.team) for launch, (choice, _) in zip(launches, timed, strict=True)]
     s.after("making kernels", [loop for kernel in kernels for loop in kernel.as_loops], is_final=True)
-    source = replace(to_cuda(s.program, kernels), schedule=chosen)
+    source = to_cuda(s.program, kernels)
+    if observing.current.get():
+        work = [x for launch, (choice, _) in zip(launches, timed, strict=True) for x in launch_work(launch, choice)]
+        observing.report(Explanation(s.program.name, work))
     s.show("The CUDA", source)
     return source

@@ -10,6 +10,5 @@ pieces, and sends each piece down the route.
 """
 
 from .api import fuse
-from .primitive import partition_of
 
-__all__ = ["fuse", "partition_of"]
+__all__ = ["fuse"]

@@ -73,9 +73,7 @@ def fuse(
         return functools.wraps(f, updated=())(function)
 
     # This jit only traces. It keeps the arguments' names for JAX's errors, and `f` need not be hashable.
-    traced = jax.jit(
-        like_f(lambda *args, **kwargs: f(*args, **kwargs)), inline=_compat.INLINE_JIT_KEEPS_LINES, **static
-    )
+    traced = jax.jit(like_f(lambda *args, **kwargs: f(*args, **kwargs)), **static)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -105,7 +103,7 @@ def _call_fused(function: Callable[[], Any], name: str, strict: bool, **options:
         leaves, result_tree = jax.tree.flatten(function())
         return leaves
 
-    jaxpr, captured = _compat.trace_open(_compat.named_like(flat, function), [])
+    jaxpr, captured = _compat.inlined(*_compat.trace_open(_compat.named_like(flat, function), []))
     has_refs = _compat.has_refs(jaxpr) or any(map(_compat.is_ref, captured))
     if has_refs and (obstacle := _custom_rule_on_ref(jaxpr)):
         _report_unfused(name, obstacle, strict=strict)

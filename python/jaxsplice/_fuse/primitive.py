@@ -14,10 +14,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
 from .. import _compat
+from .._base import observing
 from .._base.errors import UnsupportedError
 from .._call.registration import PLATFORMS
 from .._compiler.target import host
-from .._partition.dividing import CutReason, Partition
+from .._partition.cuts import CutReason
+from .._partition.dividing import Partition
 from . import elements
 from .batching import Dependence
 
@@ -39,19 +41,16 @@ def _run(*operands: Any, **params: Any) -> Any:
         raise
 
 
-def partition_of(params: dict[str, Any], platform: str, devices: int, debug: bool = False) -> Partition:
-    """Return how a call with these parameters is divided into pieces, for this machine's CPU or for a GPU."""
-    name = params["name"].strip("<>")
-    return Partition(name, params["call_jaxpr"], host(platform), devices, for_speed=not params["strict"], debug=debug)
-
-
 def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
-    if (platform := _compat.platform_of(ctx)) not in params["platforms"]:
+    platform, observer = _compat.platform_of(ctx), observing.current.get()
+    if platform not in params["platforms"] or (observer and observer.leaves_all_to_xla):
         return _lower_in_xla(ctx, *operands, **params)
     # A fused function or a Pallas call inside this one is compiled as part of it, so its `debug` holds for the whole.
     inside = _compat.all_equations(params["call_jaxpr"].eqns)
     debug = params["debug"] or any(x.params["debug"] for x in inside if _compat.name_of(x) in _WITH_DEBUG)
-    partition = partition_of(params, platform, _compat.automatic_devices(ctx), debug=debug)
+    name, devices, for_speed = params["name"].strip("<>"), _compat.automatic_devices(ctx), not params["strict"]
+    partition = Partition(name, params["call_jaxpr"], host(platform), devices, for_speed=for_speed, debug=debug)
+    observing.report(partition)
     if params["strict"]:
         _require_one_module(partition)
     # A function and its derivative often have the same cuts, and one warning is enough for a program.

@@ -4,6 +4,7 @@ A jaxpr meets the files in this order:
 
     splicing.py      is the entry for a jaxpr that is a step of a program; a fused function starts at the next file
     dividing.py      divides the equations into pieces and cuts
+    cuts.py          reports what is left to XLA, and why
     xla_cost.py      says which equations XLA runs faster
     route.py         asks the rules whether they take an equation, and later lowers a piece and generates its code
     reachability.py  says whether a branch that a rule refuses can ever run

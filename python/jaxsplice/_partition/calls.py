@@ -19,6 +19,7 @@ from .._callbacks.streaming import ChannelOp
 from .._compiler import ir
 from .._compiler.ir import Buffer, Index
 from .._compiler.ir.location import current_line
+from .._compiler.ir.remarks import Kind, Remark
 from .._compiler.lowering.builder import Builder
 from .._compiler.lowering.expansion import defined_as, name_of
 from .._compiler.lowering.registry import Lower, Plan, Refusal, Setting, planner, rule
@@ -70,10 +71,23 @@ def emit_call(
         passed[buffer] = arena
         arguments.append(ir.Argument(buffer, is_read=False, is_written=True))
     callee = steps.Callee(block, list(passed.values()))
-    # A kernel's step has its name in its op.
-    names = (getattr(getattr(action, "op", action), "name", None) for action in steps.actions(block))
-    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block)), name=next(filter(None, names), "")))
+    name, remark = _describe_callee(block)
+    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block)), name=name, remark=remark))
     return [Ref.dense(buffer).read() for buffer in outputs]
+
+
+def _describe_callee(block: Block) -> tuple[str, Remark]:
+    """Return the name of what a block runs, and the remark that tells the user of it."""
+    match [step.action for step in block if not isinstance(step.action, steps.Fill)]:
+        case [steps.Launch(op)]:
+            return op.name, Remark(Kind.KERNEL, f"calls the kernel {op.name}")
+        case [steps.Callback(name)]:
+            return name, Remark(Kind.CALLBACK, f"calls the Python callback {name}")
+        case [steps.Handler(name)] if name.startswith(("lapack_", "blas_")):
+            return name, Remark(Kind.LAPACK, f"calls LAPACK's {name.split('_')[1]}")
+        case [steps.Handler(name)]:
+            return name, Remark(Kind.KERNEL, f"calls the FFI handler {name}")
+    return "program", Remark(Kind.KERNEL, "runs the kernels, callbacks and copies of a buffer program")
 
 
 def _with_scratch_in_arena(block: Block, scratch: set[Var]) -> tuple[Block, Var]:

@@ -14,7 +14,6 @@ A piece returns only what is used after it, so `e` is gone. A loop, a branch or 
 and the equations inside it are divided in the same way.
 """
 
-import enum
 import itertools
 import math
 import warnings
@@ -29,11 +28,12 @@ from .._callbacks.foreign import with_our_pure_callbacks
 from .._compiler import tuning
 from .._compiler.emit.cuda import TooManyArraysError
 from .._compiler.ir import Location
-from .._compiler.ir.location import at
+from .._compiler.ir.location import is_in_library
 from .._compiler.lowering import Piece, last_uses
 from .._compiler.pipeline import TooSlowError
 from .._compiler.target import Gpu, Target
 from . import xla_cost
+from .cuts import Cut, CutReason, cut_at, cut_for_speed
 from .giving_up import with_second_attempt
 from .pieces import Pieces
 from .reachability import Nesting
@@ -48,27 +48,6 @@ _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
-class CutReason(enum.Enum):
-    """The reason for a cut, in the words that the user sees."""
-
-    UNSUPPORTED = "jaxsplice does not compile it"
-    FASTER = "XLA is faster at it"
-    DEVICES = "it involves other devices"
-    CALL = "generated code for a GPU cannot call it"
-    SPREAD = "XLA may spread it over several GPUs"
-
-
-class Cut(NamedTuple):
-    """A report of something that is left to XLA, with the line of the user's code that it came from."""
-
-    what: str
-    source: _compat.Frame | None
-    why: CutReason
-
-    def __str__(self) -> str:
-        return self.what + at(self.source)
-
-
 class _Scope(NamedTuple):
     """The facts that hold for all the equations of one jaxpr."""
 
@@ -78,7 +57,7 @@ class _Scope(NamedTuple):
     is_in_loop: bool = False
 
     def cut(self, eqn: Any, why: CutReason, what: str = "") -> Cut:
-        return Cut(what or f"the primitive {eqn.primitive.name}", Location(eqn, self.location).line, why)
+        return cut_at(Location(eqn, self.location), why, what)
 
     def inside(self, eqn: Any) -> "_Scope":
         """Return the scope of the jaxprs inside one of this scope's equations."""
@@ -123,7 +102,7 @@ class Partition:
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""
-        unsupported = list(dict.fromkeys(cut for cut in cuts if cut.why is CutReason.UNSUPPORTED))
+        unsupported = list({str(cut): cut for cut in cuts if cut.why is CutReason.UNSUPPORTED}.values())
         if unsupported:
             message = (
                 f"jaxsplice cannot compile part of {self.name}, and leaves it to XLA: "
@@ -155,7 +134,11 @@ class Partition:
                     return [eqn for part in parts for eqn in compile_run(part)]
                 what = error.what if isinstance(error, TooManyArraysError) else ""
                 why = CutReason.UNSUPPORTED if what else CutReason.FASTER
-                return [self._leave_to_xla(eqn, scope.cut(eqn, why, what), scope) for eqn in eqns]
+                # The whole run has one cause, which is reported at the equation with the most to compute.
+                largest = max(eqns, key=lambda eqn: (xla_cost.has_loop(eqn), nbytes(eqn.invars)))
+                cause = scope.cut(largest, why, what)
+                reports = (cause if eqn is largest else scope.cut(eqn, why, what)._replace(cause=cause) for eqn in eqns)
+                return [self._leave_to_xla(eqn, cut, scope) for eqn, cut in zip(eqns, reports, strict=True)]
 
         cuts = self._find_cuts(Nesting(closed), scope)
         divided = []
@@ -192,7 +175,7 @@ class Partition:
         A view that only feeds what XLA keeps by choice is left to XLA too. It has None, as there is nothing to report.
         """
         jaxpr = nesting.jaxpr
-        faster = xla_cost.faster_in_xla(jaxpr.eqns) if scope.for_speed else set()
+        faster = xla_cost.faster_in_xla(jaxpr.eqns) if scope.for_speed else {}
         cuts: dict[int, Cut | None] = {}
         # These are the results, and the operands of the equations that have been offered to the compiler. The walk goes
         # backwards so that it meets all the users of a view before the view.
@@ -203,7 +186,7 @@ class Partition:
             elif self._on_gpu and scope.devices > 1:
                 cuts[i] = scope.cut(eqn, CutReason.SPREAD)
             elif i in faster:
-                cuts[i] = scope.cut(eqn, CutReason.FASTER)
+                cuts[i] = cut_for_speed(eqn, faster[i], scope.location)
             elif _compat.name_of(eqn) in _VIEWS and needed.isdisjoint(eqn.outvars):
                 cuts[i] = None
             else:
@@ -211,7 +194,10 @@ class Partition:
                 if refusal := self._route.plan([eqn], nesting, scope.location):
                     # A call outside any loop is as fast under XLA, so there is nothing to warn of.
                     is_harmless = self._on_gpu and refusal.is_call and not scope.is_in_loop
-                    cuts[i] = Cut(refusal.what, refusal.line, CutReason.CALL if is_harmless else CutReason.UNSUPPORTED)
+                    why = CutReason.CALL if is_harmless else CutReason.UNSUPPORTED
+                    is_own = refusal.line and not is_in_library(refusal.line)
+                    own_line = refusal.line if is_own else Location(eqn, scope.location).own_line
+                    cuts[i] = Cut(refusal.what, refusal.line, why, own_line)
         return cuts
 
     def _leave_to_xla(self, eqn: Any, cut: Cut | None, scope: _Scope) -> Any:

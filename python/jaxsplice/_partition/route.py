@@ -25,6 +25,7 @@ import numpy as np
 from jax.extend.core import DropVar
 
 from .. import _compat
+from .._base import observing
 from .._compiler import pipeline
 from .._compiler.ir import Buffer, Location, Program, expr, located, location
 from .._compiler.lowering.builder import Builder
@@ -69,6 +70,7 @@ class Route:
         # A jaxpr has an entry of its own if it is refused, but never runs.
         self._plans: dict[Any, Lower] = {}
 
+    @observing.stage("partitioning")
     def plan(self, eqns: Sequence[Any], nesting: Nesting, outer: Location) -> Refusal | None:
         """Plan how to lower these equations, and return None. Or else return why the compiler does not take them.
 
@@ -101,6 +103,7 @@ class Route:
                 raise
             self._plans[body.jaxpr] = functools.partial(_unreachable, refusal.what)
 
+    @observing.stage("lowering")
     def lower(self, piece: Piece, devices: int = 1) -> Lowered:
         """Lower a piece to the IR. `plan` must already have returned None for each of its equations."""
         return lower_piece(piece, self._plans, devices)

@@ -7,7 +7,7 @@ at the speed of memory, and pays for a launch for each operation that cannot fus
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import _compat
@@ -18,25 +18,40 @@ from .._compiler.lowering.definitions.factors import is_small
 
 _SOLVERS_WITHOUT_RULES = ("qr", "eig")
 _LOOPS = ("scan", "while", "jaxsplice_each", "pallas_call")
+_OPAQUE = ("jaxsplice_each", "pallas_call")  # XLA would take one element at a time in there, or could not run it
 _GPU_OPERATIONS_PER_SECOND = tuning.SCHEDULERS * WARP * tuning.GPU_CYCLES_PER_SECOND
 # These do not count as work in plain array code.
 _FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
 
 
-def faster_in_xla(eqns: Sequence[Any]) -> set[int]:
-    """Return the indices of the equations that XLA runs faster than generated code would.
+def faster_in_xla(eqns: Sequence[Any]) -> dict[int, list[Any]]:
+    """Return the indices of the equations that XLA runs faster than generated code would, each with its cause.
 
     They are the library calls, and each run of plain array code next to those. A loop, a branch or a call is among them
     if it holds a library call. With no library call, plain code goes to XLA only if it crosses a large array's rows.
+
+    A cause is the library call, or the equation that crosses rows, after any loops, branches and calls that it is in.
     """
-    libraries = {i for i, eqn in enumerate(eqns) if holds_library(eqn)}
-    faster = set(libraries)
+    libraries = {i: cause for i, eqn in enumerate(eqns) if (cause := _find(_library_wins, [eqn]))}
+    faster = dict(libraries)
     for is_library, group in itertools.groupby(range(len(eqns)), lambda i: i in libraries):
         run = list(group)
-        flat = [inner for i in run for inner in _flattened(eqns[i])]
-        if not is_library and _is_plain(flat) and (libraries or any(map(_crosses_rows, flat))):
-            faster.update(run)
+        if not is_library and _is_plain([inner for i in run for inner in _flattened(eqns[i])]):
+            neighbour = libraries.get(run[0] - 1) or libraries.get(run[-1] + 1)
+            if cause := neighbour or _find(_crosses_rows, [eqns[i] for i in run]):
+                faster |= dict.fromkeys(run, cause)
     return faster
+
+
+def _find(is_wanted: Callable[[Any], bool], eqns: Sequence[Any]) -> list[Any]:
+    """Return the first wanted equation that `_flattened` would yield, after those that it is inside. Or else []."""
+    for eqn in eqns:
+        if is_wanted(eqn):
+            return [eqn]
+        for jaxpr in [] if _compat.name_of(eqn) in _OPAQUE else _compat.jaxprs_in(eqn):
+            if inner := _find(is_wanted, jaxpr.eqns):
+                return [eqn, *inner]
+    return []
 
 
 def holds_library(eqn: Any) -> bool:
@@ -45,8 +60,8 @@ def holds_library(eqn: Any) -> bool:
 
 
 def _flattened(eqn: Any) -> Iterator[Any]:
-    """Yield the equation and those inside it, except where XLA would take one element at a time, or could not run."""
-    return _compat.all_equations([eqn], skipping=("jaxsplice_each", "pallas_call"))
+    """Yield the equation and those inside it, except inside the opaque ones."""
+    return _compat.all_equations([eqn], skipping=_OPAQUE)
 
 
 def _shapes(eqn: Any) -> list[tuple[int, ...]]:

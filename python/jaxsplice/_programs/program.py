@@ -4,11 +4,13 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 from jax import lax
 
 from .. import _call, _compat
+from .._base import observing
 from .._compat import Aval, Effect, LoweringContext
 from .._compiler.lowering import Plan, Refusal
 from .._compiler.target import Gpu, Target, host
@@ -28,13 +30,17 @@ class Recording:
     written: Sequence[Var]  # those of the arguments that some step writes
     steps: Block
     _spliced: dict[Target, Block] = field(default_factory=dict)
+    _observed: WeakKeyDictionary[observing.Observer, dict[Target, Block]] = field(default_factory=WeakKeyDictionary)
 
     def spliced(self, target: Target) -> Block:
         """Return the steps for a target, with each JAX function among them replaced by the steps that run it."""
-        if target not in self._spliced:
+        # An observer has to see the code being generated, and may want other code than everyone else.
+        observer = observing.current.get()
+        cache = self._observed.setdefault(observer, {}) if observer else self._spliced
+        if target not in cache:
             block = splicing.splice(self.steps, target)
-            self._spliced[target] = gpu.adapt(block) if isinstance(target, Gpu) else block
-        return self._spliced[target]
+            cache[target] = gpu.adapt(block) if isinstance(target, Gpu) else block
+        return cache[target]
 
     @functools.cached_property
     def effects(self) -> set[Effect]:

@@ -2,7 +2,7 @@
 
 from .build import build, build_with_inputs, still_builds
 from .cache import cached_file
-from .recipe import Recipe
+from .recipe import Recipe, flags_for_generated_code
 from .snapshot import Snapshot
 from .statics import shared_variables, stateful_calls, visible_variables
 from .target import Target, check_runs_here, cpu_model, host_gpus, host_target, target_of
@@ -18,6 +18,7 @@ __all__ = [
     "cached_file",
     "check_runs_here",
     "cpu_model",
+    "flags_for_generated_code",
     "host_gpus",
     "host_target",
     "shared_variables",

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from .._base import progress
+from .._base import observing, progress
 from .._base.errors import CompileError
 from . import cache, declarations, fortran, inputs, nvcc, processes, texts, ziglang
 from .compiler import Compiler, find_compiler, no_compiler
@@ -94,6 +94,7 @@ def source_arguments(source: Path, copy: Path) -> list[Argument]:
     return ["-iquote", source.parent, copy]
 
 
+@observing.stage("compiling C++")
 def _compile(
     recipe: Recipe, compiler: Compiler, cuda: Compiler, gfortran: Compiler | None, linker: Compiler | None, work: Path
 ) -> tuple[bytes, inputs.Inputs]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -192,3 +193,11 @@ def _compiles(flag: str, is_c: bool) -> bool:
         return ("++" in flag) != is_c
     is_object = not flag.startswith("-") and (flag.endswith((".a", ".o", ".so")) or ".so." in flag)
     return not is_object and not flag.startswith(("-l", "-L", "-Wl,", "-Xlinker", "-static-lib", "-fuse-ld"))
+
+
+def flags_for_generated_code() -> list[str]:
+    """Return the flags that the user wants added for generated C++."""
+    try:
+        return shlex.split(os.environ.get("JAXSPLICE_GENERATED_CXXFLAGS", ""))
+    except ValueError as error:
+        raise ValueError(f"cannot read JAXSPLICE_GENERATED_CXXFLAGS: {error}. Quote its flags as for a shell") from None

@@ -69,6 +69,8 @@ class Nest:
         self._loops, self._body = flatten_nest(outermost, local)
         self._extents = tuple(count.most for _, count in self._loops)
         self._shared = ir.written(self._body) - local  # what the nest writes for the code around it
+        # This is for the user, in case the chosen option has no lanes. It is known once the options have been listed.
+        self.why_no_lanes = ""
 
     def options(self, *, may_tile: bool) -> Iterator[Option]:
         """Yield every legal option, without threads. The scheduler may add those to any of them."""
@@ -88,11 +90,13 @@ class Nest:
         """Yield the options with lanes along one loop, in which each value takes one register, then two, and so on."""
         statements = list(ir.nested(self._body))
         if any(isinstance(s, ir.Matmul) or any(store.atomic for store in s.own_stores) for s in statements):
+            self.why_no_lanes = "it shares a loop with an atomic update or a matrix product"
             return
         variable, count = self._loops[k]
         itemsize = max(prices.widest_itemsize(s.nodes) for s in statements)
         width = self._target.lanes_for(count.most, itemsize)
         if width * itemsize < _NARROWEST_VECTOR_BYTES:
+            self.why_no_lanes = self.why_no_lanes or f"its axis of {count.most} is too short"
             return
         staged = reduce_conditions(stage_inputs(self._body, variable))
         local = {*self._local, *ir.written(staged)} - self._shared
@@ -109,8 +113,13 @@ class Nest:
             divergence = Divergence(body, lane, local)
             extents = [term for s in ir.nested(body) for _, extent in s.all_axes for term in extent.terms]
             bytes_per_lane = sum(x.nbytes for x in divergence.varying if isinstance(x, Buffer))
-            if divergence.differs(extents) or bytes_per_lane * split.size > tuning.MAX_LANE_BYTES:
+            if divergence.differs(extents):
+                self.why_no_lanes = "the length of an axis differs within the batch"
                 return
+            if bytes_per_lane * split.size > tuning.MAX_LANE_BYTES:
+                self.why_no_lanes = self.why_no_lanes or "each element of the batch needs too much memory"
+                return
+            self.why_no_lanes = "they were estimated to be slower"
             time = prices.estimate(body, self._target, prices.InLanes(lane, divergence, local))
             cycles = time.overlapped + 1
             cycles *= 1 + tuning.COST_PER_LINE * registers * min(lines, tuning.MAX_PRICED_LINES)

@@ -26,6 +26,7 @@ import dataclasses
 import math
 from collections.abc import Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import ir, tuning
 from ..analysis.cost import nest_trips
@@ -51,21 +52,30 @@ class _Context:
     keeps_loops: bool = False
 
 
+class Decision(NamedTuple):
+    """The choice for the nest that starts at the loop `nest`, with what the user is told of the choices not made."""
+
+    nest: ir.Loop
+    choice: Choice
+    why_no_lanes: str
+    is_too_short_for_threads: bool
+
+
 _OUTERMOST = _Context(is_outermost=True, may_thread=True, may_tile=True)
 _AMONG_LANES = _Context(is_outermost=False, may_thread=False, may_tile=False)
 
 
-def schedule(body: ir.Body, local: Set[Buffer], target: Cpu) -> tuple[ir.Body, list[Choice]]:
-    """Return the scheduled body, and the choice that was made for each nest. Outer nests come before inner ones."""
+def schedule(body: ir.Body, local: Set[Buffer], target: Cpu) -> tuple[ir.Body, list[Decision]]:
+    """Return the scheduled body, and the decision on each nest. Outer nests come before inner ones."""
     scheduler = _Scheduler(target)
     body = scheduler.schedule_body(body, local, _OUTERMOST)
-    return reduce_conditions(body), scheduler.choices
+    return reduce_conditions(body), scheduler.decisions
 
 
 class _Scheduler:
     def __init__(self, target: Cpu) -> None:
         self._target = target
-        self.choices: list[Choice] = []
+        self.decisions: list[Decision] = []
 
     def schedule_body(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
         if not context.may_thread:  # otherwise a product's own rows and columns may yet become tasks
@@ -89,9 +99,10 @@ class _Scheduler:
 
     def _schedule_nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
         with located(outermost.location):
-            option = self._choose(Nest(outermost, local, self._target), context)
+            nest = Nest(outermost, local, self._target)
+            option = self._choose(nest, context)
         choice = option.choice
-        self.choices.append(choice)
+        self.decisions.append(Decision(outermost, choice, nest.why_no_lanes, context.may_thread and not choice.threads))
         shared = outermost.writes - local
         inner_local = ir.written(option.body) - shared  # an option may have temporaries of its own
         if choice.lanes:

@@ -5,8 +5,11 @@ A variable is a Name object and not a string. It gets its spelling, such as `v3`
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..ir import Location, Statement
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,13 @@ def call(function: str, *arguments: Part) -> Text:
     return text(function, "(", *separated[1:], ")")
 
 
+class Origin(NamedTuple):
+    """The statement that a line of C++ is part of, and the location of the operation that the line computes."""
+
+    statement: Statement
+    location: Location
+
+
 @dataclass(eq=False)
 class Line:
     """A line of C++, or a whole block.
@@ -47,7 +57,9 @@ class Line:
     weight: int = 1  # the instructions that the C++ compiler will have to deal with, apart from the body's
     can_fail: bool = False  # whether it may return a failure from its function
     is_pinned: bool = False  # whether it must stay in its function, because it leaves a loop or returns a value
+    may_call: bool = False  # whether it may spend long in a function that is neither inlined nor generated
     tasks: Tasks | None = None
+    origin: Origin | None = None
 
 
 @dataclass
@@ -80,9 +92,12 @@ class Names(dict[Name, str]):
         return self.setdefault(name, f"{name.stem}{len(self)}")
 
 
-def render(lines: list[Line], names: Names) -> Iterator[str]:
+def render(lines: list[Line], names: Names, label: Callable[[Line], list[str]] = lambda _: []) -> Iterator[str]:
+    """Yield the rows of the lines. `label` gives the rows that go before each row of a line; see places.py."""
     for line in lines:
+        yield from label(line)
         yield "".join(part if isinstance(part, str) else names[part] for part in line.text)
         if line.body is not None:
-            yield from (f"  {row}" for row in render(line.body, names))
+            yield from (f"  {row}" for row in render(line.body, names, label))
+            yield from label(line)
             yield line.tail

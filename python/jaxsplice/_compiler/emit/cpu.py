@@ -124,5 +124,5 @@ class _CpuWriter(Writer):
         function = f"t::Matmul<{element}, {self._target.lanes(dtype.itemsize)}, {self._target.product_vectors}>::run"
         sizes = map(computed.index, s.sizes)
         invocation = call(function, *sizes, a, b, pointer(s.c), str(s.c.row_stride), "true" if s.adds else "false")
-        self._values.add(Line(text(invocation, ";"), weight=tuning.MATMUL_WEIGHT))
+        self._values.add(Line(text(invocation, ";"), weight=tuning.MATMUL_WEIGHT, may_call=True))
         self._values.invalidate(s.writes)

@@ -65,7 +65,6 @@ class CudaSource:
     constants: bytes = field(repr=False)
     given_bytes: int  # of the scratch that the caller gives
     gave_up: int | None  # the index of an int32 among the arrays, which is not zero afterwards if the program gave up
-    schedule: str = ""
     callees: tuple[()] = ()  # a GPU can call no thunk
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from .. import tuning
 from .code import Line, Name, Names, Text, all_lines, call, names_in, render, text
+from .places import Labels
 
 FAILED = '""'  # returned for a failure that the context already knows of
 
@@ -28,6 +29,7 @@ class Function:
     parameters: str
     body: str
     weight: int
+    directive: str | None  # goes before the function's head; see places.py
 
 
 def _weight(lines: Iterable[Line]) -> int:
@@ -41,10 +43,11 @@ def _assigned_cells(lines: list[Line]) -> tuple[Name, ...]:
 class Functions:
     """Collects the functions of one routine, whose code is `lines`. `threads` names the routine's pool of tasks."""
 
-    def __init__(self, lines: list[Line], threads: Name) -> None:
+    def __init__(self, lines: list[Line], threads: Name, labels: Labels) -> None:
         # The keys are the parameters and the body. Each function comes after the functions that it calls.
         self.defined: dict[tuple[str, str], Function] = {}
         self._threads = threads
+        self._labels = labels
         # This counts the mentions of each cell, to tell whether a function holds all of them.
         self._cell_uses = collections.Counter(x for line in all_lines(lines) for x in names_in(line) if x.is_cell)
 
@@ -97,6 +100,7 @@ class Functions:
             assigns=_assigned_cells(run),
             weight=tuning.CALL_WEIGHT + arguments // 2,
             can_fail=can_fail,
+            origin=run[0].origin,
         )
 
     def _on_threads(self, loop: Line) -> Line:
@@ -106,9 +110,9 @@ class Functions:
         loop.tasks = None  # the caller evaluates the count, so the function must not take the count's names
         parameters = text("[&](int64_t ", tasks.begin, ", int64_t ", tasks.end, ", char* ", tasks.scratch, ") {")
         head = text("if (!", self._threads, "->run(", tasks.count, ", ", parameters)
-        body = [Line(text("return ", self.define([loop], []), ";"), is_pinned=True)]
+        body = [Line(text("return ", self.define([loop], []), ";"), is_pinned=True, origin=loop.origin)]
         defines = tasks.begin, tasks.end, tasks.scratch
-        return Line(head, defines, body=body, tail=f"}})) return {FAILED};", can_fail=True)
+        return Line(head, defines, body=body, tail=f"}})) return {FAILED};", can_fail=True, origin=loop.origin)
 
     def define(self, lines: list[Line], outputs: Sequence[Name]) -> Text:
         """Define a function that runs the lines, unless an equal one exists, and return a call of it.
@@ -129,14 +133,19 @@ class Functions:
         names = Names()
         parameters = [f"{_input_type(name)} {names[name]}" for name in inputs]
         parameters += [f"{name.type}& {names[name]}_" for name in (*shared_cells, *outputs)]
-        rows = [f"{name.type} {names[name]} = {names[name]}_;" for name in shared_cells]
-        rows += [f"{name.type} {names[name]} = {{}};" for name in local_cells if name not in defined]
-        rows += render(lines, names)
-        rows += [f"{names[name]}_ = {names[name]};" for name in (*changed_cells, *outputs)]
-        rows.append("return nullptr;")
+        before = self._labels.declarations(lines)
+        before += [f"{name.type} {names[name]} = {names[name]}_;" for name in shared_cells]
+        before += [f"{name.type} {names[name]} = {{}};" for name in local_cells if name not in defined]
+        middle = list(render(lines, names, self._labels.before))
+        after = [*(f"{names[name]}_ = {names[name]};" for name in (*changed_cells, *outputs)), "return nullptr;"]
+        rows = [*before, *middle, *after]
+        # Each row advances the line number, so the function's own rows all get the directive of its first line.
+        if directive := self._labels.directive(lines[0].origin if lines else None):
+            rows = [directive, " ".join(before), *middle, directive, " ".join(after), directive]
         key = ", ".join(parameters), "".join(f"  {row}\n" for row in rows)
         if key not in self.defined:
-            self.defined[key] = Function(f"f{len(self.defined)}", *key, _weight(lines))
+            function_name = f"{self._labels.function_prefix(lines)}f{len(self.defined)}"
+            self.defined[key] = Function(function_name, *key, _weight(lines), directive)
         return call(self.defined[key].name, *inputs, *shared_cells, *outputs)
 
 

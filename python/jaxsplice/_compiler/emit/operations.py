@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..ir import BOOL, Expr, Lanes, expr
-from ..ir.expr import COMPARISONS
+from ..ir.expr import COMPARISONS, is_lane_by_lane
 from .code import Text, call, text
 from .types import SCALAR_TYPES, value_type
 
@@ -11,9 +11,6 @@ from .types import SCALAR_TYPES, value_type
 _FLOAT_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _BIT_OPERATORS = {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 _COMPARISON_OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-# These have no version for vectors. They are rare, or have no instruction.
-_LANE_BY_LANE = {"fma", "lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
-_LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
 
 
 def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bool) -> Text:
@@ -34,7 +31,7 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
         return call(f"t::bit_cast<{type_name}>", *args)
     # Both 16-bit floats have one C++ type, so the function's name must tell them apart.
     name = f"{x.op}_{x.dtype.name}" if expr.is_half(x.dtype) and x.op == "nextafter" else x.op
-    if lanes and (x.op in _LANE_BY_LANE or (x.op == "rem" and x.dtype.kind == "f")):
+    if lanes and is_lane_by_lane(x):
         return call("t::lane_by_lane", f"[](auto... xs) {{ return t::{name}(xs...); }}", *args)
     return call(f"t::not_inlined<t::{name}<{type_name}>>" if is_called else f"t::{name}", *args)
 

@@ -18,6 +18,7 @@ from ..target import Cpu
 from .code import Name, Text, text
 from .cpu import Runtime, to_lines
 from .functions import Function, Functions
+from .places import Labels, PlaceLabels
 from .types import identifier
 
 _HEAD = """\
@@ -46,7 +47,7 @@ class Source:
     constants: bytes = field(repr=False)
     given_bytes: int  # of the scratch that the caller gives
     heap_bytes: int  # what it asks its context for, on one thread
-    schedule: str = ""
+    has_places: bool  # whether it has the directives that js.profile reads
     # This compiles the routine for another target, as a kernel that takes the same arrays.
     retarget: Callable[[Cpu], "Source"] | None = field(default=None, repr=False, compare=False)
 
@@ -55,7 +56,7 @@ class Source:
         return "\n".join(files)
 
 
-def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | None) -> Source:
+def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | None, labels: Labels) -> Source:
     """Return the routine of a program, whose `body` has been through every pass.
 
     The caller will give it `given_bytes` of scratch. If that is None, it asks for what does not fit on the stack.
@@ -83,7 +84,7 @@ def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | N
     callees = tuple(dict.fromkeys(s.callee for s in ir.leaves(program.body) if isinstance(s, ir.Call)))
 
     lines = to_lines(body, Runtime(context, routine, addresses, callees), cells, arena, scratch, target)
-    functions = Functions(lines, threads)
+    functions = Functions(lines, threads, labels)
     invocation = functions.define(functions.cut(lines), [])
     spellings = {context: "&context", routine: "routine", scratch: "scratch", threads: "&tasks"}
     call = "".join(part if isinstance(part, str) else spellings[part] for part in invocation)
@@ -95,6 +96,7 @@ def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | N
         constants,
         given_bytes,
         _heap_bytes(arena, given_bytes),
+        has_places=isinstance(labels, PlaceLabels),
     )
 
 
@@ -131,18 +133,24 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     total_weight = sum(function.weight for _, function in functions)
     count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES)
     declarations = [f"namespace k{i} {{ {_signature(function)}; }}\n" for i, function in functions] if count > 1 else []
-    files = [[_HEAD, *declarations] for _ in range(count)]
+    head = _HEAD + ("#include <jaxsplice/detail/mark.h>\n" if any(source.has_places for source in sources) else "")
+    files = [[head, *declarations] for _ in range(count)]
     weights = [0] * count
     for i, function in functions:
         lightest = weights.index(min(weights))
         weights[lightest] += function.weight
-        files[lightest].append(f"namespace k{i} {{\n{_signature(function)} {{\n{function.body}}}\n}}\n")
+        files[lightest].append(f"namespace k{i} {{\n{_definition(function)}}}\n")
     for i, (name, source) in enumerate(zip(names, sources, strict=True)):
         files[0].append(
             f"namespace k{i} {{\n{source.entry}}}\n"
             f"JAXSPLICE_KERNEL({name}, JAXSPLICE_ROUTINE_SIGNATURE, k{i}::entry);\n"
         )
     return ["\n".join(parts) for parts in files], names
+
+
+def _definition(function: Function) -> str:
+    definition = f"{_signature(function)} {{\n{function.body}}}\n"
+    return f'{function.directive}\n{definition}#line 1 "generated"\n' if function.directive else definition
 
 
 def _signature(function: Function) -> str:

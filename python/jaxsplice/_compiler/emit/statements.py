@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import ir, tuning
 from ..ir import BOOL, Buffer
-from .code import Line, Name, Text, call, text
+from .code import Line, Name, Origin, Text, call, text
 from .types import SCALAR_TYPES, quoted, stored_type
 from .values import Computed, Scope, Value, Values, lanes_of, register_count
 
@@ -52,7 +52,8 @@ class Writer(abc.ABC):
                 pointer = text(f"(({name.type})(", address, "))")
                 # A constant gets no variable, because there may be thousands, too many to pass to functions.
                 if buffer.value is None:
-                    scope.lines.append(Line(text(f"{name.type} const ", name, " = ", pointer, ";"), (name,)))
+                    definition = text(f"{name.type} const ", name, " = ", pointer, ";")
+                    scope.lines.append(Line(definition, (name,), origin=self._values.origin))
                     pointer = text(name)
                 self._values.pointers[buffer] = Value([pointer], scope)
 
@@ -86,11 +87,14 @@ class Writer(abc.ABC):
         self._values.scopes[-1].is_guarded = True
 
     def block(self, body: ir.Body) -> None:
+        outer_origin = self._values.origin
         for s in body:
+            self._values.origin = Origin(s, s.location) if s.location else outer_origin
             self._declare_pointers([access.buffer for access in s.accesses])
             self._statement(s)
             if isinstance(s, ir.Region) and any(isinstance(inner, ir.Check | ir.Call) for inner in ir.nested(s.body)):
                 self._mark_possible_exit()
+        self._values.origin = outer_origin
 
     def _statement(self, s: ir.Statement) -> None:
         values = self._values
@@ -148,7 +152,8 @@ class Writer(abc.ABC):
                     value = call("t::convert<uint8_t>", text(value, " & 1"))
                 masks = [computed.register(store.mask, lanes, k)] if store.mask else []
                 address = values.vector_address(access, computed, lanes, k)
-                values.add(Line(text(call("t::store", address, value, *masks), ";"), weight=tuning.VECTOR_STORE_WEIGHT))
+                statement = text(call("t::store", address, value, *masks), ";")
+                values.add(Line(statement, weight=tuning.VECTOR_STORE_WEIGHT, may_call=access.is_spread))
             else:
                 values.add(Line(text(mask_guard(store, computed), values.element(access, computed), " = ", value, ";")))
 

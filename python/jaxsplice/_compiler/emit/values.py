@@ -35,7 +35,7 @@ import numpy as np
 from .. import tuning
 from ..ir import BOOL, INT32, INT64, UNROUNDED, Access, Buffer, Expr, Index, Lanes, expr
 from . import operations
-from .code import Line, Name, Text, call, text
+from .code import Line, Name, Origin, Text, call, text
 from .types import SCALAR_TYPES, literal, stored_dtype, value_type
 
 
@@ -77,6 +77,7 @@ class Values:
     def __init__(self, cells: Mapping[Buffer, Expr | None], *, calls_math: bool) -> None:
         self.scopes = [Scope(0)]  # the open ones, from the outermost inwards
         self.pointers: dict[Buffer, Value] = {}  # to each array that is not a cell, once it is in scope
+        self.origin: Origin | None = None  # of the statement that is being written
         self._calls_math = calls_math
         self._cells = {buffer: _cell_names(buffer, lane.data if lane else None) for buffer, lane in cells.items()}
         self._pure: dict[Expr, Value] = {}  # the variables, and the expressions that read no memory
@@ -84,6 +85,7 @@ class Values:
         self._versions: dict[Buffer, tuple[object, Scope]] = {}  # each buffer's version, and the scope that made it
 
     def add(self, line: Line) -> None:
+        line.origin = self.origin
         self.scopes[-1].lines.append(line)
 
     def bind(self, variable: Expr, registers: Sequence[Text]) -> None:
@@ -168,9 +170,11 @@ class Values:
         elif x.op == "load" and x.data.is_spread:
             weight = tuning.SPREAD_LOAD_WEIGHT
         names = [Name(value_type(x.dtype, lanes)) for _ in range(register_count(lanes))]
+        may_call = x.op in tuning.MATH_INSTRUCTIONS or expr.is_lane_by_lane(x) or (x.op == "load" and x.data.is_spread)
+        origin = Origin(self.origin.statement, x.location) if self.origin and x.location else self.origin
         for k, name in enumerate(names):
-            formula = self._formula(x, computed, k)
-            scope.lines.append(Line(text(f"const {name.type} ", name, " = ", formula, ";"), (name,), weight=weight))
+            definition = text(f"const {name.type} ", name, " = ", self._formula(x, computed, k), ";")
+            scope.lines.append(Line(definition, (name,), weight=weight, may_call=may_call, origin=origin))
         return Value([text(name) for name in names], scope, is_vector=lanes is not None)
 
     def _formula(self, x: Expr, computed: "Computed", k: int) -> Text:

@@ -18,12 +18,14 @@ provides. The grid is not allowed to grow beyond what GPU_SCRATCH_BYTES can serv
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import ir, tuning
+from ..analysis.cost import executions, nest_trips
 from ..ir import Access, Buffer, Expr, Index, Rewriter, expr
+from ..ir.remarks import Kind, Remark, Work
 from ..ir.schedule import Choice, chooser
 from ..passes.allocation import aligned
 from ..passes.buffers import Arena, find_cells
@@ -77,6 +79,13 @@ def choose_team(launch: Launch) -> tuple[Choice, float]:
     }
     choice = chooser.get()(sorted(times, key=times.__getitem__))
     return choice, tuning.LAUNCH_SECONDS + max(times[choice], prices.memory_seconds(launch.loops, body, launch.local))
+
+
+def launch_work(launch: Launch, choice: Choice) -> Iterator[Work]:
+    """Yield the work of each statement of a launch, with a remark that tells the user how the launch runs."""
+    remark = Remark(Kind.GENERATED, f"a launch over {choice}" if choice.extents else f"a launch that runs {choice}")
+    for s, times in executions(launch.body, nest_trips(launch.loops)):
+        yield from (Work(location, remark, times * s.points) for location in s.locations)
 
 
 def to_kernel(launch: Launch, team_size: int) -> Kernel:

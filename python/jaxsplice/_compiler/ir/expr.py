@@ -42,6 +42,8 @@ _ORDINARY_DTYPES = _dtypes(
 )
 DTYPES = _ORDINARY_DTYPES | NARROW_INTEGERS | NARROW_FLOATS
 COMPARISONS = ("eq", "ne", "lt", "le")
+_LANE_BY_LANE = {"fma", "lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
+_LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
 Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
 _serials = itertools.count()
 
@@ -218,6 +220,11 @@ def lane_counter(lanes: Lanes) -> Expr:
     variable = Expr("var", INT32, (), lanes, (0, lanes.count - 1))
     variable.lane = variable
     return variable
+
+
+def is_lane_by_lane(x: Expr) -> bool:
+    """Return whether an operation has no version for vectors, because it is rare or has no instruction."""
+    return x.op in _LANE_BY_LANE or (x.op == "rem" and x.dtype.kind == "f")
 
 
 def is_half(dtype: np.dtype) -> bool:

@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +34,20 @@ class Location:
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
         """This is the user's Python call stack, innermost first. It is slow to read, so it is read on demand."""
-        if self.outer is None:
-            return _compat.definition_of(self.source)
-        return (*_compat.frames_of(self.source), *self.outer.frames)
+        return (*self._calls, *self._definition)
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        """These are the frames from the outermost inwards. The function's definition is left out, if there is more."""
+        return self._calls[::-1] or self.frames
+
+    @functools.cached_property
+    def _calls(self) -> tuple[Frame, ...]:
+        return (*_compat.frames_of(self.source), *self.outer._calls) if self.outer else ()
+
+    @functools.cached_property
+    def _definition(self) -> tuple[Frame, ...]:
+        return self.outer._definition if self.outer else _compat.definition_of(self.source)
 
     @property
     def line(self) -> Frame | None:
@@ -44,8 +55,17 @@ class Location:
 
     @property
     def own_line(self) -> Frame | None:
-        """This is the innermost line that is not in an installed library, such as diffrax, if there is one."""
-        return next((frame for frame in self.frames if "-packages" + os.sep not in frame.file), self.line)
+        return own_frame(self.frames[::-1])
+
+
+def is_in_library(frame: Frame) -> bool:
+    """Return whether a frame is in an installed library, such as diffrax, and so is not the user's to change."""
+    return "-packages" + os.sep in frame.file
+
+
+def own_frame(stack: Sequence[Frame]) -> Frame | None:
+    """Return the innermost frame that is not in a library, or else the innermost. `stack` has the outermost first."""
+    return next((frame for frame in reversed(stack) if not is_in_library(frame)), stack[-1] if stack else None)
 
 
 @contextlib.contextmanager

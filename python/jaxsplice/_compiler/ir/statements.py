@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 from . import expr
 from .expr import Access, Buffer, Expr, Index, Point
 from .location import Location, current_location, located
+from .remarks import Kind, Remark
 
 Axis = tuple[Expr, Index]  # a variable, and how many values it takes
 
@@ -302,6 +303,7 @@ class Call(Statement):
     arguments: Sequence[Argument]
     has_effect: bool
     name: str = ""  # for listings
+    remark: Remark = Remark(Kind.KERNEL, "calls other code")  # noqa: RUF009 (it is a tuple)
 
     @property
     def _operands(self) -> Iterable[Expr]:

@@ -13,8 +13,13 @@
 #endif
 
 #define JAXSPLICE_OP inline __attribute__((always_inline))
-// For a generated function, which another file of the same library may call.
+// For a generated function, which another file of the same library may call. Equal functions are
+// shared already, unless their source lines differ, and then a profile must tell them apart.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
+#define JAXSPLICE_APART __attribute__((noinline, no_icf, visibility("hidden")))
+#else
 #define JAXSPLICE_APART __attribute__((noinline, visibility("hidden")))
+#endif
 
 namespace jaxsplice::tile {
 
