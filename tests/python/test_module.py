@@ -132,7 +132,7 @@ def test_describe_finds_modules_inside_control_flow(lib):
     text = js.describe(function, f32(2, 3))
     for phrase in ["kernel center(in0, const0) -> (out0)", "float64[] = 2.5", "image0", "callback sin#", "2x3xf32"]:
         assert phrase in text
-    assert js.describe(jax.numpy.sin, 1.0) == "no jaxsplice modules"
+    assert "no jaxsplice modules. To see what fusing" in js.describe(jax.numpy.sin, 1.0)
 
 
 def test_other_platforms_are_refused(lib):

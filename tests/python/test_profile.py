@@ -210,6 +210,15 @@ def test_xlas_part_is_divided_among_its_lines():
     assert "goes to: XLA's part" in str(report)
 
 
+def test_a_function_that_is_only_partly_fused_says_so():
+    def model(x):
+        return lax.fori_loop(0, 99, lambda _, x: jnp.sin(x) ** 1.3, js.fuse(jnp.cos)(x))  # costly
+
+    report = js.profile(model, X)
+    finds(report, model, "left to XLA")
+    assert "Only part of the function is inside js.fuse" in str(report) and "outside js.fuse" in js.describe(model, X)
+
+
 def test_a_pallas_kernel():
     def kernel(x_ref, out_ref):
         x = x_ref[...] + 1
@@ -264,9 +273,9 @@ def test_static_and_keyword_arguments():
         return getattr(jnp, kind)(x[:steps]) * options["scale"], "a label"
 
     report = js.profile(model, np.asarray(X), "sin", steps=7, options={"scale": 2.0})
-    assert report.static_numbers == [7] and "not traced: 7." in str(report)
-    assert js.profile(js.fuse(simulate, static_argnums=1), X, 3).static_numbers == [3]
-    assert js.profile(lambda x, n: x * n, X, 3).static_numbers == []
+    assert report.static_numbers == {"steps": 7} and "static: steps=7." in str(report)
+    assert js.profile(js.fuse(simulate, static_argnums=1), X, 3).static_numbers == {"steps": 3}
+    assert js.profile(lambda x, n: x * n, X, 3).static_numbers == {}
 
 
 def test_an_equinox_module_and_a_donated_argument():
@@ -309,7 +318,7 @@ def test_the_difference_is_that_between_the_two_results():
 
     report = js.profile(lambda x: (x, js.pure_callback(drifting, x, x)), jnp.float32([1, -4]))
     assert (report.difference, report.relative_difference) == (0.25, 0.25 / 4)
-    assert "differ by up to 0.25" in str(report)
+    assert "differ by at most 0.25" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -341,6 +350,8 @@ def test_bad_input():
         js.profile(jnp.sin, jax.ShapeDtypeStruct((3,), jnp.float32))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: js.profile(jnp.sin, x))(X)
+    with pytest.raises(jax.errors.TracerBoolConversionError, match="argument flag"):
+        js.profile(lambda x, flag: x if flag[0] > 0 else -x, X, X)
     with pytest.raises(ZeroDivisionError):
         js.profile(lambda x, n: 1 / 0, X, 3)
 

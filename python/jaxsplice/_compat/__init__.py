@@ -87,6 +87,7 @@ from .lowering import (
 from .names import name_of
 from .options import (
     CHOLESKY_FAILS_ON_NAN,
+    COMPLEX_EXP_HAS_LIMITS,
     DIGAMMA_OF_ZERO_IS_INFINITE,
     accept_cpu_ffi_types,
     callback_options,

@@ -11,6 +11,8 @@ from jaxlib import _jax, lapack, xla_client
 
 # Earlier versions go on past a pivot that is NaN, and so keep the columns before it.
 CHOLESKY_FAILS_ON_NAN = jax.__version_info__ >= (0, 12, 2)
+# Earlier versions give NaN for the exponential of a complex number whose parts are both infinite.
+COMPLEX_EXP_HAS_LIMITS = jax.__version_info__ >= (0, 12, 2)
 # It was NaN until JAX got a kernel of its own for the function.
 DIGAMMA_OF_ZERO_IS_INFINITE = hasattr(special, "_cpu_digamma_lowering")
 

@@ -17,7 +17,7 @@ from .._partition.dividing import Partition
 from .._programs.program import ProgramOp
 from .._steps import steps
 from .._steps.cutting import reasons
-from .tracing import trace_call
+from .tracing import function_name, has_unfused_work, trace_call
 from .words import counted, line_name
 
 _MOST_LINES = 15  # that are listed for the generated code
@@ -40,6 +40,8 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None, **
     """
     if not isinstance(platform, str | None):
         raise TypeError(f'platform must be one name, such as "cuda", but it is {platform!r}')
+    if platform and platform.lower() not in ("cpu", "cuda", "gpu", "tpu"):
+        raise ValueError(f'platform must be "cpu" or "cuda", but it is {platform!r}')
     platform = platform and platform.lower().replace("gpu", "cuda")
     traced = trace_call(fn, args, kwargs).traced
     with _call.recording() as emitted, observing.observed(observing.Observer()) as observer:
@@ -54,9 +56,11 @@ def describe(fn: Callable[..., Any], *args: Any, platform: str | None = None, **
         for i, (data, operands) in enumerate(_call.find_modules(lowered.compiler_ir()))
     ]
     if not modules and not left:
-        return "no jaxsplice modules"
+        return "The function has no jaxsplice modules. To see what fusing would make of it, describe js.fuse(f)."
     explanations = observer.found(Explanation)
-    summary = _summary(getattr(fn, "__name__", "the function"), platform, len(modules), len(explanations), len(left))
+    summary = _summary(function_name(fn), platform, len(modules), len(explanations), len(left))
+    if explanations and has_unfused_work(traced.jaxpr):
+        summary += " What is outside js.fuse stays XLA's, and is not described."
     sections = {
         "Left to XLA": left,
         "Generated code, with the most work first, by an estimate": list(_generated_lines(explanations)),

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +18,11 @@ _ATTEMPTS: list[tuple[type, ...]] = [(bool, int, float, complex), (float, comple
 
 @dataclasses.dataclass(frozen=True)
 class TracedCall:
-    """A function of the `operands` alone, as a jax.stages.Traced. It has never been lowered."""
+    """A jax.stages.Traced that has never been lowered, and the operands of its jaxpr."""
 
     traced: Any
     operands: list[Any]
-    static_numbers: list[Any]  # the Python numbers among the arguments that were not traced
+    static_numbers: dict[str, Any]  # the Python numbers among the arguments that were not traced, by name
 
 
 def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall:
@@ -32,20 +34,24 @@ def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     if not callable(function):
         raise TypeError(f"the first argument must be a function, but it is {type(function).__name__}")
     leaves, tree = jax.tree.flatten((args, kwargs))
+    paths = [path for path, _ in jax.tree.leaves_with_path((args, kwargs))]
     numbers = [k for k, leaf in enumerate(leaves) if type(leaf) in _ATTEMPTS[0]]
     arrays = [k for k, leaf in enumerate(leaves) if _is_array(leaf)]
 
     def trace(places: Sequence[int]) -> TracedCall:
-        def call(*operands: Any) -> Any:
-            values = dict(zip(places, operands, strict=True))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            values = dict(zip(places, jax.tree.leaves((args, kwargs)), strict=True))
             args, kwargs = jax.tree.unflatten(tree, [values.get(k, leaf) for k, leaf in enumerate(leaves)])
             # A result may hold more than arrays, as those of Equinox's functions do.
             return [x for x in jax.tree.leaves(function(*args, **kwargs)) if _is_array(x)]
 
+        # The arguments keep their structure, so that JAX's errors can name them. A static leaf becomes None.
+        traced_places = set(places)
+        args, kwargs = jax.tree.unflatten(tree, [x if k in traced_places else None for k, x in enumerate(leaves)])
         # The function is a new one, so JAX has cached no lowering of it that would hide the compiler's work.
-        operands = [leaves[k] for k in places]
-        traced = jax.jit(_compat.named_like(call, function)).trace(*operands)
-        return TracedCall(traced, operands, [leaves[k] for k in numbers if k not in places])
+        call.__name__, call.__wrapped__ = function_name(function), function  # type: ignore[attr-defined]
+        static = {_argument_name(function, paths[k]): leaves[k] for k in numbers if k not in traced_places}
+        return TracedCall(jax.jit(call).trace(*args, **kwargs), [leaves[k] for k in places], static)
 
     offers = (sorted([*arrays, *(k for k in numbers if type(leaves[k]) in kinds)]) for kinds in _ATTEMPTS)
     *hopeful, last = dict.fromkeys(map(tuple, offers))
@@ -53,6 +59,30 @@ def trace_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
         with contextlib.suppress(Exception):  # A fault that is the function's own is raised by the last attempt.
             return trace(places)
     return trace(last)
+
+
+def function_name(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _argument_name(function: Any, path: Sequence[Any]) -> str:
+    """Return the name of the leaf at a path in `(args, kwargs)`, such as `options['steps']`."""
+    _, argument, *inside = path
+    name = argument.key if hasattr(argument, "key") else f"args[{argument.idx}]"
+    with contextlib.suppress(AttributeError, IndexError, ValueError):  # It is a keyword, or has no parameter to itself.
+        parameters = inspect.signature(function).parameters.values()
+        name = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD][argument.idx]
+    return f"{name}{jax.tree_util.keystr(tuple(inside))}"
+
+
+def has_unfused_work(closed: Any) -> bool:
+    """Return whether a jaxpr has a loop or other work that is in no fused function."""
+    outside = _compat.all_equations(closed.eqns, skipping=["jaxsplice_fuse", "pallas_call"])
+    return any(
+        not _compat.is_call(eqn) and not _compat.name_of(eqn).startswith(("jaxsplice", "pallas")) for eqn in outside
+    )
 
 
 def _is_array(leaf: object) -> bool:

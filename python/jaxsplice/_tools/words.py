@@ -10,7 +10,7 @@ from .._compiler.ir.location import is_in_library
 def line_name(frame: Frame | None) -> str:
     """Return text such as `model.py:41 in step`."""
     if frame is None or not frame.line:
-        return printable(f"{frame.function}, which has no source") if frame else "a line that JAX has not recorded"
+        return printable(f"{frame.function}, outside your own source") if frame else "a line that JAX has not recorded"
     file = os.path.basename(frame.file)
     if is_in_library(frame):  # Many libraries have a `base.py`.
         package = frame.file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0]

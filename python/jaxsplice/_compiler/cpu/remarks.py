@@ -127,7 +127,9 @@ def _own_instructions(s: ir.Statement) -> int:
     if isinstance(s, ir.Matmul):
         rows, columns, depth = (size.most for size in s.sizes)
         return rows * columns * depth // tuning.PRODUCTS_PER_INSTRUCTION
-    return tuning.POLLED_CALL if isinstance(s, ir.Call) else len(s.own_stores)
+    if isinstance(s, ir.Call):  # Nothing is known of it but the sizes of its arrays.
+        return tuning.CALL * (1 + sum(x.buffer.size for x in s.arguments))
+    return len(s.own_stores)
 
 
 def _instructions(x: Expr) -> int:

@@ -107,7 +107,18 @@ def _polar(size: Term, angle: Term) -> Pair:
 
 
 def _exp(z: Pair) -> Pair:
-    return _polar(call("exp", z[0]), z[1])
+    """Return `e**z`, with C99's limits. Unlike XLA's formula, it takes only one real exponential.
+
+    A part of the result may be finite although the magnitude overflows. The magnitude is then applied in two halves.
+    """
+    x, y = z
+    overflows = x > np.nextafter(np.log(np.finfo(x.x.dtype).max), x.x.dtype.type(0))
+    size = call("exp", where(overflows, x * 0.5, x))
+    rest = where(overflows, size, 1)
+    # An infinite x with an undefined angle gives 0, or infinity plus NaN times i.
+    has_no_angle = abs(x).equals(math.inf) & ~(abs(y) < math.inf)
+    real = where(has_no_angle, size, size * call("cos", y) * rest)
+    return real, where(y.equals(0) | (has_no_angle & ~overflows), y.like(0), size * call("sin", y) * rest)
 
 
 def _exp2(z: Pair) -> Pair:
@@ -127,7 +138,7 @@ def _expm1(z: Pair) -> Pair:
     # cos(y) - 1 is written as -2 sin²(y / 2), which does not cancel near zero.
     half_sine = call("sin", z[1] * 0.5)
     real = call("expm1", z[0]) * call("cos", z[1]) - 2 * half_sine * half_sine
-    return _zero_where_zero(real, real), _zero_where_zero(z[1], _exp(z)[1])
+    return _zero_where_zero(real, real), _zero_where_zero(z[1], call("exp", z[0]) * call("sin", z[1]))
 
 
 def _angle(z: Pair) -> Term:

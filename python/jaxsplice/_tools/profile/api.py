@@ -14,7 +14,7 @@ from ..._base.errors import UnsupportedError
 from ..._compat import Frame
 from ..._compiler.emit.places import Place
 from ..._compiler.ir.location import at
-from ..tracing import TracedCall, trace_call
+from ..tracing import TracedCall, function_name, has_unfused_work, trace_call
 from . import sampling, timing, xla_part
 from .addresses import AddressMap
 from .report import Profile
@@ -52,7 +52,7 @@ def profile(f: Callable[..., Any], /, *args: Any, repeat_effects: bool = False, 
         outside = xla_part.share_out(fused.compiled, fused.run, sampled.outside, sampled.seconds_per_call)
 
     # What has no line of its own counts for the function's first line.
-    name = getattr(f, "__name__", type(f).__name__)
+    name = function_name(f)
     definition = _compat.definition_of(call.traced.jaxpr) or (Frame("", 0, name),)
     costs: dict[Place, float] = collections.defaultdict(float)
     for place, share in (*sampled.shares.items(), *outside.items()):
@@ -67,6 +67,8 @@ def profile(f: Callable[..., Any], /, *args: Any, repeat_effects: bool = False, 
         difference=times.difference,
         relative_difference=times.relative_difference,
         static_numbers=call.static_numbers,
+        is_partly_fused=_compat.has_primitive(call.traced.jaxpr, "jaxsplice_fuse")
+        and has_unfused_work(call.traced.jaxpr),
         costs=costs,
     )
 
@@ -130,13 +132,17 @@ def _compile(f: Callable[..., Any], call: TracedCall, observer: observing.Observ
     order = (*_COMPILER_STAGES, "JAX's lowering", "XLA's compiling")
     stages = {name: observer.seconds[name] for name in order if name in observer.seconds}
 
+    has_effects = bool(_compat.outward_effects(closed))
+    refs = [x for x in (*call.operands, *closed.consts) if _compat.is_ref(x)]
+
     def run() -> Any:
         results = compiled(*call.operands)
         for result in results:
             result.block_until_ready()
-        if closed.effects:
+        if has_effects:
             jax.effects_barrier()
-            jax.block_until_ready([x[...] for x in (*call.operands, *closed.consts) if _compat.is_ref(x)])
+        if not results:
+            jax.block_until_ready([ref[...] for ref in refs[:1]])
         return results
 
     return _Compiled(compiled, run, observer, stages)

@@ -2,7 +2,7 @@
 
 import linecache
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,8 @@ class Profile:
     jit_first_call: float
     difference: float
     relative_difference: float
-    static_numbers: Sequence[Any]
+    static_numbers: Mapping[str, Any]
+    is_partly_fused: bool
     costs: Mapping[Place, float]  # the seconds of one fused call, by place
     lines: list[Line] = field(init=False)
     sources: dict[str, list[str]] = field(init=False)  # read now, as the user is about to edit them
@@ -58,6 +59,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page, with a flame graph and the costly parts of your source. It needs no network."""
+        if Path(path).expanduser().is_dir():
+            raise IsADirectoryError(f"{os.fspath(path)!r} is a folder. Give the name of a file, such as profile.html")
         with replacing(Path(path).expanduser()) as file:
             file.write(page.document(self).encode())
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..._compat import Frame
+from ..._compiler.ir.remarks import Kind
 from ..words import counted, duration, line_name, printable
 from .lines import Line, totals
 
@@ -73,15 +74,18 @@ def summary(profile: Profile) -> Iterator[str]:
     plain, fused = duration(profile.jit_first_call), duration(sum(profile.first_call.values()))
     yield f"The first call takes {plain} under jax.jit, and {fused} fused: {stages}.{note}"
     if profile.difference:
-        relative = f"{profile.relative_difference:.2g} of an array's largest value"
-        yield f"The results differ by up to {profile.difference:.2g}, and by up to {relative}."
+        relative = f"{profile.relative_difference:.2g}"
+        yield f"The results differ by at most {profile.difference:.2g}. The largest relative difference is {relative}."
     else:
         yield "The results are equal."
     if profile.static_numbers:
-        yield f"These numbers among the arguments were not traced: {', '.join(map(repr, profile.static_numbers))}."
+        named = ", ".join(f"{name}={number!r}" for name, number in profile.static_numbers.items())
+        yield printable(f"These arguments were taken as static: {named}.")
     kinds = totals((place.remark.kind, seconds) for place, seconds in profile.costs.items())
     large = {kind: seconds for kind, seconds in kinds.items() if seconds >= SMALLEST_SHARE * profile.fused_seconds}
     yield f"The fused time goes to: {', '.join(f'{kind.value} {share(profile, x)}' for kind, x in large.items())}."
+    if profile.is_partly_fused and Kind.XLA in large:
+        yield "Only part of the function is inside js.fuse, and XLA has the rest. To fuse all, profile js.fuse(f)."
 
 
 def details(profile: Profile, line: Line) -> Iterator[str]:

@@ -93,6 +93,9 @@ def _exclusive_times(
 
 def _place_of(operation: HloOperation, around: Place | None) -> Place:
     """Return an operation's place. One that XLA has added takes the stack of the loop or the branch `around` it."""
+    if operation.opcode.startswith(("all-", "collective-", "reduce-scatter")):
+        # XLA puts these in wherever sharded arrays need them, and their lines are those of any operation nearby.
+        return Place((), Remark(Kind.XLA, f"left to XLA, whose {operation.opcode} exchanges arrays between devices"))
     if operation.opcode == "copy":
         text = "left to XLA, which copies a whole array"
     elif operation.opcode in _CONTROL_FLOW:

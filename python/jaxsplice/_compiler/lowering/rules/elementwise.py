@@ -70,6 +70,8 @@ def _follows_xla(name: str, group: str, dtype: np.dtype) -> bool:
     For complex numbers the formula decides the side of each branch cut. In narrow floats each of its operations rounds
     visibly.
     """
+    if name == "exp" and dtype.kind == "c" and _compat.COMPLEX_EXP_HAS_LIMITS:  # Ours is the same, with less work.
+        return False
     is_composite = group != _ARITHMETIC or name in ("abs", "square", "one_minus_square")
     return name in _ONLY_XLA_FORMULA or (is_composite and (dtype.kind == "c" or dtype in expr.NARROW_FLOATS))
 
