@@ -52,8 +52,12 @@ VECTOR_MATH_COST, SCALAR_MATH_COST = 12, 40
 THREEFRY_COST = 60
 # The cost at which counting stops, since shared operands would make it grow exponentially.
 MAX_LAZY_COST = 1000
-# The cost of choosing between the two loads of a roll.
-ROLL_COST = 2
+# The cost of choosing between the parts of a roll, a pad or a patched array.
+PART_COST = 2
+# The cost of an array that one statement reads in several separate parts, beyond which its code is not repeated.
+REPEATED_CODE_COST = 64
+# The cost of two arrays that are compared to see if they are equal.
+COMPARED_COST = 8
 # Operations in a chain, beyond which a lazy array is stored. Evaluating a longer one could exhaust Python's stack.
 MAX_LAZY_DEPTH = 60
 # The operations that a reshape counts as if it splits or joins axes, since each multiplies the terms of an index.
@@ -64,8 +68,16 @@ INDEX_DEPTH, INDEX_NODES = 12, 8
 IN_PLACE_SIZE = 32
 # Elements that a gather picks among with selects, so that a small array need not leave its registers.
 MAX_SELECTED = 8
-# Elements, from which a roll is read in place, because copying them would cost more than choosing between two loads.
-LARGE_ROLL = 4096
+# Elements, from which a roll or a pad is read in place, because a copy would cost more than choosing among the parts.
+LAZY_PARTS = 4096
+# Parts of a concatenation that is read in place. Each element evaluates all of them.
+MAX_LAZY_PARTS = 3
+# The share of an array up to which an update or a read of it is small, and that from which an update is large.
+SMALL_PART, LARGE_PART = 0.25, 0.5
+# Elements, from which an update that cannot be written in place waits as a patch, and the most patches that wait.
+PATCHED_SIZE, MAX_PATCHES = 128, 64
+# Rows of waiting patches, up to which a few elements of the array are read by a select for each row.
+MAX_SELECTED_ROWS = 32
 # Products whose sum is one expression, which fuses with its users. The second figure holds if a side is computed,
 # because the sum then cannot join those of other blocks.
 SHALLOW_DOT, SHALLOW_COMPUTED_DOT = 4, 8

@@ -8,6 +8,10 @@ To write a rule, read values.py, builder.py and registry.py, in that order.
     rules/         the rules themselves
     pieces.py      the entry, which makes a Program of a piece
     jaxprs.py      the walk over equations, which calls each equation's rule
+    patches.py     updates that have not been written yet; updates.py decides when they are
+    origins.py     which operand a result is an update of, and an order in which reads come first
+    bodies.py      what the rules for loops and branches share
+    demand.py      which values the walk stores, because they would be computed several times
     expansion.py   plans that replace an equation by a jaxpr of simpler ones
     definitions/   primitives that are written in JAX
     stablehlo.py   the way back from StableHLO to a jaxpr, for primitives without a rule; attributes.py serves it

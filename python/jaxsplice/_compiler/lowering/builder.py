@@ -13,7 +13,7 @@ the stored array in its place. The buffer is then free to change. A rule must se
 An update of a value is *in place* when `writable` can reuse the operand's memory. Otherwise `writable` makes a copy. It
 reuses the memory if all of these hold:
 
-- The operand is exactly the contents of one buffer, and not a view of it or a computation on it.
+- The operand is exactly the contents of one buffer. If the rule allows it, they may be reshaped or transposed.
 - The buffer is *reusable*: a temporary of the current body, a donated input, or a buffer that the enclosing loop or
   branch has handed to its body. The memory of a ref never is.
 - The operand is in no frame, so this update is its last use.
@@ -40,7 +40,7 @@ lowers to:
       out[m] <- add(tmp[m], tmp1[m])
 
 A rule for such an update goes like this. It passes its other operands through `writable`, because they may read the
-same buffer, and settling finds only what is in a frame.
+same buffer, and settling finds only what is in a frame. A scatter goes through updates.py, which avoids the copy.
 
     ref, (update,) = b.writable(x, [update])
     b.store([(ref.part(0, start, update.shape[:1]), update)])
@@ -49,6 +49,7 @@ same buffer, and settling finds only what is in a frame.
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,7 @@ from ... import _compat
 from .. import ir, tuning
 from ..ir import Buffer, Expr, Index, Point, expr
 from ..ir.location import at, current_line
+from .patches import Patched
 from .registry import Lower
 from .values import LazyArray, Ref, uniform
 
@@ -95,6 +97,8 @@ class Builder:
         # A rule adds a buffer here if it can be a result of the whole piece without being copied.
         self.result_buffers: set[Buffer] = set()
         self.gave_up: Buffer | None = None  # the cell for Program.gave_up, once `give_up` has been called
+        self.origins: dict[Any, Any] = {}  # the cache of origins.py
+        self.is_nested = False  # whether the current body is that of a loop or a branch
         self._devices = devices
         self._constants: dict[tuple[Any, ...], Buffer] = {}
         # Nothing but the values of the current body reads these buffers, so settling makes them safe to change.
@@ -175,32 +179,51 @@ class Builder:
 
         An operand that the calling rule holds is not replaced, and still reads the old buffer.
         """
-        stored: dict[LazyArray, LazyArray] = {}  # several variables may have the same value
+        # Several variables may have the same value.
+        stored = functools.cache(lambda x: self.materialize(x) if any(map(will_change, x.reads)) else x)
+        repatched = functools.cache(lambda x: x.with_arrays(stored))
         for frame in self.frames:
             for v, value in frame.items():
-                if isinstance(value, LazyArray) and any(map(will_change, value.reads)):
-                    if value not in stored:
-                        stored[value] = self.materialize(value)
-                    frame[v] = stored[value]
+                if isinstance(value, LazyArray | Patched) and any(map(will_change, value.reads)):
+                    frame[v] = stored(value) if isinstance(value, LazyArray) else repatched(value)
 
-    def can_update_in_place(self, value: Any) -> bool:
+    @contextlib.contextmanager
+    def holding(self, values: list[Any]) -> Iterator[dict[int, Any]]:
+        """Give some values a frame of their own for a `with` block. Afterwards the list has what they have become."""
+        self.frames.append(frame := dict(enumerate(values)))
+        yield frame
+        values[:] = self.frames.pop().values()
+
+    def can_update_in_place(self, value: Any, as_view: bool = False) -> bool:
         """Return whether `writable` would reuse this value's memory, under the conditions in the module's docstring."""
-        if not isinstance(value, LazyArray) or value.whole not in self._reusable or value.size < tuning.IN_PLACE_SIZE:
+        if not isinstance(value, LazyArray) or value.size < tuning.IN_PLACE_SIZE:
             return False
-        return not any(live is value for frame in self.frames for live in frame.values())
+        is_reusable = (value.permuted if as_view else value.whole) in self._reusable
+        return is_reusable and not any(live is value for frame in self.frames for live in frame.values())
 
-    def writable(self, array: LazyArray, others: Sequence[Any]) -> tuple[Ref, list[Any]]:
+    def is_free(self, array: LazyArray, apart_from: object = None) -> bool:
+        """Return whether `writable` would take over an array's memory, as a view, without storing anything large.
+
+        The value `apart_from` is about to leave the frames, so it does not count.
+        """
+        if not self.can_update_in_place(array, as_view=True):
+            return False
+        live = (x for frame in self.frames for x in frame.values() if x is not apart_from)
+        arrays = (x for value in live if isinstance(value, LazyArray | Patched) for x in Patched.of(value).arrays)
+        return not any(array.permuted in x.reads and x.size > tuning.SMALL_PART * array.size for x in arrays)
+
+    def writable(self, array: LazyArray, others: Sequence[Any], as_view: bool = False) -> tuple[Ref, list[Any]]:
         """Return a ref that holds the array and may be overwritten. It is the array's own memory, or else a copy.
 
         `others` are the other values that the rule still needs. They are returned too, made safe from writes to the
-        ref, and the rule must use the returned ones from then on.
+        ref, and the rule must use the returned ones from then on. Only with `as_view` may the ref be other than dense.
         """
-        if not self.can_update_in_place(array) or array.whole is None:
-            return self.copy(array), list(others)
-        # In a frame of their own, the others are settled with everything else.
-        self.frames.append(dict(enumerate(others)))
-        self.settle(lambda buffer: buffer is array.whole)
-        return Ref.dense(array.whole), list(self.frames.pop().values())
+        others = list(others)
+        if not self.can_update_in_place(array, as_view):
+            return self.copy(array), others
+        with self.holding(others):
+            self.settle(lambda buffer: buffer is array.permuted)
+        return Ref.under(array), others
 
     def mark_reusable(self, buffers: Iterable[Buffer]) -> None:
         """Make these buffers reusable, so that the values in them can be updated in place."""
@@ -236,16 +259,19 @@ class Builder:
             # A point can safely read the element that it writes itself, unless other points write that element too.
             return load.buffer in written_at and (ordered or load.point != written_at[load.buffer])
 
-        def safe_element(array: LazyArray) -> Expr:
-            element = array.at(point)
-            if axes and not element.reads.isdisjoint(written_at):
-                loads = (x.data for x in expr.walk([element]) if x.op == "load")
-                if any(map(may_be_overwritten, loads)):
-                    return self.materialize(array).at(point)
-            return element
+        def is_unsafe(array: LazyArray) -> bool:
+            if not axes or array.reads.isdisjoint(written_at):
+                return False
+            return any(may_be_overwritten(x.data) for x in expr.walk([array.at(point)]) if x.op == "load")
 
-        condition = safe_element(mask) if mask else None
-        stores = [ir.Store(ref.buffer, written_at[ref.buffer], safe_element(array), condition) for ref, array in pairs]
+        # The unsafe arrays are stored first, and by one statement, so that they share what they have in common.
+        arrays = dict.fromkeys([*filter(None, [mask]), *(array for _, array in pairs)])
+        copies = {x: self.temporary(shape, x.dtype, fixed=True) for x in arrays if is_unsafe(x)}
+        if copies:
+            self.store([(copy, x) for x, copy in copies.items()])
+        element = lambda x: (copies[x].read() if x in copies else x).at(point)
+        condition = element(mask) if mask else None
+        stores = [ir.Store(ref.buffer, written_at[ref.buffer], element(x), condition) for ref, x in pairs]
         self.body.append(ir.Map(axes, stores, ordered))
 
     def each(
@@ -288,12 +314,12 @@ class Builder:
         with no frames, and of the buffers from outside only those in `own` are reusable. Before the block, settle
         every outer buffer that the body may write.
         """
-        outer = self.body, self.frames, self._reusable
-        self.body, self.frames, self._reusable = [], [], set(own)
+        outer = self.body, self.frames, self._reusable, self.is_nested
+        self.body, self.frames, self._reusable, self.is_nested = [], [], set(own), True
         try:
             yield self.body
         finally:
-            self.body, self.frames, self._reusable = outer
+            self.body, self.frames, self._reusable, self.is_nested = outer
 
     @contextlib.contextmanager
     def when(self, condition: Expr, own: Iterable[Buffer] = ()) -> Iterator[None]:

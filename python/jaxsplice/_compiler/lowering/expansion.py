@@ -12,8 +12,9 @@ import jax
 from ... import _compat
 from . import stablehlo
 from .attributes import UnreadableError
-from .jaxprs import lower_jaxpr
+from .jaxprs import lower_keeping_patches
 from .registry import RULES, Plan, Refusal, Setting
+from .updates import takes_patches
 
 
 def name_of(eqn: Any) -> str:
@@ -25,7 +26,8 @@ def name_of(eqn: Any) -> str:
 
 def inlined(jaxpr: Any, skipped: int = 0) -> Plan:
     """Return a plan that lowers a jaxpr in place of the equation, on all operands but the first `skipped`."""
-    return Plan(lambda b, _, *operands: lower_jaxpr(b, jaxpr, operands[skipped:]), [jaxpr])
+    lower = lambda b, _, *operands: lower_keeping_patches(b, jaxpr, operands[skipped:])
+    return Plan(takes_patches(slice(None))(lower), [jaxpr])
 
 
 def defined_as(setting: Setting, eqn: Any, function: Callable[..., Any], variant: Hashable = None) -> Plan:

@@ -14,6 +14,7 @@ from ..ir import FAR, Buffer, Location, Program, expr, located
 from .builder import Builder
 from .jaxprs import lower_equations
 from .registry import Lower
+from .updates import unpatched
 from .values import LazyArray, Ref
 
 
@@ -53,7 +54,7 @@ def lower_piece(piece: Piece, plans: Mapping[Any, Lower], devices: int = 1) -> L
     values = {v: ref if v in piece.written or _compat.is_ref_aval(v.aval) else ref.read() for v, ref in refs.items()}
     with located(piece.location):
         values |= {v: b.constant(value) for v, value in piece.constants.items()}
-        results = lower_equations(b, piece.eqns, values, piece.outputs)
+        results = unpatched(b, lower_equations(b, piece.eqns, values, piece.outputs))
     updated_in_place = donated & ir.written(b.body)
     outputs = _store_results(b, piece, results, returnable=updated_in_place | b.result_buffers)
 

@@ -30,7 +30,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import tuning
+from .. import ir, tuning
 from ..ir import Buffer, Expr, Index, Point, expr
 from ..ir.location import current_location
 
@@ -48,6 +48,7 @@ class LazyArray:
     cost: int = 0  # the operations that one element takes
     depth: int = 0  # how deeply the calls that `at` makes are nested
     whole: Buffer | None = None  # set if the array is exactly the contents of this buffer
+    permuted: Buffer | None = None  # set if it has each element of this buffer once, as a reshape or a transpose does
     constant: Expr | None = None  # set if every element is this number
     is_mask: bool = False  # whether the elements are bools that were only cast to numbers
 
@@ -58,6 +59,36 @@ class LazyArray:
     def scalar(self) -> Expr:
         """Return the first element, for an array that has only one."""
         return self.at((Index(),) * len(self.shape))
+
+    def at_if(self, is_inside: Expr, point: Point) -> Expr:
+        """Return the element at a point that may be outside the array. It is arbitrary unless `is_inside` holds.
+
+        Loads that may then be out of range get that condition as their mask.
+        """
+        element = self.at(point)
+        if all(map(Index.is_inside, point, self.shape)) or not element.reads:
+            return element
+        given = {term: term for index in point for term in index.terms}
+
+        def with_mask(old: Expr, new: Expr) -> Expr:
+            if new.op != "load" or old in given:
+                return new
+            # The bounds of a quotient hold only if its dividend is not negative, so only plain terms are trusted.
+            if new.data.is_inside and all(term.op == "var" or term in given for term in new.data.terms):
+                return new
+            return expr.load(new.data.buffer, new.data.point, ir.all_of([is_inside, expr.mask_of(new)]))
+
+        return ir.Rewriter(given, replace=with_mask).expr(element)
+
+    def equals(self, other: LazyArray) -> bool:
+        """Return whether two arrays are sure to be equal, however they were made. Costly ones are not compared."""
+        if self is other:
+            return True
+        is_alike = (self.shape, self.dtype, self.reads) == (other.shape, other.dtype, other.reads)
+        if not is_alike or max(self.cost, other.cost) > tuning.COMPARED_COST or self.size == 0:
+            return False
+        _, point = ir.new_axes(self.shape)
+        return self.at(point) is other.at(point)
 
     def remap(self, shape: Sequence[int], source: Callable[[Point], Sequence[Index]]) -> LazyArray:
         """Return an array of this shape whose element at each point is `self.at(source(point))`."""
@@ -72,16 +103,18 @@ class LazyArray:
         if tuple(shape) == self.shape and list(axes) == list(range(len(shape))):
             return self
         pairs = list(zip(axes, self.shape, strict=True))
-        return self.remap(shape, lambda point: [Index() if size == 1 else point[axis] for axis, size in pairs])
+        result = self.remap(shape, lambda point: [Index() if size == 1 else point[axis] for axis, size in pairs])
+        return replace(result, permuted=self.permuted) if result.size == self.size else result
 
     def reshape(self, shape: Sequence[int]) -> LazyArray:
         if tuple(shape) == self.shape:
             return self
-        return replace(self.remap(shape, reshaping(shape, self.shape)), is_mask=self.is_mask)
+        return replace(self.remap(shape, reshaping(shape, self.shape)), is_mask=self.is_mask, permuted=self.permuted)
 
     def transpose(self, order: Sequence[int]) -> LazyArray:
         inverse = np.argsort(order)
-        return self.remap([self.shape[axis] for axis in order], lambda point: [point[k] for k in inverse])
+        result = self.remap([self.shape[axis] for axis in order], lambda point: [point[k] for k in inverse])
+        return replace(result, permuted=self.permuted)
 
     def part(self, axis: int, start: int | Index, sizes: Sequence[int]) -> LazyArray:
         """Return a slice of one axis, which begins at `start` and is reshaped into axes of these sizes.
@@ -179,11 +212,20 @@ class Ref:
     buffer: Buffer
     locate: Callable[[Point], Point]  # takes a point of the view, and gives the point in the buffer
     is_dense: bool = False  # whether the view is the whole buffer, just as it is
+    is_permutation: bool = False  # whether it has each element of the buffer once
 
     @staticmethod
     def dense(buffer: Buffer) -> Ref:
         """Return a ref to the whole of a buffer."""
-        return Ref(buffer.shape, buffer, lambda point: point, is_dense=True)
+        return Ref(buffer.shape, buffer, lambda point: point, is_dense=True, is_permutation=True)
+
+    @staticmethod
+    def under(array: LazyArray) -> Ref:
+        """Return a ref to the memory that a `permuted` array shows, with the array's shape."""
+        assert array.permuted is not None
+        if array.whole:
+            return Ref.dense(array.whole)
+        return Ref(array.shape, array.permuted, lambda point: array.at(point).data.point, is_permutation=True)
 
     @property
     def dtype(self) -> np.dtype:
@@ -201,4 +243,5 @@ class Ref:
         """Return a lazy array of loads from the ref. Nothing is copied, so it is not a snapshot."""
         at = lambda point: expr.load(self.buffer, self.locate(point))
         whole = self.buffer if self.is_dense else None
-        return LazyArray(self.shape, self.dtype, at, frozenset([self.buffer]), whole=whole)
+        permuted = self.buffer if self.is_permutation else None
+        return LazyArray(self.shape, self.dtype, at, frozenset([self.buffer]), whole=whole, permuted=permuted)

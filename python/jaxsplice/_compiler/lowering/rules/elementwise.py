@@ -52,6 +52,10 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
         result = eqn.outvars[0].aval
         if all(x.dtype == result.dtype for x in operands) and (simpler := shortcut(b, name, operands, result.shape)):
             return simpler
+        if name == "convert_element_type" and operands[0].dtype == result.dtype:  # Only the weak type changes.
+            return as_cast_of(operands[0], operands[0])
+        if name == "select_n" and all(x is operands[1] for x in operands[2:]):
+            return operands[1]
         options = {key: eqn.params[key] for key in parameters}
         if eqn.params.get("out_dtype") is not None:
             operands = tuple(x.astype(result.dtype) for x in operands)

@@ -1,9 +1,9 @@
 """The rules that index arrays with other arrays: dynamic slices, gathers and scatters.
 
 As in XLA, an index out of range is clamped, gives a fill value, or drops its update. No code is generated for that
-where the index is known to be in range. An update is in place if nothing needs its operand afterwards.
+where the index is known to be in range. Each update is described as a patch, and updates.py writes it.
 
-registry.py explains the arguments of `rule`, and builder.py explains `b.writable`, which every update starts with.
+registry.py explains the arguments of `rule`.
 """
 
 import functools
@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ... import ir, tuning
+from ... import tuning
 from ...ir import Expr, Index, Point, all_of, apply, compare, expr, is_in_range
 from ..builder import Builder
 from ..jaxprs import lower_jaxpr
+from ..patches import Patch
 from ..registry import InXla, rule
+from ..updates import Array, takes_patches, unpatched, update
 from ..values import LazyArray, derive
 
 # XLA treats all of these as plain array code. A rule that `fuses` emits no statement, and only returns a lazy array.
@@ -39,11 +41,15 @@ def _dynamic_slice(b: Builder, eqn: Any, x: LazyArray, *starts: LazyArray) -> La
 
 
 @_rule("dynamic_update_slice")
-def _dynamic_update_slice(b: Builder, eqn: Any, x: LazyArray, update: LazyArray, *starts: LazyArray) -> LazyArray:
-    window = _window(b, starts, x.shape, update.shape)  # this reads the starts now, before x changes
-    result, (update,) = b.writable(x, [update])  # if the update reads x, it comes back stored
-    b.store([(result.view(update.shape, window), update)])
-    return result.read()
+@takes_patches(slice(1))
+def _dynamic_update_slice(b: Builder, eqn: Any, x: Array, values: LazyArray, *starts: LazyArray) -> Array:
+    def destination(indices: Sequence[LazyArray], point: Point) -> tuple[Point, Expr]:
+        limits = (length - size for length, size in zip(x.shape, values.shape, strict=True))
+        origin = (Index.of(start.scalar()).clamp(0, limit) for start, limit in zip(indices, limits, strict=True))
+        return tuple(start + i for start, i in zip(origin, point, strict=True)), expr.TRUE
+
+    indices = tuple(b.materialize(start) if start.reads else start for start in starts)
+    return update(b, x, Patch(values, indices, destination, window_axes={k: k for k in range(len(x.shape))}))
 
 
 def _operand_point(
@@ -85,7 +91,8 @@ def _by_selects(x: LazyArray, point: Point) -> Expr:
 @_rule("gather", fuses=True)
 def _gather(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray) -> LazyArray:
     numbers = eqn.params["dimension_numbers"]
-    x = b.store_if_costly(x)
+    if eqn.outvars[0].aval.size > tuning.SMALL_PART * x.size or x.size < tuning.PATCHED_SIZE:
+        x = b.store_if_costly(x)  # Otherwise only the few elements that are read are computed.
     choices = math.prod(x.shape[k] for k in numbers.start_index_map)
     uses_selects = b.reads_temporary(x) and choices <= tuning.MAX_SELECTED
 
@@ -100,31 +107,40 @@ def _gather(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray) -> LazyArray
 
 
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def _scatter(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray, updates: LazyArray) -> LazyArray:
+@takes_patches(slice(1))
+def _scatter(b: Builder, eqn: Any, x: Array, indices: LazyArray, updates: LazyArray) -> Array:
     _, _, op = eqn.primitive.name.partition("-")
     numbers = eqn.params["dimension_numbers"]
-    window_axes, collapsed_axes, _, batch_axes, _ = numbers
-    lengths = iter(updates.shape[k] for k in window_axes)
-    sizes = [1 if k in (*collapsed_axes, *batch_axes) else next(lengths) for k in range(len(x.shape))]
-    result, (indices, updates) = b.writable(x, [indices, updates])
+    window_axes, collapsed_axes, _, operand_batch, indices_batch = numbers
+    sliced_axes = [k for k in range(len(x.shape)) if k not in (*collapsed_axes, *operand_batch)]
+    row_axes = [k for k in range(len(updates.shape)) if k not in window_axes]
+    lengths = {axis: updates.shape[k] for k, axis in zip(window_axes, sliced_axes, strict=True)}
+    sizes = [lengths.get(axis, 1) for axis in range(len(x.shape))]
 
-    def destination(point: Point) -> tuple[Point, Expr]:
-        """Return the point that an update goes to, and the condition under which the update is made."""
-        target, in_range = _operand_point(point, x.shape, sizes, indices, numbers)
+    def destination(arrays: Sequence[LazyArray], point: Point) -> tuple[Point, Expr]:
+        target, in_range = _operand_point(point, x.shape, sizes, arrays[0], numbers)
         return target, expr.TRUE if eqn.params["mode"] == lax.GatherScatterMode.CLIP else in_range
 
-    def stores(point: Point) -> list[ir.Store]:
-        target, condition = destination(point)
-        value = apply(op, result.read().at(target), updates.at(point)) if op else updates.at(point)
-        return [ir.Store(result.buffer, result.locate(target), value, None if condition is expr.TRUE else condition)]
+    windows = dict(zip(window_axes, sliced_axes, strict=True))
+    batch = {row_axes[k]: axis for k, axis in zip(indices_batch, operand_batch, strict=True)}
+    patch = Patch(updates, (indices,), destination, windows, batch, op)
+    if not op and eqn.params["update_jaxpr"] is not None:
+        return _apply_in_loops(b, eqn, x, patch)
+    return update(b, x, patch)
 
-    def update_in_loops(point: Point) -> None:
-        """Open a loop for each axis that `point` lacks, and lower the user's function of one element in them."""
+
+def _apply_in_loops(b: Builder, eqn: Any, x: Array, patch: Patch) -> LazyArray:
+    """Lower `x.at[i].apply(function)`, whose function of one element is a jaxpr."""
+    stored, *arrays = unpatched(b, [x, *patch.arrays])
+    result, (updates, indices) = b.writable(stored, arrays)
+
+    def update_from(point: Point) -> None:
+        """Open a loop for each axis that `point` lacks, and lower the function in them."""
         if len(point) < len(updates.shape):
             with b.loop(updates.shape[len(point)]) as i:
-                update_in_loops((*point, i))
+                update_from((*point, i))
             return
-        target, condition = destination(point)
+        target, condition = patch.destination([indices], point)
         with b.when(condition):
             element = result.view((), lambda _: target)
             consts = [b.constant(np.asarray(c)) for c in eqn.params["update_consts"]]
@@ -132,8 +148,6 @@ def _scatter(b: Builder, eqn: Any, x: LazyArray, indices: LazyArray, updates: La
             (value,) = lower_jaxpr(b, eqn.params["update_jaxpr"], operands)
             b.store([(element, value)])
 
-    if op or eqn.params["update_jaxpr"] is None:
-        b.each(updates.shape, stores, ordered=True)  # indices may repeat
-    elif updates.size:  # `x.at[i].apply(function)`
-        update_in_loops(())
+    if updates.size:
+        update_from(())
     return result.read()

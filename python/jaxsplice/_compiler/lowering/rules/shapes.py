@@ -1,18 +1,27 @@
 """The rules for operations that move elements without changing them.
 
 Most emit no statement, and only change the point at which their operand is read. For example, `x.T[::2]` is the lazy
-array whose element `[i, j]` is `x[j, 2 * i]`. Concatenating and padding store their results.
+array whose element `[i, j]` is `x[j, 2 * i]`.
+
+Concatenating and padding store their results, unless most of a large result comes from one part. Then each element
+selects among the parts, so a stencil that is written with rolls or pads is one pass over memory.
 """
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from ... import ir, tuning
-from ...ir import Expr, Index, Point, apply, compare, expr, negated
+import numpy as np
+
+from ... import tuning
+from ...ir import Expr, Index, Point, all_of, apply, compare, expr, negated
 from ..builder import Builder
+from ..patches import Patch
 from ..registry import InXla, rule
+from ..updates import IDENTITIES, Array, update
 from ..values import LazyArray, derive, uniform
 
 _rule = functools.partial(rule, group="Shapes", in_xla=InXla.FUSED)
@@ -23,8 +32,7 @@ def _result_shape(eqn: Any) -> tuple[int, ...]:
 
 
 @rule(
-    "copy stop_gradient name stage multiple_of max_contiguous optimization_barrier pvary reshard sharding_constraint "
-    "with_memory_space_constraint pallas_tangent random_wrap random_unwrap random_clone device_put",
+    IDENTITIES,
     "Without effect on a CPU",
     in_xla=InXla.FUSED,
     fuses=True,
@@ -71,7 +79,8 @@ def _transpose(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
 @_rule("rev", fuses=True)
 def _reverse(b: Builder, eqn: Any, x: LazyArray) -> LazyArray:
     axes = eqn.params["dimensions"]
-    return x.remap(x.shape, lambda point: [i * -1 + (x.shape[k] - 1) if k in axes else i for k, i in enumerate(point)])
+    flipped = lambda point: [i * -1 + (x.shape[k] - 1) if k in axes else i for k, i in enumerate(point)]
+    return dataclasses.replace(x.remap(x.shape, flipped), permuted=x.permuted)
 
 
 @_rule("slice", fuses=True)
@@ -119,49 +128,65 @@ def _split(b: Builder, eqn: Any, x: LazyArray) -> list[LazyArray]:
 
 @_rule("concatenate stack")
 def _concatenate(b: Builder, eqn: Any, *parts: LazyArray) -> LazyArray:
-    axis = eqn.params.get("dimension", eqn.params.get("axis"))
-    if eqn.primitive.name == "concatenate" and _is_large_roll(parts):
-        return _concatenate_lazily(parts[0], parts[1], axis)
-    result = b.temporary(_result_shape(eqn), parts[0].dtype, fixed=True)
-    start = 0
-    for part in parts:
-        if eqn.primitive.name == "stack":
-            part = part.reshape((*part.shape[:axis], 1, *part.shape[axis:]))
+    axis, shape = eqn.params.get("dimension", eqn.params.get("axis")), _result_shape(eqn)
+    if eqn.primitive.name == "stack":
+        parts = tuple(part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts)
+    starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    if 0 < math.prod(shape) <= tuning.MAX_SELECTED and all(
+        part.constant for part in parts
+    ):  # such as a scatter's index
+        numbers = [np.full(part.shape, part.scalar().value) for part in parts]
+        return b.constant(np.concatenate(numbers, axis))
+    if _is_better_lazy(parts):
+        return _concatenate_lazily(
+            b, [(x, start) for x, start in zip(parts, starts, strict=False) if x.size], axis, shape
+        )
+    result = b.temporary(shape, parts[0].dtype, fixed=True)
+    for part, start in zip(parts, starts, strict=False):
         b.store([(result.part(axis, start, [part.shape[axis]]), part)])
-        start += part.shape[axis]
     return result.read()
 
 
-def _is_large_roll(parts: Sequence[LazyArray]) -> bool:
-    """Return whether the parts are two plain views of one array, as `jnp.roll` makes, and are too large to copy."""
-    if len(parts) != 2 or parts[0].reads != parts[1].reads or any(part.cost or not part.size for part in parts):
+def _is_better_lazy(parts: Sequence[LazyArray]) -> bool:
+    """Return whether it costs less for each element to choose among the parts than to copy them all."""
+    size = sum(part.size for part in parts)
+    if len(parts) > tuning.MAX_LAZY_PARTS or size < tuning.LAZY_PARTS:
         return False
-    elements = [part.at(ir.new_axes(part.shape)[1]) for part in parts]
-    is_plain = all(x.op == "load" and all(arg.op == "var" for arg in x.args) for x in elements)
-    return is_plain and parts[0].size + parts[1].size >= tuning.LARGE_ROLL
+    is_roll = len(parts) == 2 and parts[0].reads == parts[1].reads and not any(part.cost for part in parts)
+    return is_roll or max(part.size for part in parts) >= (1 - tuning.SMALL_PART) * size
 
 
-def _concatenate_lazily(first: LazyArray, second: LazyArray, axis: int) -> LazyArray:
-    """Return two plain views of memory joined along an axis. Each element selects between a load from each view."""
-    length = first.shape[axis]
-
-    def element(part: LazyArray, point: Point, is_chosen: Expr) -> Expr:
-        # The load is masked, because the point lies outside the part that is not chosen.
-        x = part.at(point)
-        return expr.load(x.data.buffer, x.data.point, is_chosen) if x.op == "load" else x
+def _concatenate_lazily(
+    b: Builder, parts: Sequence[tuple[LazyArray, int]], axis: int, shape: Sequence[int]
+) -> LazyArray:
+    """Return the parts joined along an axis. Each part comes with the index at which it starts."""
+    largest = max(part.size for part, _ in parts)
+    # Every element evaluates every part, so all but the largest must be cheap.
+    parts = [(x if x.size == largest else b.store_if_costly(x), start) for x, start in parts]
 
     def at(point: Point) -> Expr:
-        is_first = compare("lt", point[axis], length)
-        in_second = (*point[:axis], point[axis] - length, *point[axis + 1 :])
-        return apply("select", is_first, element(first, point, is_first), element(second, in_second, negated(is_first)))
+        result = None
+        for part, start in reversed(parts):
+            # Earlier parts are chosen first, so the select needs only one of the mask's two conditions.
+            is_before_end = compare("lt", point[axis], start + part.shape[axis])
+            is_inside = all_of([negated(compare("lt", point[axis], start)), is_before_end])
+            if is_inside is not expr.FALSE:
+                element = part.at_if(is_inside, (*point[:axis], point[axis] - start, *point[axis + 1 :]))
+                result = element if result is None else apply("select", is_before_end, element, result)
+        return result or expr.const(0, parts[0][0].dtype)
 
-    shape = (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :])
-    return derive(shape, first.dtype, at, [first, second], cost=tuning.ROLL_COST)
+    return derive(shape, parts[0][0].dtype, at, [part for part, _ in parts], cost=tuning.PART_COST)
 
 
 @_rule("pad")
-def _pad(b: Builder, eqn: Any, x: LazyArray, value: LazyArray) -> LazyArray:
-    return pad(b, x, value, [tuple(map(int, entry)) for entry in eqn.params["padding_config"]])
+def _pad(b: Builder, eqn: Any, x: LazyArray, value: LazyArray) -> Array:
+    padding, shape = [tuple(map(int, entry)) for entry in eqn.params["padding_config"]], _result_shape(eqn)
+    if any(min(low, high) < 0 or interior for low, high, interior in padding):
+        return pad(b, x, value, padding)
+    # The rest is an update of one window, which is how the gradient of a slice is written.
+    destination = lambda _, point: (tuple(i + low for i, (low, _, _) in zip(point, padding, strict=True)), expr.TRUE)
+    filled = b.store_if_costly(value).broadcast(shape)
+    return update(b, filled, Patch(x, (), destination, window_axes={k: k for k in range(len(shape))}))
 
 
 def pad(b: Builder, x: LazyArray, value: LazyArray, padding: Sequence[Sequence[int]]) -> LazyArray:

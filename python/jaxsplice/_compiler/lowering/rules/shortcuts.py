@@ -7,10 +7,11 @@ with a mask into a select. A mask here is an array of bools that was just cast t
 import dataclasses
 from collections.abc import Sequence
 
-from ...ir import BOOL, Expr, apply
+from ... import ir, tuning
+from ...ir import BOOL, Expr, apply, expr
 from ...ir.expr import const
 from ..builder import Builder
-from ..values import LazyArray, elementwise
+from ..values import LazyArray, Ref, elementwise
 
 
 def as_cast_of(source: LazyArray, result: LazyArray) -> LazyArray:
@@ -24,6 +25,8 @@ def shortcut(b: Builder, name: str, operands: Sequence[LazyArray], shape: tuple[
     """Return the result of `x + 0`, `x - 0`, `x * 1` or `x * mask`, or None for any other operation."""
     if name not in ("add", "add_any", "sub", "mul"):
         return None
+    if name == "add_any" and (whole := _reunited(*operands)):
+        return whole
     identity = 1 if name == "mul" else 0
     orders = [operands] if name == "sub" else [operands, operands[::-1]]
     for x, other in orders:
@@ -32,6 +35,31 @@ def shortcut(b: Builder, name: str, operands: Sequence[LazyArray], shape: tuple[
         if name == "mul" and other.is_mask and other.shape == shape and x.dtype.kind not in "iub":
             return elementwise(_masked, [x if x.shape == shape else b.store_if_costly(x), other], x.dtype)
     return None
+
+
+def _reunited(left: LazyArray, right: LazyArray) -> LazyArray | None:
+    """Return `x` if the arrays are `where(c, x, 0)` and `where(c, 0, x)` for a large `x` in memory. Or else None.
+
+    The gradient of a select splits its cotangent in this way, and the parts meet again if the cases were one array.
+    """
+    if (
+        left.shape != right.shape
+        or left.size < tuning.PATCHED_SIZE
+        or not 0 < left.cost + right.cost <= tuning.COMPARED_COST
+    ):
+        return None
+    _, point = ir.new_axes(left.shape)
+    sides = left.at(point), right.at(point)
+    # The condition may have been a constant, and is then gone.
+    condition = next((side.args[0] for side in sides if side.op == "select"), expr.var(BOOL))
+    condition = condition.args[0] if condition.op == "bit_not" else condition
+    is_zero = lambda x: x.op == "const" and x.value == 0
+    cases = [list(map(ir.Rewriter({condition: truth}).expr, sides)) for truth in (expr.TRUE, expr.FALSE)]
+    terms = [[x for x in case if not is_zero(x)] for case in cases]
+    if len(terms[0]) != 1 or terms[0] != terms[1] or terms[0][0].op != "load":
+        return None
+    whole = Ref.dense(terms[0][0].data.buffer).read()
+    return whole if whole.shape == left.shape and whole.at(point) is terms[0][0] else None
 
 
 def _masked(x: Expr, mask: Expr) -> Expr:
