@@ -128,9 +128,7 @@ def test_time_in_libm_counts_for_its_caller():
         z = lax.rem(y * 1e20, y)  # costly
         return jnp.exp(z)
 
-    report = js.profile(model, jnp.tile(X, 16))
-    finds(report, model, "computes rem one element at a time")
-    assert not any("at a time;" in remark for line in report.lines[1:] for remark in line.remarks)
+    finds(js.profile(model, jnp.tile(X, 16)), model)
 
 
 def test_time_in_a_micro_kernel_counts_for_its_caller():

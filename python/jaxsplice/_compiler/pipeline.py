@@ -10,9 +10,11 @@ from dataclasses import replace
 from .. import _toolchain
 from .._base import observing, progress
 from . import ir
+from .cpu.edges import peel_edges
 from .cpu.remarks import Remarks, with_own_locations
 from .cpu.rows import fit_rows
 from .cpu.scheduler import Decision, schedule
+from .cpu.segments import sum_by_segments
 from .cpu.vectorise import vectorise
 from .emit.cuda import CudaSource, to_cuda
 from .emit.places import Labels, PlaceLabels, SourceLabels
@@ -104,6 +106,8 @@ def _simplify(program: Program, debug: bool) -> _Stages:
 def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     # This suits vectors and not a GPU's threads. Like the layouts above, it must come before the schedule.
     s.after("transposing invariants", transpose_invariants(s.body))
+    # This makes independent loops for the schedule. It needs the invariant indices to have left their loop.
+    s.after("summing by segments", sum_by_segments(s.body))
     # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.
     if observer := observing.current.get():
         s.body = with_own_locations(s.body)
@@ -114,6 +118,8 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     s.show(f"The schedule for {target.name}", describe_schedule(decision.choice for decision in decisions))
     # The new loops repeat work that all of their trips have in common.
     s.after("scheduling", hoist_invariants(s.body, s.local))
+    # Whether a vector touches an edge depends on its lanes. The copy for the interior then needs fewer loads.
+    s.after("peeling edges", peel_edges(s.body, s.local))
     # Temporaries are small only now, within one lane or one trip. Their stores die once the values are forwarded.
     s.after("making scalars", remove_dead_code(to_scalars(s.body, s.local), s.program.written))
     # The passes above see one lane as scalar code. From here on there are vectors and masks, and no axes.

@@ -101,8 +101,14 @@ UNROLLED_SPECTRUM = 4
 FFT_RADIX = 32
 # Points of an FFT of prime length, beyond which Bluestein's convolution takes less work than the matrix.
 FFT_LONGEST_PRIME = 128
-# Elements, up to which comparing all pairs in vectors sorts sooner than merging does.
-SORT_BY_RANK = 96
+# Elements, up to which comparing all pairs in vectors sorts sooner than a radix sort does.
+SORT_BY_RANK = 128
+# Bits in a digit of the radix sort. A longer digit saves a pass, once a row has so many elements as the last figure.
+DIGIT_BITS, LONG_DIGIT_BITS, LONG_SORT = 8, 11, 8192
+# Elements of the chunks whose minima top_k compares first, which fill a vector.
+TOP_K_CHUNK = 16
+# Elements of an array, up to which a long scatter into it is a masked reduction for each element, on vectors.
+MAX_BINS = 16
 # Results of top_k, up to which they are found one after another, and not by sorting.
 TOP_K_BY_PASSES = 64
 # How many times longer than k a row must also be for that.
@@ -191,12 +197,16 @@ WAKING = 30_000
 WINDOW, EXPOSED_WAIT = 100, 0.9
 # For each element of a vector that is not contiguous in memory.
 SCATTERED = 1.5
+# The same if each lane has an index of its own.
+GATHERED = 2.5
 # The same for elements that evict each other from the cache, and the bytes between two such elements.
 FAR_APART, FAR_BYTES = 4.0, 1024
 # For moving on to a stretch of a large array that does not follow the last one.
 JUMP = 30
 # For a vector of a temporary that is in the second cache, and for one that is beyond it.
 L2_ACCESS, MEMORY_ACCESS = 1, 2
+# For each vector of an array that is streamed from beyond the first cache.
+L2_STREAM = 2
 # The share of a cache, or of the registers, that one buffer can fill and still stay there.
 USABLE_SHARE = 0.5
 # For folding the lanes of a vector into a scalar.
@@ -231,6 +241,16 @@ MASKED_ACCESS, SPREAD_ACCESS = 3, 16
 ENOUGH_TASKS = 64
 # Tasks for each core, below which the nests inside a loop on threads may take threads too.
 FEW_TASKS_PER_CORE = 2
+# Elements, from which a carry takes turns between two buffers. A smaller one may stay in registers.
+MIN_SWAPPED = 256
+# Points at which the conditions of a stencil are tried, and the share of them that must be far from any edge for the
+# interior to get code of its own.
+EDGE_SAMPLES, INTERIOR_SHARE = 16, 0.3
+# Lines of a stencil that may be written twice for that.
+MAX_STENCIL_LINES = 400
+# Trips of a loop that repay sorting the indices of a scatter in it, the fewest updates that do, and the fewest
+# updates for each element of the result.
+MIN_INSPECTED_TRIPS, MIN_INSPECTED_UPDATES, MIN_SEGMENT = 8, 512, 3
 # Registers for each value that are tried. A loop inside the lanes waits on its own results, so it may want more.
 LANE_REGISTERS, LANE_REGISTERS_IN_LOOP = (1, 2, 4), (1, 2, 4, 8)
 # Bytes of the temporaries of one group of lanes, which every thread needs a copy of.
@@ -239,6 +259,8 @@ MAX_LANE_BYTES = 32 << 20
 PRODUCT_TILES = ((96, 128), (192, 256))
 # Elements that the width of a tile is a multiple of, so that its rows are whole vectors.
 TILE_COLUMN_BLOCK = 64
+# Rows of the tiles that are tried for a product of a few rows, so that threads can share them.
+FEW_PRODUCT_ROWS = 4
 # Rows of a tile whose only purpose is to share the work that all trips have in common.
 SHARING_ROWS = 16
 # Elements in the row of a tile that a loop streams through memory.

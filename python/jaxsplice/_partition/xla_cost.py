@@ -85,6 +85,10 @@ def _library_wins(eqn: Any) -> bool:
         return bool(multiplications >= tuning.LARGE_PRODUCT and min(rows, columns, depth) >= tuning.XLA_LONG_AXIS)
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
         return _is_large(eqn) and not is_small(_shapes(eqn)[0])
+    if (
+        name == "conv_general_dilated"
+    ):  # XLA's library has no groups, so it multiplies by a kernel that is mostly zeros.
+        return _is_large(eqn) and eqn.params["feature_group_count"] * eqn.params["batch_group_count"] == 1
     if name == "fft":
         return _is_large(eqn) or math.prod(eqn.params["fft_lengths"]) >= tuning.LARGE_FFT
     return _in_xla(eqn) is InXla.LIBRARY and _is_large(eqn)
@@ -123,8 +127,7 @@ def _crosses_rows(eqn: Any) -> bool:
         return bool(eqn.params["permutation"][-1] != last_axis)
     if name.startswith("reduce_") and "axes" in eqn.params:
         return last_axis not in eqn.params["axes"]
-    has_many_updates = name.startswith("scatter") and math.prod(_shapes(eqn)[2]) >= tuning.LARGE_ARRAY
-    return name == "dot_general" or has_many_updates
+    return name == "dot_general"
 
 
 def has_loop(eqn: Any) -> bool:

@@ -146,6 +146,8 @@ class Nest:
         if has_product(self._body):
             for k in range(max(last - 1, 0), last + 1):
                 yield from ([Split(k, rows)] for rows, _ in tuning.PRODUCT_TILES)
+                if self._extents[k] <= tuning.FEW_PRODUCT_ROWS * self._target.cores:
+                    yield [Split(k, tuning.FEW_PRODUCT_ROWS)]
             if last > 0:
                 yield from ([Split(last - 1, rows), Split(last, columns)] for rows, columns in tuning.PRODUCT_TILES)
 

@@ -127,18 +127,19 @@ def _time_with_own_lanes(s: ir.Statement, target: Cpu) -> Time:
     cycles = s.points * (_arithmetic_cycles(s.nodes, lanes=1, registers=1) + tuning.ISSUE * len(s.accesses))
     width = target.lanes(widest_itemsize(s.nodes))
     if width > 1 and not (isinstance(s, ir.Map) and s.ordered):
-        cycles = min([cycles, *(_cycles_along(s, axis, width) for axis in s.all_axes)])
+        cycles = min([cycles, *(_cycles_along(s, axis, width, target) for axis in s.all_axes)])
     folding = tuning.LATENCY * tuning.ACROSS if isinstance(s, ir.Reduce) else 0
     return Time(cycles, _chain_cycles(s) + folding)
 
 
-def _cycles_along(s: ir.Statement, axis: ir.Axis, width: int) -> float:
+def _cycles_along(s: ir.Statement, axis: ir.Axis, width: int, target: Cpu) -> float:
     """Return the cycles of a statement with vectors of `width` lanes along one of its axes."""
     variable, extent = axis
     length = max(extent.most, 1)
     nodes = [x for x in s.nodes if variable in x.variables]
     accesses = [access for access in s.accesses if variable in access.offset.variables]
-    memory = sum(tuning.ISSUE if x.stride(variable) == 1 else tuning.SCATTERED * min(width, length) for x in accesses)
+    in_cache = lambda x: tuning.ISSUE if x.buffer.nbytes <= target.l1_bytes else tuning.L2_STREAM
+    memory = sum(in_cache(x) if x.stride(variable) == 1 else tuning.SCATTERED * min(width, length) for x in accesses)
     per_row = math.ceil(length / width) * (_arithmetic_cycles(nodes, lanes=width, registers=1) + memory)
     if axis not in free_axes(s):
         per_row += tuning.ACROSS
@@ -181,6 +182,8 @@ def _access_cycles(access: Access, target: Cpu, lanes: InLanes, loop_variable: E
             return registers * tuning.ISSUE
         skips_elements = loop_variable is not None and abs(terms.get(loop_variable, 0)) > lanes.count
         return registers + (tuning.JUMP if skips_elements else 0)
+    if divergence.differs(terms.keys() - {lanes.lane}):  # each lane has an index of its own, and often a mask too
+        return lanes.count * tuning.GATHERED
     bytes_apart = abs(terms.get(lanes.lane, 0)) * access.buffer.dtype.itemsize
     return lanes.count * (tuning.FAR_APART if bytes_apart >= tuning.FAR_BYTES else tuning.SCATTERED)
 

@@ -23,6 +23,7 @@ that a reduction folds is left to reductions.py.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Set
 from dataclasses import dataclass
@@ -35,10 +36,12 @@ from ..ir import Buffer, Index, Location, apply, expr, located
 from ..ir.schedule import Choice, chooser
 from ..passes.axis_loops import make_axis_loops
 from ..passes.conditions import reduce_conditions
+from ..passes.layouts import with_free_layout
 from ..passes.scalars import is_unrollable
 from ..target import Cpu
 from .matmuls import with_matmuls
 from .options import Nest, Option
+from .swaps import Swap, find_swaps, join_swapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,14 +70,16 @@ _AMONG_LANES = _Context(is_outermost=False, may_thread=False, may_tile=False)
 
 def schedule(body: ir.Body, local: Set[Buffer], target: Cpu) -> tuple[ir.Body, list[Decision]]:
     """Return the scheduled body, and the decision on each nest. Outer nests come before inner ones."""
-    scheduler = _Scheduler(target)
-    body = scheduler.schedule_body(body, local, _OUTERMOST)
+    scheduler = _Scheduler(target, fixed=ir.written(body) - with_free_layout(body, local))
+    body = functools.reduce(join_swapped, scheduler.swaps, scheduler.schedule_body(body, local, _OUTERMOST))
     return reduce_conditions(body), scheduler.decisions
 
 
 class _Scheduler:
-    def __init__(self, target: Cpu) -> None:
+    def __init__(self, target: Cpu, fixed: set[Buffer]) -> None:
         self._target = target
+        self._fixed = fixed  # the buffers that cannot take part in a further swap
+        self.swaps: list[Swap] = []
         self.decisions: list[Decision] = []
 
     def schedule_body(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
@@ -92,10 +97,23 @@ class _Scheduler:
                 # A tile would only turn these loops into axes again.
                 result += self._schedule_nest(nest, inner_local, dataclasses.replace(context, may_tile=False))
             elif isinstance(s, ir.Region):
-                result.append(s.replace(body=self.schedule_body(s.body, inner_local, context)))
+                result.append(s.replace(body=self._schedule_with_swaps(s.body, inner_local, context)))
             else:
                 result.append(s)
         return result
+
+    def _schedule_with_swaps(self, body: ir.Body, local: Set[Buffer], context: _Context) -> ir.Body:
+        """Schedule the body of a loop or a branch. Nothing moves across a swap, so each side is scheduled apart."""
+        if (found := find_swaps(body, local, self._fixed)) is None:
+            return self.schedule_body(body, local, context)
+        position, swaps, rest = found
+        self.swaps += swaps
+        self._fixed.update(buffer for swap in swaps for buffer in (swap.carry, swap.next))
+        before, after = [*body[:position], *rest], body[position + 1 :]
+        with located(body[position].location):
+            flips = [swap.flip for swap in swaps]
+        scheduled = self.schedule_body(before, local - {swap.next for swap in swaps} - _buffers_of(after), context)
+        return [*scheduled, *flips, *self._schedule_with_swaps(after, local - _buffers_of(before), context)]
 
     def _schedule_nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
         with located(outermost.location):
@@ -150,6 +168,10 @@ class _Scheduler:
             else:
                 result.append(s)
         return result
+
+
+def _buffers_of(body: ir.Body) -> set[Buffer]:
+    return {buffer for s in body for buffer in s.buffers}
 
 
 def _has_few_long_sums(s: ir.Reduce) -> bool:

@@ -170,7 +170,11 @@ class Values:
         elif x.op == "load" and x.data.is_spread:
             weight = tuning.SPREAD_LOAD_WEIGHT
         names = [Name(value_type(x.dtype, lanes)) for _ in range(register_count(lanes))]
-        may_call = x.op in tuning.MATH_INSTRUCTIONS or expr.is_lane_by_lane(x) or (x.op == "load" and x.data.is_spread)
+        may_call = (
+            x.op in (*tuning.MATH_INSTRUCTIONS, "rem")
+            or expr.is_lane_by_lane(x)
+            or (x.op == "load" and x.data.is_spread)
+        )
         origin = Origin(self.origin.statement, x.location) if self.origin and x.location else self.origin
         for k, name in enumerate(names):
             definition = text(f"const {name.type} ", name, " = ", self._formula(x, computed, k), ";")

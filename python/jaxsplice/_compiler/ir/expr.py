@@ -224,7 +224,7 @@ def lane_counter(lanes: Lanes) -> Expr:
 
 def is_lane_by_lane(x: Expr) -> bool:
     """Return whether an operation has no version for vectors, because it is rare or has no instruction."""
-    return x.op in _LANE_BY_LANE or (x.op == "rem" and x.dtype.kind == "f")
+    return x.op in _LANE_BY_LANE
 
 
 def is_half(dtype: np.dtype) -> bool:

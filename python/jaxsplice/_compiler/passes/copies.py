@@ -36,7 +36,7 @@ def remove_copies(body: ir.Body, local: Set[Buffer], results: Collection[Buffer]
     for k, s in enumerate(body):
         remaining = []
         for store in s.own_stores:
-            source = _copied_whole(s, store) if store.buffer in results and users[store.buffer] == 1 else None
+            source = copied_whole(s, store) if store.buffer in results and users[store.buffer] == 1 else None
             if source is not None and source in movable and source not in replacements and last_write[source] < k:
                 replacements[source] = store.buffer
             else:
@@ -55,7 +55,7 @@ def _swept(body: ir.Body) -> set[Buffer]:
     return {x for s, x in updates if s.points >= tuning.SWEPT_SHARE * x.size}
 
 
-def _copied_whole(s: ir.Statement, store: ir.Store) -> Buffer | None:
+def copied_whole(s: ir.Statement, store: ir.Store) -> Buffer | None:
     """Return the array, of more than one element, that a store of this statement copies exactly, if there is one."""
     if store.value.op != "load":
         return None

@@ -48,10 +48,63 @@ JAXSPLICE_OP X gather(const Place& place, Indices<I...>) {
   return X{place[I]...};
 }
 
+// Whether x86 has an instruction that gathers an X from such a place.
+template <class X, class Place>
+inline constexpr bool kGathers = false;
+
+#ifdef __AVX2__
+template <class X, class T, class Offsets>
+inline constexpr bool kGathers<X, Scattered<T, Offsets>> =
+    kMaskable<X> && sizeof(X) >= 32 && sizeof(Element<Offsets>) == 4;
+
+// The two compilers name the 32-byte instructions differently.
+#ifdef __clang__
+#define JAXSPLICE_GATHER_32(gcc, clang) __builtin_ia32_##clang
+#else
+#define JAXSPLICE_GATHER_32(gcc, clang) __builtin_ia32_##gcc
+#endif
+
+template <class X, class Place>
+JAXSPLICE_OP X gather_by_instruction(Place place, Signed<X> mask) {
+  using Floats = Vector<float, sizeof(X) / 4>;
+  using Doubles = Vector<double, sizeof(X) / 8>;
+  const auto offsets = (Like<int, X>)place.offsets;
+  if constexpr (sizeof(X) == 32 && sizeof(Element<X>) == 4) {
+    return (X)JAXSPLICE_GATHER_32(gathersiv8sf, gatherd_ps256)(Floats{}, (const float*)place.origin,
+                                                               offsets, (Floats)mask, 4);
+  } else if constexpr (sizeof(X) == 32) {
+    return (X)JAXSPLICE_GATHER_32(gathersiv4df, gatherd_pd256)(
+        Doubles{}, (const double*)place.origin, offsets, (Doubles)mask, 8);
+  }
+#ifdef __AVX512F__
+  if constexpr (sizeof(X) == 64 && sizeof(Element<X>) == 4) {
+    return (X)__builtin_ia32_gathersiv16sf(Floats{}, place.origin, offsets, mask_bits(mask), 4);
+  } else if constexpr (sizeof(X) == 64) {
+    using Longs = Vector<long long, sizeof(X) / 8>;
+    const auto lanes = __builtin_ia32_cmpq512_mask((Longs)mask, Longs{}, /*not equal*/ 4, 0xff);
+    return (X)__builtin_ia32_gathersiv8df(Doubles{}, place.origin, offsets, lanes, 8);
+  }
+#endif
+}
+#undef JAXSPLICE_GATHER_32
+#else
+template <class X, class Place>
+X gather_by_instruction(Place place, Signed<X> mask);
+#endif
+
 // These are calls, because inlining them all would take the compiler far longer than it saves.
 template <class X, class Place>
-__attribute__((noinline)) X load(Place place) {
+__attribute__((noinline)) X load_each(Place place) {
   return gather<X>(place, Upto<kLanes<X>>{});
+}
+
+template <class X, class Place>
+JAXSPLICE_OP X load(Place place) {
+  if constexpr (kGathers<X, Place>) {
+    return gather_by_instruction<X>(place, splat<Signed<X>>(-1));
+  } else {
+    return load_each<X>(place);
+  }
 }
 
 template <class X, class Place>
@@ -83,6 +136,8 @@ template <class T> inline constexpr bool kContiguous<T*> = true;
 
 template <class X, class Place, class Mask>
 JAXSPLICE_OP X load(Place place, Mask mask) {
+  if constexpr (kGathers<X, Place>)
+    return gather_by_instruction<X>(place, to_mask<Signed<X>>(mask));
 #ifdef __AVX__
   if constexpr (kContiguous<Place> && kMaskable<X>) {
     using Floats = Vector<float, sizeof(X) / 4>;

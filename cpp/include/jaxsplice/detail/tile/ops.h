@@ -103,15 +103,6 @@ JAXSPLICE_OP X div(X a, X b) {
 }
 
 template <class X>
-JAXSPLICE_OP X rem(X a, X b) {
-  if constexpr (kFloat<X>) {
-    return X(__builtin_fmod(a, b));
-  } else {
-    return b == 0 ? a : X(a % safe_divisor(a, b));
-  }
-}
-
-template <class X>
 JAXSPLICE_OP X shift_left(X a, X b) {
   return bits(b) < kWidth<X> ? X(wrapping(a) << (bits(b) % kWidth<X>)) : X{};
 }
@@ -156,6 +147,30 @@ JAXSPLICE_OP X floor(X x) {
 template <class X>
 JAXSPLICE_OP X ceil(X x) {
   return -floor(-x);
+}
+
+template <class X>
+JAXSPLICE_OP X rem(X a, X b) {
+  if constexpr (kFloat<X>) {
+    // While the quotient is a whole number that a float holds, one fused multiply-add is exact.
+    // Rounding can only make the quotient one too large. No remainder of such a `b` is subnormal.
+    constexpr Element<X> whole = kSingle<X> ? 0x1p23 : 0x1p52, least = 0x1p-60, most = 0x1p60;
+    const X size = abs(b), quotient = abs(a) / size;
+    const auto is_ordinary = (quotient < whole) & (size > least) & (size < most);
+    bool are_all_ordinary;
+    if constexpr (kLanes<X> == 1) {
+      are_all_ordinary = is_ordinary;
+    } else {
+      are_all_ordinary = all(is_ordinary);
+    }
+    if (!kFuses<X> || __builtin_expect(!are_all_ordinary, 0)) {
+      return lane_by_lane([](auto x, auto y) { return decltype(x)(__builtin_fmod(x, y)); }, a, b);
+    }
+    const X rest = mul_add(-floor(quotient), size, abs(a));
+    return abs(a) < size ? a : with_sign_of(rest < 0 ? rest + size : rest, a);
+  } else {
+    return b == 0 ? a : X(a % safe_divisor(a, b));
+  }
 }
 
 template <class X>

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ... import tuning
-from .factors import indices
+from .factors import indices, take
 
 
 def _ordinal(x: Any) -> Any:
@@ -56,37 +56,57 @@ def _order_by_rank(keys: Sequence[Any]) -> Any:
     return jnp.where(ranks[:, None] == index, index[:, None], 0).sum(0, dtype=np.int32)
 
 
-def _order_by_merging(keys: Sequence[Any]) -> Any:
-    """Return the order by a bottom-up merge sort, which has no branches.
+def _order_by_radix(keys: Sequence[Any]) -> Any:
+    """Return the order by a radix sort. Each pass is stable, so the least significant key and digit go first."""
+    order = indices(len(keys[0]))
+    for k, key in enumerate(reversed(keys)):
+        order = _sort_by_digits(_gather(key, order) if k else key, order)
+    return order
 
-    Each pass merges pairs of sorted runs of `width` elements. It moves the keys, and the original indices after them.
-    """
-    n = len(keys[0])
 
-    def elements_at(arrays: list[Any], i: Any) -> list[Any]:
-        return [lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False) for x in arrays]
+def _sort_by_digits(key: Any, order: Any) -> Any:
+    """Return `order` sorted stably by the key. Only the digits in which the keys can differ take a pass."""
+    n, unsigned = len(key), np.dtype(f"u{key.dtype.itemsize}")
+    bits = tuning.LONG_DIGIT_BITS if n >= tuning.LONG_SORT else tuning.DIGIT_BITS
+    key = lax.bitcast_convert_type(key - key.min(), unsigned)
+    largest = key.max()
 
-    def merge_runs(level: Any, arrays: list[Any]) -> list[Any]:
-        width = np.int32(1) << level
+    def one_pass(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        shift, key, order = state
+        digit = lambda x: ((x >> shift) & unsigned.type(2**bits - 1)).astype(np.int32)
+        counts = (
+            jnp.zeros(2**bits, np.int32).at[digit(key)].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        )
 
-        def next_element(taken: Any, k: Any) -> tuple[Any, list[Any]]:
-            """Choose element k of the pass's result, when `taken` elements have come from the left run."""
-            start = k & -(2 * width)  # where this pair of runs begins
-            taken = jnp.where(k == start, 0, taken)
-            j = k + width - taken  # the next element of the right run
-            left, right = elements_at(arrays, start + taken), elements_at(arrays, j)
-            # The left run wins if the right run is used up, and wins ties, which makes the sort stable.
-            is_left = (taken < width) & ((j - start >= 2 * width) | (j >= n) | ~_is_before(right[:-1], left[:-1]))
-            return taken + is_left, [jnp.where(is_left, x, y) for x, y in zip(left, right, strict=True)]
+        def place(placed: tuple[Any, Any, Any], element: tuple[Any, Any]) -> tuple[Any, None]:
+            """Put an element in the next free place for its digit."""
+            places, *arrays = placed
+            d = digit(element[0])
+            position = take(places, d)
+            return (
+                _put(places, d, position + 1),
+                *(_put(x, position, y) for x, y in zip(arrays, element, strict=True)),
+            ), None
 
-        return lax.scan(next_element, np.int32(0), indices(n))[1]
+        empty = jnp.cumsum(counts) - counts, jnp.zeros_like(key), jnp.zeros_like(order)
+        (_, key, order), _ = lax.scan(place, empty, (key, order))
+        return shift + unsigned.type(bits), key, order
 
-    passes = (n - 1).bit_length()
-    return lax.fori_loop(np.int32(0), np.int32(passes), merge_runs, [*keys, indices(n)])[-1]
+    # A shift by the whole width gives zero.
+    return lax.while_loop(lambda state: largest >> state[0] != 0, one_pass, (unsigned.type(0), key, order))[2]
+
+
+def _put(x: Any, i: Any, value: Any) -> Any:
+    return lax.dynamic_update_index_in_dim(x, value, i, 0, allow_negative_indices=False)
+
+
+def is_short(length: int) -> bool:
+    """Return whether rows of this length are sorted without a loop, so that a batch of them can share vectors."""
+    return length <= tuning.SORT_BY_RANK
 
 
 def _order(keys: Sequence[Any]) -> Any:
-    return _order_by_rank(keys) if len(keys[0]) <= tuning.SORT_BY_RANK else _order_by_merging(keys)
+    return _order_by_rank(keys) if is_short(len(keys[0])) else _order_by_radix(keys)
 
 
 def _gather(x: Any, order: Any) -> Any:
@@ -100,21 +120,39 @@ def sort(*rows: Any, num_keys: int) -> list[Any]:
 
 
 def top_k(row: Any, k: int, largest: bool = True) -> list[Any]:
-    """Return the k largest or smallest elements, and their indices. A few are found by one pass each, with no sort."""
-    key = ~_ordinal(row) if largest else _ordinal(row)
-    index = indices(len(row))
-    limits = jnp.iinfo(key.dtype)
+    """Return the k largest or smallest elements, and their indices."""
+    order = _least(~_ordinal(row) if largest else _ordinal(row), k)
+    return [_gather(row, order), order]
+
+
+def _least(key: Any, k: int) -> Any:
+    """Return the indices of the k least keys, in order. Of equal keys, the first comes first."""
+    if len(key) >= tuning.TOP_K_ROW_RATIO * tuning.TOP_K_CHUNK * k:
+        return _least_in_chunks(key, k)
+    if k <= tuning.TOP_K_BY_PASSES and tuning.TOP_K_ROW_RATIO * k <= len(key):
+        return _least_by_passes(key, k)
+    return _order([key])[:k]
+
+
+def _least_in_chunks(key: Any, k: int) -> Any:
+    """Cut a long row into chunks, and search only the k chunks with the least minima. No other can have a result."""
+    size = tuning.TOP_K_CHUNK
+    padding = -len(key) % size
+    chunks = lax.pad(key, np.array(jnp.iinfo(key.dtype).max, key.dtype), [(0, padding, 0)]).reshape(-1, size)
+    best = _least(chunks.min(1), k)
+    best = _gather(best, _order([best]))  # They keep their order in the row, which decides between equal keys.
+    found = _least(_gather(chunks, best).ravel(), k)
+    return _gather(best, lax.div(found, np.int32(size))) * size + lax.rem(found, np.int32(size))
+
+
+def _least_by_passes(key: Any, k: int) -> Any:
+    index, limits = indices(len(key)), jnp.iinfo(key.dtype)
 
     def find_next(previous: tuple[Any, Any], _: None) -> tuple[Any, Any]:
         """Find the least pair of a key and an index that comes after the previous pair."""
         remains = _is_before(previous, [key, index])
         least = jnp.where(remains, key, np.array(limits.max, key.dtype)).min()
-        position = jnp.where(remains & (key == least), index, len(row)).min()
+        position = jnp.where(remains & (key == least), index, len(key)).min()
         return (least, position), position
 
-    if k <= tuning.TOP_K_BY_PASSES and tuning.TOP_K_ROW_RATIO * k <= len(row):
-        before_all = np.array(limits.min, key.dtype), np.int32(-1)
-        order = lax.scan(find_next, before_all, length=k)[1]
-    else:
-        order = _order([key])[:k]
-    return [_gather(row, order), order]
+    return lax.scan(find_next, (np.array(limits.min, key.dtype), np.int32(-1)), length=k)[1]

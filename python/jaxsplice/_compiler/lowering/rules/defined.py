@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import DropVar
 
 from .... import _compat
@@ -103,9 +104,19 @@ def _fft(eqn: Any, x: Any) -> Any:
     return fourier.fft(x, eqn.params["fft_type"].name, eqn.params["fft_lengths"])
 
 
+def _each_row(function: Callable[..., Sequence[Any]], *arrays: Any) -> Sequence[Any]:
+    return lax.map(lambda rows: function(*rows), arrays)  # type: ignore[no-any-return]
+
+
 def _along(axis: int, function: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> list[Any]:
     """Apply a function of one-dimensional arrays along an axis."""
-    results = _batched(function, arrays[0].ndim - 1)(*(jnp.moveaxis(x, axis, -1) for x in arrays))
+    rows = [jnp.moveaxis(x, axis, -1) for x in arrays]
+    for _ in rows[0].shape[:-1]:
+        # A long row takes loops of its own length and with its own addresses, so those rows stay apart.
+        function = (
+            jax.vmap(function) if ordering.is_short(rows[0].shape[-1]) else functools.partial(_each_row, function)
+        )
+    results = function(*rows)
     return [jnp.moveaxis(x, -1, axis) for x in results]
 
 
@@ -114,7 +125,7 @@ def _sort(eqn: Any, *arrays: Any) -> list[Any]:
     return _along(eqn.params["dimension"], functools.partial(ordering.sort, num_keys=eqn.params["num_keys"]), arrays)
 
 
-@_defined("top_k approx_top_k", _SORTING, InXla.LIBRARY)
+@_defined("top_k approx_top_k", _SORTING)
 def _top_k(eqn: Any, x: Any) -> list[Any]:
     axis = eqn.params.get("axis", eqn.params.get("reduction_dimension"))
     largest = eqn.params.get("is_max_k", True)

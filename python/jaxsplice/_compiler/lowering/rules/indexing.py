@@ -15,13 +15,14 @@ import numpy as np
 from jax import lax
 
 from ... import tuning
-from ...ir import Expr, Index, Point, all_of, apply, compare, expr, is_in_range
+from ...ir import Expr, Index, Point, all_of, apply, compare, expr, is_in_range, neutral
 from ..builder import Builder
 from ..jaxprs import lower_jaxpr
 from ..patches import Patch
 from ..registry import InXla, rule
 from ..updates import Array, takes_patches, unpatched, update
-from ..values import LazyArray, derive
+from ..values import LazyArray, derive, elementwise
+from .reductions import reduce
 
 # XLA treats all of these as plain array code. A rule that `fuses` emits no statement, and only returns a lazy array.
 _rule = functools.partial(rule, group="Indexing values", in_xla=InXla.FUSED)
@@ -126,7 +127,35 @@ def _scatter(b: Builder, eqn: Any, x: Array, indices: LazyArray, updates: LazyAr
     patch = Patch(updates, (indices,), destination, windows, batch, op)
     if not op and eqn.params["update_jaxpr"] is not None:
         return _apply_in_loops(b, eqn, x, patch)
+    bins = math.prod(size for axis, size in enumerate(x.shape) if axis not in operand_batch)
+    is_histogram = op in ("add", "max", "min") and bins <= tuning.MAX_BINS and patch.rows >= tuning.LONG_AXIS * bins
+    if is_histogram and all(updates.shape[k] == 1 for k in window_axes) and not b.may_shard(patch.rows):
+        return _reduce_into_bins(b, x, patch)
     return update(b, x, patch)
+
+
+def _reduce_into_bins(b: Builder, x: Array, patch: Patch) -> LazyArray:
+    """Lower a long scatter into a few elements. Each of those is a reduction of all values, under a mask."""
+    bins, *arrays = unpatched(b, [x, *patch.arrays])
+    values, indices = (b.store_if_costly(array, tuning.RECOMPUTED_INDEX_COST) for array in arrays)
+    others = [k for k in range(len(values.shape)) if k not in patch.batch_axes]
+
+    def term(point: Point) -> Expr:
+        """Return what one of the values gives to one bin. The point has the bin's axes, and then the `others`."""
+        own = point[: len(bins.shape)]
+        source = dict(zip(others, point[len(own) :], strict=True)) | {
+            k: own[axis] for k, axis in patch.batch_axes.items()
+        }
+        here = tuple(source[k] for k in range(len(values.shape)))
+        target, is_made = patch.destination([indices], here)
+        is_hit = all_of([is_made, *(compare("eq", i, j) for i, j in zip(target, own, strict=True) if i != j)])
+        return apply("select", is_hit, values.at(here), neutral(patch.op, values.dtype))
+
+    shape = (*bins.shape, *(values.shape[k] for k in others))
+    totals = reduce(
+        b, patch.op, derive(shape, values.dtype, term, [values, indices]), range(len(bins.shape), len(shape))
+    )
+    return elementwise(functools.partial(apply, patch.op), [bins, totals], bins.dtype)
 
 
 def _apply_in_loops(b: Builder, eqn: Any, x: Array, patch: Patch) -> LazyArray:
