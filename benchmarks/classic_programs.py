@@ -1,6 +1,6 @@
 """Classic algorithms and array idioms, as people write them in JAX. Fusing must not lose on any of them.
 
-Each takes a scale, which is 1 or 10, and returns a function and its arguments. The arrays grow in proportion to the scale.
+Each takes a scale, which is 1 or 10, and returns a function and its arguments. Its arrays grow with the scale.
 """
 
 import math

@@ -11,8 +11,10 @@ from .. import _toolchain
 from .._base import observing, progress
 from . import ir
 from .cpu.edges import peel_edges
+from .cpu.panels import pack_panels
 from .cpu.remarks import Remarks, with_own_locations
 from .cpu.rows import fit_rows
+from .cpu.scatters import prepare_scatters
 from .cpu.scheduler import Decision, schedule
 from .cpu.segments import sum_by_segments
 from .cpu.vectorise import vectorise
@@ -31,7 +33,7 @@ from .passes.copies import remove_copies
 from .passes.dead_code import remove_dead_code
 from .passes.invariants import hoist_invariants
 from .passes.last_rows import keep_last_rows
-from .passes.layouts import put_long_axes_last
+from .passes.layouts import orient_products, put_long_axes_last
 from .passes.plain_types import to_plain_types
 from .passes.scalars import to_scalars
 from .passes.transposing import transpose_invariants
@@ -100,6 +102,7 @@ def _simplify(program: Program, debug: bool) -> _Stages:
     s.after("dropping rows", keep_last_rows(s.body, s.local))
     # The schedule chooses its lanes by what is contiguous, so layouts must be final by then.
     s.after("choosing layouts", put_long_axes_last(s.body, s.local))
+    s.after("orienting products", orient_products(s.body, s.local))
     return s
 
 
@@ -108,6 +111,8 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     s.after("transposing invariants", transpose_invariants(s.body))
     # This makes independent loops for the schedule. It needs the invariant indices to have left their loop.
     s.after("summing by segments", sum_by_segments(s.body))
+    # What is left of the scatters has its arithmetic moved to statements that the schedule can give vectors.
+    s.after("preparing scatters", prepare_scatters(s.body))
     # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.
     if observer := observing.current.get():
         s.body = with_own_locations(s.body)
@@ -118,6 +123,8 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     s.show(f"The schedule for {target.name}", describe_schedule(decision.choice for decision in decisions))
     # The new loops repeat work that all of their trips have in common.
     s.after("scheduling", hoist_invariants(s.body, s.local))
+    # The width of a panel is that of the lanes.
+    s.after("packing panels", pack_panels(s.body, target))
     # Whether a vector touches an edge depends on its lanes. The copy for the interior then needs fewer loads.
     s.after("peeling edges", peel_edges(s.body, s.local))
     # Temporaries are small only now, within one lane or one trip. Their stores die once the values are forwarded.

@@ -23,6 +23,8 @@ XLA_NARROW_AXIS = 16
 XLA_NARROW_EQUATIONS = 2
 # Equations on small arrays that such code may hold, besides one for each equation on large arrays.
 XLA_SMALL_EQUATIONS = 32
+# Groups of a convolution, up to which XLA's library makes up for multiplying by the zeros between them.
+XLA_GROUPS = 4
 # Bytes of a constant that the compiler is shown, so that it can fold the elements.
 FOLDED_BYTES = 4096
 # Bytes, from which an operand is updated in place. A smaller one is copied sooner than XLA would set up its own copy.
@@ -72,6 +74,8 @@ MAX_SELECTED = 8
 LAZY_PARTS = 4096
 # Parts of a concatenation that is read in place. Each element evaluates all of them.
 MAX_LAZY_PARTS = 3
+# The same for coordinates, of which each use evaluates only one.
+MAX_COORDINATES = 4
 # The share of an array up to which an update or a read of it is small, and that from which an update is large.
 SMALL_PART, LARGE_PART = 0.25, 0.5
 # Elements, from which an update that cannot be written in place waits as a patch, and the most patches that wait.
@@ -154,6 +158,8 @@ UNKNOWN_TRIPS = 30
 SHORT_AXIS, SHORT_AXIS_IN_LANES = 7, 16
 # Elements of an axis that is worth moving to the end of a temporary, since it fills a vector.
 LONG_AXIS = 16
+# Points of two unrelated statements, from which each gets the loops that suit its own layout.
+CROSSWISE_POINTS = 2048
 # Calls of mathematical functions, from which even a short axis is worth a vector with idle lanes.
 MUCH_MATH = 12
 # Elements of the shortest axis that is ever worth a vector with idle lanes.
@@ -181,6 +187,7 @@ MATH_INSTRUCTIONS = {
     **dict.fromkeys(["log", "log2", "sin", "cos"], 30),
     **dict.fromkeys(["log1p", "erf", "erfc", "erf_inv", "tan", "atan", "atan2", "asin", "acos", "sinh", "cosh"], 45),
     **dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "pow"], 70),
+    **dict.fromkeys(["lgamma", "digamma"], 100),
 }
 # Instructions in the other operations that take more than one.
 CPU_INSTRUCTIONS = {"div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
@@ -217,6 +224,8 @@ BROADCAST = 0.6
 MIN_LANE_PRODUCT = 32
 # For packing the right side of a product: for each vector, and for each row.
 PACKING_PER_VECTOR, PACKING_PER_ROW = 2, 8
+# Rows of a product, up to which its right side is read where it is. This must agree with matmul.h.
+UNPACKED_ROWS = 12
 # For a call of the micro-kernels, or of a thunk.
 CALL = 40
 # Factors on the time of a loop that carries more than fits in the registers, and of lanes that are under a mask.
@@ -251,6 +260,8 @@ MAX_STENCIL_LINES = 400
 # Trips of a loop that repay sorting the indices of a scatter in it, the fewest updates that do, and the fewest
 # updates for each element of the result.
 MIN_INSPECTED_TRIPS, MIN_INSPECTED_UPDATES, MIN_SEGMENT = 8, 512, 3
+# Updates of a scatter, and instructions in each, from which its arithmetic is done beforehand on vectors.
+MIN_PREPARED_UPDATES, MIN_PREPARED_INSTRUCTIONS = 64, 6
 # Registers for each value that are tried. A loop inside the lanes waits on its own results, so it may want more.
 LANE_REGISTERS, LANE_REGISTERS_IN_LOOP = (1, 2, 4), (1, 2, 4, 8)
 # Bytes of the temporaries of one group of lanes, which every thread needs a copy of.
@@ -275,6 +286,9 @@ PARTIAL_SUMS, SCALAR_PARTIAL_SUMS = 8, 4
 MIN_PARTIAL_TERMS = 8
 # Bytes of scratch that are put on the stack, which is well within that of any thread.
 STACK_BYTES = 16_384
+# Bytes of scratch that come from the runtime's spare memory. XLA gets so large a block from the system for each call,
+# and faulting its pages in can take longer than the work.
+SPARE_BYTES = range(128 << 10, 256 << 20)
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Polling for Ctrl-C, in instructions. These are estimates; tests/python/test_fuse.py checks that loops stop.

@@ -85,10 +85,11 @@ def _library_wins(eqn: Any) -> bool:
         return bool(multiplications >= tuning.LARGE_PRODUCT and min(rows, columns, depth) >= tuning.XLA_LONG_AXIS)
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
         return _is_large(eqn) and not is_small(_shapes(eqn)[0])
-    if (
-        name == "conv_general_dilated"
-    ):  # XLA's library has no groups, so it multiplies by a kernel that is mostly zeros.
-        return _is_large(eqn) and eqn.params["feature_group_count"] * eqn.params["batch_group_count"] == 1
+    if name == "conv_general_dilated":
+        # XLA's library has no groups, and multiplies matrices even for one filter, so it then does needless work.
+        filters = _shapes(eqn)[1][eqn.params["dimension_numbers"].rhs_spec[0]]
+        groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+        return _is_large(eqn) and filters >= tuning.MIN_FILTERS * groups and groups <= tuning.XLA_GROUPS
     if name == "fft":
         return _is_large(eqn) or math.prod(eqn.params["fft_lengths"]) >= tuning.LARGE_FFT
     return _in_xla(eqn) is InXla.LIBRARY and _is_large(eqn)

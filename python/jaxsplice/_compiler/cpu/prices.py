@@ -21,7 +21,7 @@ from ..target import PRODUCT_ROWS, Cpu
 from .matmuls import as_matmul
 
 # These functions have no version for vectors, so they are called for one lane after another.
-_SCALAR_MATH = ("lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter")
+_SCALAR_MATH = ("bessel_i1e", "sinpi", "cospi", "nextafter")
 
 
 class Time(NamedTuple):
@@ -82,6 +82,8 @@ def widest_itemsize(nodes: list[Expr]) -> int:
 def _loop_time(loop: ir.Loop, target: Cpu, lanes: InLanes | None) -> Time:
     trip = estimate(loop.body, target, lanes, loop.variable)
     cycles = trip.overlapped if loop.independent else max(trip.busy, trip.chain)
+    if not loop.independent and not any(isinstance(s, ir.Region) or s.all_axes for s in loop.body):
+        cycles = max(trip.busy, _carried_chain(loop))
     if lanes:
         # The values that pass from trip to trip spill if they would fit in the registers only with fewer lanes.
         carried = sum(buffer.size for buffer in loop.reads & loop.writes if buffer in lanes.divergence.varying)
@@ -111,6 +113,19 @@ def _chain_cycles(s: ir.Statement) -> float:
     for x in s.nodes:
         start = max((ready_at[arg] for arg in x.args), default=0)
         ready_at[x] = start + math.ceil(_instructions(x) / 2) * tuning.LATENCY
+    return max(ready_at.values(), default=0)
+
+
+def _carried_chain(loop: ir.Loop) -> float:
+    """Return the cycles that a trip of a loop of single numbers waits for the last. The rest of it can run ahead."""
+    ready_at: dict[Expr | Buffer, float] = dict.fromkeys(loop.writes & loop.reads, 0)
+    for s in loop.body:
+        for x in s.nodes:
+            sources = [*x.args, x.data.buffer] if x.op == "load" else x.args
+            if starts := [ready_at[source] for source in sources if source in ready_at]:
+                ready_at[x] = max(starts) + math.ceil(_instructions(x) / 2) * tuning.LATENCY
+        results = [(s.variable, s.value)] if isinstance(s, ir.Let) else [(x.buffer, x.value) for x in s.own_stores]
+        ready_at |= {result: ready_at[value] for result, value in results if value in ready_at}
     return max(ready_at.values(), default=0)
 
 
@@ -212,5 +227,7 @@ def _matmul_cycles(s: ir.Matmul, target: Cpu) -> float:
     per_row = max(tuning.ISSUE * vectors, tuning.LATENCY / min(rows, PRODUCT_ROWS), broadcasts)
     packed_row = tuning.PACKING_PER_VECTOR * vectors + tuning.PACKING_PER_ROW
     packing = depth * (packed_row if s.b.column_stride == 1 else tuning.SCATTERED * columns)
+    if rows <= tuning.UNPACKED_ROWS and s.b.column_stride == 1 and columns >= width * target.product_vectors:
+        packing = depth * max(tuning.L2_STREAM * vectors - rows * per_row, 0)  # It is streamed during the arithmetic.
     storing = rows * vectors * (tuning.L2_ACCESS if rows * columns * 4 <= target.l1_bytes else tuning.MEMORY_ACCESS)
     return tuning.CALL + packing + rows * depth * per_row + storing

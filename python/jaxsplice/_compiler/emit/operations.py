@@ -29,6 +29,8 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
         return _conversion(x, args[0], lanes)
     if x.op == "bit_cast":
         return call(f"t::bit_cast<{type_name}>", *args)
+    if x.op in ("div", "rem") and lanes and x.dtype.kind in "iu" and x.dtype.itemsize <= 4 and x.args[1].op != "const":
+        return call(f"t::{x.op}_in_doubles", *args)  # The C++ compiler multiplies for a constant divisor.
     # Both 16-bit floats have one C++ type, so the function's name must tell them apart.
     name = f"{x.op}_{x.dtype.name}" if expr.is_half(x.dtype) and x.op == "nextafter" else x.op
     if lanes and is_lane_by_lane(x):

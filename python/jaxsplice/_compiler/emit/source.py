@@ -59,13 +59,14 @@ class Source:
 def to_source(program: Program, body: ir.Body, target: Cpu, given_bytes: int | None, labels: Labels) -> Source:
     """Return the routine of a program, whose `body` has been through every pass.
 
-    The caller will give it `given_bytes` of scratch. If that is None, it asks for what does not fit on the stack.
+    The caller will give it `given_bytes` of scratch. If that is None, it chooses how much to ask for.
     """
     temporaries = program.temporaries(body)
     cells = find_cells(body, temporaries)
     arena = plan_memory(body, temporaries - cells.keys())
     if given_bytes is None:
-        given_bytes = arena.nbytes if arena.nbytes > tuning.STACK_BYTES else 0
+        is_spare = arena.nbytes in tuning.SPARE_BYTES and not target.is_standalone
+        given_bytes = arena.nbytes if arena.nbytes > tuning.STACK_BYTES and not is_spare else 0
 
     context, routine = Name("js::Context*", "context"), Name("const Routine*", "routine")
     scratch, threads = Name("char*", "scratch"), Name("t::Tasks*", "tasks")

@@ -42,7 +42,7 @@ _ORDINARY_DTYPES = _dtypes(
 )
 DTYPES = _ORDINARY_DTYPES | NARROW_INTEGERS | NARROW_FLOATS
 COMPARISONS = ("eq", "ne", "lt", "le")
-_LANE_BY_LANE = {"fma", "lgamma", "digamma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
+_LANE_BY_LANE = {"fma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
 _LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
 Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
 _serials = itertools.count()
@@ -508,6 +508,8 @@ def _clamp(x: Expr, low: int, high: int) -> Expr:
         return const(least, INT64)
     if x.dtype == INT64 and fits_in(x.bounds, INT32):
         x = convert(x, INT32)
+    elif x.op == "convert" and x.args[0].dtype == np.uint32 and x.dtype == INT64 and low == 0 and high < 2**31:
+        return convert(_clamp(x.args[0], low, high), INT32)  # A vector holds twice as many of these.
     assert x.bounds is not None
     if x.bounds[0] < low:
         x = node("max", x.dtype, (x, const(low, x.dtype)), None, (low, x.bounds[1]))

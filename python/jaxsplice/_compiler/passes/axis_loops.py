@@ -25,6 +25,9 @@ A run ends wherever one trip would need another's elements, and at a Break, whic
 ends at a Call, a Matmul or an atomic store, whose accesses do not show all that they touch. A Call takes whole arrays,
 so it cannot be cut into trips; it is inside an independent loop only if lowering made that loop.
 
+Two large statements that have nothing to do with each other do not share a loop that would take one of them down its
+columns.
+
 A run gets no loop if its trips would repeat too much common work. A short axis is left to be unrolled, unless it has so
 many calls of functions such as `exp` that even a partly filled vector pays, or so much work that threads do.
 """
@@ -49,6 +52,7 @@ def make_axis_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps
     given = {s for s in body if isinstance(s, ir.Loop) and s.independent}
     kept = {s for s in body if keeps_loops and isinstance(s, ir.Loop) and not s.independent}
     groups = AxisGroups(body)
+    shared = ir.written(body) - local
     finished = set[ir.Statement](kept)
     for group in _best_first(groups):
         if group.extent.most > tuning.SHORT_AXIS or is_outermost or _has_much_math(group):
@@ -56,7 +60,7 @@ def make_axis_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps
     nests = (finished - kept) | given
     return [
         _deepened(s, private) if isinstance(s, ir.Loop) and s in nests else s
-        for s, private in ir.with_locals(body, local)
+        for s, private in ir.with_locals(body, ir.written(body) - shared)  # A buffer that has shrunk is a new one.
     ]
 
 
@@ -78,6 +82,15 @@ def _best_first(groups: AxisGroups) -> list[AxisGroup]:
 
 def _is_member(s: ir.Statement, group: AxisGroup) -> bool:
     return not group.variables.keys().isdisjoint(s.defines)
+
+
+def _run_crosswise(a: ir.Statement, b: ir.Statement, group: AxisGroup) -> bool:
+    """Return whether the group runs along the rows of one large Map's result, and down the columns of the other's."""
+    are_large = all(
+        isinstance(s, ir.Map) and len(s.axes) > 1 and s.points >= tuning.CROSSWISE_POINTS and _is_member(s, group)
+        for s in (a, b)
+    )
+    return are_large and (a.all_axes[-1][0] in group.variables) != (b.all_axes[-1][0] in group.variables)
 
 
 def _with_loops_over(
@@ -129,7 +142,10 @@ class _Run:
         for s in body[start:end]:
             if isinstance(s, ir.Break) or ir.has_call([s]):
                 break
-            can_hoist = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched) and s.variables.isdisjoint(defined)
+            is_unrelated = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched)
+            if is_unrelated and any(_run_crosswise(s, other, group) for other in self.inside[-1:]):
+                break
+            can_hoist = is_unrelated and s.variables.isdisjoint(defined)
             if can_hoist and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
                 self.before.append(s)
             elif not any(map(ir.is_opaque, ir.nested([s]))) and self._separation.try_add(s):

@@ -26,7 +26,8 @@ import collections
 from collections.abc import Mapping, Set
 
 from .. import ir, tuning
-from ..ir import Access, Buffer, Rewriter, expr
+from ..analysis.products import factors_of
+from ..ir import Access, Buffer, Index, Rewriter, expr
 
 
 def with_axis_last(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
@@ -63,6 +64,28 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     replacements = {}
     for buffer in expr.sorted_buffers(swept):
         if swept[buffer]:
-            longest = max(sorted(swept[buffer]), key=buffer.shape.__getitem__)
+            longest = max(sorted(swept[buffer], reverse=True), key=buffer.shape.__getitem__)
             replacements[buffer] = buffer.reshaped(with_axis_last(buffer.shape, longest)), longest
+    return moving_last(replacements).where_used(body, replacements)
+
+
+def orient_products(body: ir.Body, local: Set[Buffer]) -> ir.Body:
+    """Store a matrix product transposed if all of its readers run along its columns.
+
+    The micro-kernels are as fast either way round. JAX writes the gradient of a layer's weights in this way.
+    """
+    products = {
+        s.store.buffer for s in ir.leaves(body) if isinstance(s, ir.Reduce) and factors_of(s) and len(s.axes) > 1
+    }
+    wanted = collections.defaultdict[Buffer, set[int | None]](set)  # the axes that a buffer's readers run along
+    for s in ir.leaves(body):
+        for x in s.nodes if not products.isdisjoint(s.reads) else ():
+            if x.op == "load" and x.data.buffer in products:
+                along = Index(0, {s.axes[-1][0]: 1}) if isinstance(s, ir.Map) and s.axes else None
+                wanted[x.data.buffer].add(x.data.point.index(along) if along in x.data.point else None)
+    replacements = {}
+    for buffer in expr.sorted_buffers(with_free_layout(body, local) & wanted.keys()):
+        axis = len(buffer.shape) - 2
+        if wanted[buffer] == {axis} and buffer.shape[axis] >= tuning.LONG_AXIS:
+            replacements[buffer] = buffer.reshaped(with_axis_last(buffer.shape, axis)), axis
     return moving_last(replacements).where_used(body, replacements)

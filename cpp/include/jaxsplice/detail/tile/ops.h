@@ -102,6 +102,25 @@ JAXSPLICE_OP X div(X a, X b) {
   return b == 0 ? splat<X>(-1) : X(a / safe_divisor(a, b));
 }
 
+// No processor divides vectors of integers, so those of up to 32 bits go through doubles. The
+// reciprocal leaves a loop if the divisor does not change. It is made a little too large, so that
+// an exact quotient is not rounded down; any other is too far from the next integer to reach it.
+template <class X>
+JAXSPLICE_OP X div_in_doubles(X a, X b) {
+  const auto reciprocal = (1 + 0x1p-40) / cast<double>(b == 0 ? splat<X>(1) : b);
+  const auto quotient = cast<double>(a) * reciprocal;
+  if constexpr (kSigned<X>) {  // The least number over -1 wraps, which a conversion would not do.
+    return b == 0 ? splat<X>(-1) : b == -1 ? neg(a) : cast<Element<X>>(quotient);
+  } else {
+    return b == 0 ? splat<X>(-1) : cast<Element<X>>(quotient);
+  }
+}
+
+template <class X>
+JAXSPLICE_OP X rem_in_doubles(X a, X b) {
+  return X(bits(a) - bits(div_in_doubles(a, b)) * bits(b));
+}
+
 template <class X>
 JAXSPLICE_OP X shift_left(X a, X b) {
   return bits(b) < kWidth<X> ? X(wrapping(a) << (bits(b) % kWidth<X>)) : X{};

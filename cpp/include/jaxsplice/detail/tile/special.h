@@ -1,4 +1,5 @@
-// The functions that generated code computes one element at a time, most of them in double.
+// Special functions. lgamma and digamma of positive numbers run on vectors. Everything else is
+// computed one element at a time, mostly in double.
 #ifndef JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 #define JAXSPLICE_DETAIL_TILE_SPECIAL_H_
 
@@ -12,7 +13,7 @@ JAXSPLICE_OP float fma(float x, float y, float z) { return __builtin_fmaf(x, y, 
 JAXSPLICE_OP double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 
 template <class T>
-inline T lgamma(T x) {
+inline T lgamma_by_libm(T x) {
   int sign;  // plain lgamma writes this to a global, which threads would race for
   return T(lgamma_r(x == 0 ? 0.0 : x, &sign));  // a subnormal equals zero here, but not to libm
 }
@@ -29,7 +30,7 @@ inline T cospi(T x) {
 }
 
 template <class T>
-inline T digamma(T value) {
+inline T digamma_by_reflection(T value) {
   double x = value, sum = 0;
   if (x <= 0) {
     if (x == floor(x)) return T(x == 0 ? -1 / x : kNan);
@@ -41,6 +42,91 @@ inline T digamma(T value) {
   const double tail =
       polynomial(z, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760);
   return T(sum + log(x) - 0.5 / x - z * tail);
+}
+
+// Returns `result` where x is an ordinary positive number, and rare(x) elsewhere.
+template <class X, class Rare>
+JAXSPLICE_OP X unless_rare(X x, X result, Rare rare) {
+  const auto is_ordinary = (x >= kTiny<X>)&(x < kInfinity<X>);
+  if constexpr (kLanes<X> == 1) {
+    return is_ordinary ? result : rare(x);
+  } else {
+    return __builtin_expect(all(is_ordinary), 1) ? result
+           : is_ordinary                         ? result
+                                                 : lane_by_lane(rare, x);
+  }
+}
+
+// Coefficient k of lgamma(2 + t), which is (-1)^k (zeta(k) - 1) / k from the second on.
+constexpr double lgamma_coefficient(int k) {
+  if (k == 1) return 0.422784335098467139393;  // 1 - Euler's constant
+  const auto power = [k](double n) {
+    double product = 1;
+    for (int i = 0; i < k; ++i) product *= n;
+    return 1 / product;
+  };
+  // The terms from n on are summed by the Euler-Maclaurin formula.
+  const double n = 100, second = k * (k + 1) * (k + 2) / (720 * n * n * n);
+  double sum = power(n) *
+               (n / (k - 1) + 0.5 + k / (12 * n) - second * (1 - (k + 3) * (k + 4) / (42 * n * n)));
+  for (int i = 99; i >= 2; --i) sum += power(i);
+  return (k % 2 == 0 ? sum : -sum) / k;
+}
+
+#ifndef __CUDACC_RTC__  // CUDA has its own.
+// From 8 on, this is Stirling's series. A smaller x is moved to 2 + t with |t| <= 1/2, whose series
+// is exact at the zeros. Either way there is one logarithm.
+template <class X>
+JAXSPLICE_OP X lgamma(X x) {
+  const X small = lesser(x, splat<X>(8)), whole = round_to_even(small), t = small - whole;
+  X factors = whole == 0 ? small * (small + 1) : whole == 1 ? small : splat<X>(1);
+#pragma GCC unroll 6
+  for (int k = 2; k < 8; ++k) factors *= whole > Element<X>(k) ? t + Element<X>(k) : splat<X>(1);
+  const X logarithm = log(x < 8 ? factors : x);
+  const X near_two = t * series<lgamma_coefficient, 1, kSingle<X> ? 12 : 27>(t);
+
+  const X inverse = 1 / x, z = inverse * inverse;
+  X tail = polynomial(z, 1. / 12, -1. / 360, 1. / 1260);
+  if constexpr (!kSingle<X>) {
+    tail = polynomial(z, 1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188, -691. / 360360,
+                      1. / 156, -3617. / 122400);
+  }
+  // The constant is log(2 pi) / 2 - 1/2.
+  const X stirling = mul_add(x - Element<X>(0.5), logarithm - 1,
+                             mul_add(inverse, tail, splat<X>(0.41893853320467274178)));
+  const X result = x < 8 ? (whole < 2 ? near_two - logarithm : near_two + logarithm) : stirling;
+  return unless_rare(x, result, [](auto each) { return lgamma_by_libm(each); });
+}
+#endif
+
+// The asymptotic series, in doubles. A small x is first moved up by kSteps, whose reciprocals are
+// summed as one fraction.
+template <class X>
+JAXSPLICE_OP X digamma(X value) {
+  using D = Like<double, X>;
+  constexpr int kSteps = 12;
+  const auto rare = [](auto each) { return digamma_by_reflection(each); };
+  if constexpr (sizeof(D) > sizeof(X) &&
+                kLanes<X> > 2) {  // by halves, each of which fills a register
+    Vector<Element<X>, kLanes<X> / 2> halves[2];
+    __builtin_memcpy(halves, &value, sizeof value);
+    for (auto& half : halves) half = cast<Element<X>>(digamma(cast<double>(half)));
+    __builtin_memcpy(&value, halves, sizeof value);
+    return value;
+  } else {
+    const D x = cast<double>(value), small = x < kSteps ? x : splat<D>(1);
+    D product = small, derivative = splat<D>(1);
+#pragma GCC unroll 12
+    for (int k = 1; k < kSteps; ++k) {
+      derivative = mul_add(derivative, small + double(k), product);
+      product *= small + double(k);
+    }
+    const D moved = x < kSteps ? x + double(kSteps) : x, inverse = 1 / moved, z = inverse * inverse;
+    const D tail = polynomial(z, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760);
+    const D series = log(moved) - mul_add(z, tail, 0.5 * inverse);
+    const D result = x < kSteps ? series - derivative / product : series;
+    return cast<Element<X>>(unless_rare(x, result, rare));
+  }
 }
 
 // e^-|x| I1(x), by its power series, or for a large x its asymptotic one.

@@ -220,7 +220,7 @@ _SAME_NAME = {
     "population_count clz mulhi nextafter complex real imag",
     _VECTOR: "exp exp2 expm1 log log1p log2 tanh logistic erf erfc sqrt cbrt sin cos tan asin acos atan atan2 "
     "sinh cosh asinh acosh atanh erf_inv polygamma zeta",
-    _SCALAR: "fma lgamma bessel_i1e sinpi cospi",
+    _SCALAR: "fma bessel_i1e sinpi cospi",
 }
 _FORMULAS: dict[str, dict[str, Any]] = {
     _ARITHMETIC: {
@@ -250,12 +250,14 @@ _FORMULAS: dict[str, dict[str, Any]] = {
         "log2p1": _divided("log1p", math.log(2)),
         "exp2m1": _widened(_exp2m1),
         "pow": _pow,
+        "lgamma": functools.partial(apply, "lgamma"),
+        "digamma": _digamma,
         "asinpi": _divided("asin", math.pi),
         "acospi": _divided("acos", math.pi),
         "atanpi": _divided("atan", math.pi),
         "atan2pi": _divided("atan2", math.pi),
     },
-    _SCALAR: {"digamma": _digamma, "tanpi": _widened(lambda x: apply("div", apply("sinpi", x), apply("cospi", x)))},
+    _SCALAR: {"tanpi": _widened(lambda x: apply("div", apply("sinpi", x), apply("cospi", x)))},
 }
 for _group, _formulas in _FORMULAS.items():
     for _name in [*_SAME_NAME[_group].split(), *_formulas]:

@@ -137,7 +137,7 @@ def _concatenate(b: Builder, eqn: Any, *parts: LazyArray) -> LazyArray:
     ):  # such as a scatter's index
         numbers = [np.full(part.shape, part.scalar().value) for part in parts]
         return b.constant(np.concatenate(numbers, axis))
-    if _is_better_lazy(parts):
+    if _is_better_lazy(parts, axis):
         return _concatenate_lazily(
             b, [(x, start) for x, start in zip(parts, starts, strict=False) if x.size], axis, shape
         )
@@ -147,9 +147,15 @@ def _concatenate(b: Builder, eqn: Any, *parts: LazyArray) -> LazyArray:
     return result.read()
 
 
-def _is_better_lazy(parts: Sequence[LazyArray]) -> bool:
+def _is_better_lazy(parts: Sequence[LazyArray], axis: int) -> bool:
     """Return whether it costs less for each element to choose among the parts than to copy them all."""
     size = sum(part.size for part in parts)
+    # The coordinates of a gather or a scatter are each read by themselves, so there is nothing to choose.
+    are_coordinates = (
+        parts[0].dtype.kind == "i" and axis == len(parts[0].shape) - 1 and all(x.shape[axis] == 1 for x in parts)
+    )
+    if are_coordinates and size and len(parts) <= tuning.MAX_COORDINATES:
+        return True
     if len(parts) > tuning.MAX_LAZY_PARTS or size < tuning.LAZY_PARTS:
         return False
     is_roll = len(parts) == 2 and parts[0].reads == parts[1].reads and not any(part.cost for part in parts)
@@ -171,7 +177,8 @@ def _concatenate_lazily(
             is_before_end = compare("lt", point[axis], start + part.shape[axis])
             is_inside = all_of([negated(compare("lt", point[axis], start)), is_before_end])
             if is_inside is not expr.FALSE:
-                element = part.at_if(is_inside, (*point[:axis], point[axis] - start, *point[axis + 1 :]))
+                index = point[axis] - start if part.shape[axis] > 1 else Index()
+                element = part.at_if(is_inside, (*point[:axis], index, *point[axis + 1 :]))
                 result = element if result is None else apply("select", is_before_end, element, result)
         return result or expr.const(0, parts[0][0].dtype)
 
