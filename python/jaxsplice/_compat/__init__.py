@@ -41,6 +41,7 @@ from .jaxprs import (
     called_jaxpr,
     closed_as,
     closed_like,
+    constants_in,
     decomposition,
     defined_like,
     definition_of,

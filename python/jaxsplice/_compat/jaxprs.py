@@ -239,6 +239,20 @@ def all_equations(eqns: Iterable[Any], skipping: Container[str] = ()) -> Iterato
             yield from all_equations(jaxpr.eqns, skipping)
 
 
+def constants_in(eqns: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each literal of the equations, and each constant of a jaxpr inside them at any depth, with its type."""
+    seen = set()
+    pending = list(eqns)
+    for eqn in pending:
+        yield from ((x.val, x.aval) for x in eqn.invars if isinstance(x, Literal))
+        values = (x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value]))
+        for closed in (x for x in values if isinstance(x, Jaxpr | ClosedJaxpr) and id(x) not in seen):
+            seen.add(id(closed))
+            jaxpr, constants = open_jaxpr(closed)
+            yield from zip(constants, (v.aval for v in jaxpr.constvars), strict=False)
+            pending += jaxpr.eqns
+
+
 def has_primitive(jaxpr: Any, *names: str) -> bool:
     return any(name_of(eqn) in names for eqn in all_equations(jaxpr.eqns))
 

@@ -27,6 +27,8 @@ XLA_SMALL_EQUATIONS = 32
 XLA_GROUPS = 4
 # Bytes of a constant that the compiler is shown, so that it can fold the elements.
 FOLDED_BYTES = 4096
+# Bytes of a constant inside an inner function, from which it is passed to generated code and never copied.
+UNCOPIED_CONSTANT_BYTES = 1 << 20
 # Bytes, from which an operand is updated in place. A smaller one is copied sooner than XLA would set up its own copy.
 DONATED_BYTES = 1 << 14
 # Bytes of an operand that is copied before an elementwise kernel overwrites it. The runtime stages a larger one.
@@ -97,6 +99,8 @@ MAX_UNSPLIT_SUM = 2 * SUM_RUN
 REDUCTION_PART, MIN_REDUCTION_PARTS = 4096, 4
 # Steps of a factorisation that are unrolled. A larger matrix goes to LAPACK, where there is one.
 UNROLLED_FACTORS = 12
+# The same for complex numbers, where there is a LAPACK.
+UNROLLED_COMPLEX = 6
 # Elements of the largest such matrix, and rows up to which a pivot is found and swapped with selects, in registers.
 SMALL_MATRIX, UNROLLED_PIVOT_ROWS = 4 * UNROLLED_FACTORS**2, 2 * UNROLLED_FACTORS
 # Rows of a matrix whose sweep of Jacobi rotations is unrolled.
@@ -133,6 +137,8 @@ NEST_TRIALS = 4
 MAX_UNROLLED_POINTS, MAX_UNROLLED_GROWTH = 512, 16_000
 # The depth and the variables of an expression, beyond which it is given a name, to bound the work on each node.
 MAX_VALUE_DEPTH, MAX_VALUE_VARIABLES = 200, 48
+# Arrays that the statements of one loop may read from outside it. The C++ compiler's time is quadratic in them.
+MAX_LOOP_INPUTS = 128
 # Lines of C++ that a loop over lanes may grow to, when each of its values takes several registers.
 MAX_LANE_LINES = 2000
 # Lines of a body that may be written twice, so that only its last, partial trip is under a mask or a test.

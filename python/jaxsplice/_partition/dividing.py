@@ -160,7 +160,10 @@ class Partition:
         # An effect must happen once, and not once on each device.
         devices = 1 if any(eqn.effects for eqn in eqns) else scope.devices
         donated = {v for v in _partly_updated(eqns) if nbytes([v]) >= tuning.DONATED_BYTES and devices == 1}
-        piece = Piece(self.name, scope.location, eqns, inputs, outputs, constants, _compat.written_refs(eqns), donated)
+        written = _compat.written_refs(eqns)
+        piece = Piece(
+            self.name, scope.location, eqns, inputs, outputs, constants, written, donated, _large_constants(eqns)
+        )
         if self._route.debug:
             shown = jaxpr.replace(eqns=eqns, outvars=outputs, effects=set())
             print(f"Piece {self.pieces.count} of {self.name}:\n{_compat.closed_like(shown, [], list(free))}\n")
@@ -224,6 +227,15 @@ class Partition:
             # Only the code around a library call, or an inner loop, may still gain.
             return xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
         return True
+
+
+def _large_constants(eqns: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Return the value and the type of each large array that a function inside the equations has captured."""
+    is_plain = lambda aval: isinstance(aval, _compat.Aval) and not _compat.is_key(aval)
+    is_large = lambda aval: aval.size * aval.dtype.itemsize >= tuning.UNCOPIED_CONSTANT_BYTES
+    return list(
+        {id(x): (x, aval) for x, aval in _compat.constants_in(eqns) if is_plain(aval) and is_large(aval)}.values()
+    )
 
 
 def _split_at_loops(run: Sequence[int], eqns: Sequence[Any]) -> list[list[int]]:

@@ -32,6 +32,7 @@ class _PieceOp(_call.Op):
     interface: assembly.Interface
     results: Sequence[Aval]
     sharded: Sharded | None
+    captured: Sequence[Any]  # the values of the last inputs, which are no operands of the equation
 
     @property
     def effects(self) -> set[Effect]:
@@ -48,7 +49,7 @@ class _PieceOp(_call.Op):
 
         def run(*values: Any) -> list[Any]:
             # XLA packs numbers of under eight bits, and generated code does not, so they travel in a wider type.
-            carried = [Leaf(x.dtype).to_carrier(x) for x in values]
+            carried = [Leaf(x.dtype).to_carrier(x) for x in (*values, *self.captured)]
             if self.sharded:
                 outputs: Sequence[Any] = self.sharded.run(self.name, link, carried)
             else:
@@ -76,7 +77,7 @@ class Pieces:
         changes, and then any flag that says that it gave up. `most_seconds` is as for `Route.generate`.
         """
         program, inputs, outputs = self._route.lower(piece, devices)
-        jaxpr_vars = dict(zip([*inputs, *outputs], [*piece.inputs, *piece.outputs], strict=True))
+        jaxpr_vars = dict(zip([*outputs, *inputs], [*piece.outputs, *piece.inputs], strict=False))
         avals = {
             buffer: jaxpr_vars[buffer].aval if buffer in jaxpr_vars else Aval(buffer.shape, buffer.dtype)
             for buffer in (*program.read, *program.written)
@@ -90,7 +91,8 @@ class Pieces:
             step, interface = self._add_step(program, inputs, avals, most_seconds)
             sharded = None
         self.count += 1
-        op = _PieceOp(piece.name, self._code, step, interface, [avals[x] for x in program.written], sharded)
+        captured = [value for value, _ in piece.captured]
+        op = _PieceOp(piece.name, self._code, step, interface, [avals[x] for x in program.written], sharded, captured)
         unused_results = [DropVar(avals[x]) for x in program.written[len(outputs) :]]
         return _call.equation(op, piece.inputs, [*piece.outputs, *unused_results], like=piece.eqns[0])
 

@@ -14,11 +14,16 @@ from ..ir import Location, Statement
 
 @dataclass(frozen=True, eq=False)
 class Name:
-    """A C++ variable. Only a cell is assigned after its definition. Its spelling starts with the `stem`."""
+    """A C++ variable. Only a cell is assigned after its definition. Its spelling starts with the `stem`.
+
+    A pointer with an `address` has no definition. Each function that uses it takes it as a parameter, and is given that
+    address. Passing hundreds of pointers down through every caller would take the C++ compiler quadratic time.
+    """
 
     type: str
     stem: str = "v"
     is_cell: bool = False
+    address: Text = ()
 
 
 Text = tuple[str | Name, ...]  # a stretch of C++ whose variables are not spelled yet

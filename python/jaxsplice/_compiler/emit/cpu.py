@@ -17,7 +17,7 @@ from .code import Line, Name, Tasks, Text, call, text
 from .functions import FAILED
 from .statements import Writer, loop_head
 from .types import SCALAR_TYPES
-from .values import Values, lanes_of, register_count
+from .values import Scope, Values, lanes_of, register_count
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,9 @@ class _CpuWriter(Writer):
         """Give the arena's buffers their addresses in `scratch`, from the current scope on."""
         scope = self._values.scopes[-1]
         self.addresses |= {buffer: (text(scratch, f" + {offset}"), scope) for buffer, offset in arena.offsets.items()}
+
+    def _name_pointer(self, name: Name, scope: Scope) -> Name:
+        return name  # It becomes a parameter of each function that uses it.
 
     def _statement(self, s: ir.Statement) -> None:
         if isinstance(s, ir.Matmul):

@@ -93,7 +93,7 @@ class Functions:
         else:
             statement = text(invocation, ";")
         declarations = [text(f"{name.type} ", name, "; ") for name in outputs]
-        arguments = sum(1 for part in invocation if isinstance(part, Name))
+        arguments = invocation.count(", ") + 1
         return Line(
             text(*declarations, statement),
             defines=tuple(outputs),
@@ -146,7 +146,7 @@ class Functions:
         if key not in self.defined:
             function_name = f"{self._labels.function_prefix(lines)}f{len(self.defined)}"
             self.defined[key] = Function(function_name, *key, _weight(lines), directive)
-        return call(self.defined[key].name, *inputs, *shared_cells, *outputs)
+        return call(self.defined[key].name, *(name.address or name for name in inputs), *shared_cells, *outputs)
 
 
 def _input_type(name: Name) -> str:

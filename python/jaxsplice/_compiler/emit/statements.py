@@ -43,18 +43,21 @@ class Writer(abc.ABC):
         """Return the name of the function that changes one element of the buffer atomically."""
         return "t::atomic_update"
 
+    def _name_pointer(self, name: Name, scope: Scope) -> Name:
+        """Return the variable for a pointer, and define it in the scope if that is needed."""
+        scope.lines.append(Line(text(f"{name.type} const ", name, " = ", name.address, ";"), (name,)))
+        return name
+
     def _declare_pointers(self, buffers: list[Buffer]) -> None:
         """Make a pointer for each array that has none yet. So a pointer is declared just before its first use."""
         for buffer in buffers:
             if buffer in self.addresses and buffer not in self._values.pointers:
                 address, scope = self.addresses[buffer]
-                name = Name(f"{stored_type(buffer.dtype)}*", buffer.name)
-                pointer = text(f"(({name.type})(", address, "))")
+                pointer_type = f"{stored_type(buffer.dtype)}*"
+                pointer = text(f"(({pointer_type})(", address, "))")
                 # A constant gets no variable, because there may be thousands, too many to pass to functions.
                 if buffer.value is None:
-                    definition = text(f"{name.type} const ", name, " = ", pointer, ";")
-                    scope.lines.append(Line(definition, (name,), origin=self._values.origin))
-                    pointer = text(name)
+                    pointer = text(self._name_pointer(Name(pointer_type, buffer.name, address=pointer), scope))
                 self._values.pointers[buffer] = Value([pointer], scope)
 
     @contextlib.contextmanager

@@ -97,6 +97,7 @@ class Builder:
         # A rule adds a buffer here if it can be a result of the whole piece without being copied.
         self.result_buffers: set[Buffer] = set()
         self.gave_up: Buffer | None = None  # the cell for Program.gave_up, once `give_up` has been called
+        self.captured: dict[int, LazyArray] = {}  # the large constants that are inputs, by the id of their values
         self.origins: dict[Any, Any] = {}  # the cache of origins.py
         self.is_nested = False  # whether the current body is that of a loop or a branch
         self._devices = devices
@@ -133,6 +134,10 @@ class Builder:
             return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
         buffer = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
         return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), buffer)).read()
+
+    def jax_constant(self, value: Any, aval: Any) -> LazyArray:
+        """Return a lazy array of a jaxpr's literal or constant. One that is `captured` is never copied or looked at."""
+        return self.captured.get(id(value)) or self.constant(_compat.constant_data(value, aval))
 
     def let(self, value: Expr) -> Expr:
         """Evaluate a scalar here, and return an expression that keeps this value whatever happens to memory later."""

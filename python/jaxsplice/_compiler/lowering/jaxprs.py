@@ -33,7 +33,7 @@ def lower_keeping_patches(b: Builder, closed: Any, operands: Sequence[Any]) -> l
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     # Some primitives pass a jaxpr's constants as operands, so constants fill only the inputs that are left over.
     needed_constants = zip(constants, inputs[: len(inputs) - len(operands)], strict=False)
-    values = [*(b.constant(_compat.constant_data(x, v.aval)) for x, v in needed_constants), *operands]
+    values = [*(b.jax_constant(x, v.aval) for x, v in needed_constants), *operands]
     return lower_equations(b, jaxpr.eqns, dict(zip(inputs, values, strict=True)), jaxpr.outvars)
 
 
@@ -54,7 +54,7 @@ def lower_equations(b: Builder, eqns: Sequence[Any], inputs: Mapping[Any, Any], 
     frame = {v: value for v, value in inputs.items() if v in last_use}
 
     def read(v: Any) -> Any:
-        return b.constant(_compat.constant_data(v.val, v.aval)) if isinstance(v, Literal) else frame[v]
+        return b.jax_constant(v.val, v.aval) if isinstance(v, Literal) else frame[v]
 
     def bind(v: Any, value: Any) -> None:
         limit = demand.cost_limit(v)

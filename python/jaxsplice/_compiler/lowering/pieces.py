@@ -24,6 +24,9 @@ class Piece:
 
     The `inputs` and the `constants` are all the variables that the equations take from outside. The equations may
     change the `written` inputs, which they see as refs, and may reuse the memory of the `donated` inputs.
+
+    `captured` has the values and the types of large constants inside the equations. They become further inputs, after
+    the others, so that they are not copied into the program.
     """
 
     name: str
@@ -34,6 +37,7 @@ class Piece:
     constants: Mapping[Any, np.ndarray] = field(default_factory=dict)
     written: Collection[Any] = ()
     donated: Collection[Any] = ()
+    captured: Sequence[tuple[Any, Any]] = ()
 
 
 class Lowered(NamedTuple):
@@ -52,6 +56,8 @@ def lower_piece(piece: Piece, plans: Mapping[Any, Lower], devices: int = 1) -> L
     b.mark_reusable(donated)
     refs = {v: Ref.dense(buffer) for v, buffer in inputs.items()}
     values = {v: ref if v in piece.written or _compat.is_ref_aval(v.aval) else ref.read() for v, ref in refs.items()}
+    captured = [Buffer("in", aval.dtype, aval.shape, fixed=True) for _, aval in piece.captured]
+    b.captured = {id(value): Ref.dense(x).read() for (value, _), x in zip(piece.captured, captured, strict=True)}
     with located(piece.location):
         values |= {v: b.constant(value) for v, value in piece.constants.items()}
         results = unpatched(b, lower_equations(b, piece.eqns, values, piece.outputs))
@@ -59,13 +65,13 @@ def lower_piece(piece: Piece, plans: Mapping[Any, Lower], devices: int = 1) -> L
     outputs = _store_results(b, piece, results, returnable=updated_in_place | b.result_buffers)
 
     changed = ir.written(b.body)
-    read = [x for x in inputs.values() if x.fixed and x not in changed]
+    read = [x for x in (*inputs.values(), *captured) if x.fixed and x not in changed]
     written = [*outputs, *(x for x in inputs.values() if x not in read)]
     if b.gave_up:
         written.append(b.gave_up)
     # An input that was updated in place is an output too, and must be listed only once.
     program = Program(piece.name, b.body, read, list(dict.fromkeys(written)), b.gave_up)
-    return Lowered(program, list(inputs.values()), outputs)
+    return Lowered(program, [*inputs.values(), *captured], outputs)
 
 
 def _buffer_for(name: str, v: Any, fixed: bool) -> Buffer:

@@ -25,8 +25,8 @@ A run ends wherever one trip would need another's elements, and at a Break, whic
 ends at a Call, a Matmul or an atomic store, whose accesses do not show all that they touch. A Call takes whole arrays,
 so it cannot be cut into trips; it is inside an independent loop only if lowering made that loop.
 
-Two large statements that have nothing to do with each other do not share a loop that would take one of them down its
-columns.
+A run without loops inside it ends once it reads very many arrays. Two large statements that have nothing to do with
+each other do not share a loop that would take one of them down its columns.
 
 A run gets no loop if its trips would repeat too much common work. A short axis is left to be unrolled, unless it has so
 many calls of functions such as `exp` that even a partly filled vector pays, or so much work that threads do.
@@ -137,10 +137,13 @@ class _Run:
         self.inside: ir.Body = []
         self._separation = groups.separation(group)
         member_writes = {buffer for s in body[start:end] if _is_member(s, group) for buffer in s.writes}
+        has_loop = any(isinstance(s, ir.Region) for s in body[start:end])
         # These sets describe the statements that are inside so far.
         touched, written, defined = set[Buffer](), set[Buffer](), set[expr.Expr]()
         for s in body[start:end]:
             if isinstance(s, ir.Break) or ir.has_call([s]):
+                break
+            if not has_loop and len(touched) - len(written) > tuning.MAX_LOOP_INPUTS:
                 break
             is_unrelated = s.reads.isdisjoint(written) and s.writes.isdisjoint(touched)
             if is_unrelated and any(_run_crosswise(s, other, group) for other in self.inside[-1:]):

@@ -140,7 +140,7 @@ def _invariant_results(b: Builder, closed: Any, consts: Sequence[Any], num_carri
     outputs = {k: v for k, v in enumerate(jaxpr.outvars) if k >= num_carries and is_invariant(v)}
     if not outputs:
         return {}
-    inputs |= {v: b.constant(_compat.constant_data(x, v.aval)) for v, x in zip(jaxpr.constvars, constants, strict=True)}
+    inputs |= {v: b.jax_constant(x, v.aval) for v, x in zip(jaxpr.constvars, constants, strict=True)}
     # A separate body owns no buffer from outside, so it updates nothing in place that the loop still needs.
     with b.separate_body() as body:
         results = unpatched(b, lower_equations(b, eqns, inputs, list(outputs.values())))

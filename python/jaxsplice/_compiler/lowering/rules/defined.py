@@ -68,7 +68,9 @@ def _define_algebra(name: str, function: Callable[..., Any], *parameters: str, i
 
 
 def _is_unrolled(eqn: Any) -> bool:
-    return factors.is_small(eqn.invars[0].aval.shape)
+    aval = eqn.invars[0].aval
+    # A complex number takes four times the code, and LAPACK gains on it sooner.
+    return factors.is_small(aval.shape) and (aval.dtype.kind != "c" or min(aval.shape[-2:]) <= tuning.UNROLLED_COMPLEX)
 
 
 def _needs_eigenvectors(eqn: Any) -> bool:
