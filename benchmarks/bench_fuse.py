@@ -8,7 +8,7 @@ import jax
 import large_programs
 import numpy as np
 import program_workloads as w
-from harness import Row, costs, faster, per_step, race
+from harness import Row, costs, faster, per_step, race, race_in_turns
 
 import jaxsplice as js
 
@@ -34,7 +34,7 @@ def against_jit(
         firsts.append(time.perf_counter() - start)
     for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=error * np.abs(expected).max())
-    return Race(*race(*(lambda each=each: each(*arguments) for each in functions), rounds=7), *firsts)
+    return Race(*race_in_turns(*(lambda each=each: each(*arguments) for each in functions)), *firsts)
 
 
 def _workload(label: str, workload: w.Workload, share: float = 1, dtype: Any = np.float32) -> Row:

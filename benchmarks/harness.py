@@ -37,6 +37,22 @@ def race(*functions: Callable[[], Any], rounds: int = 21) -> list[float]:
     return [statistics.median(record[1:]) for record in times]
 
 
+def race_in_turns(*functions: Callable[[], Any], seconds: float = 0.6, turn: float = 0.05) -> list[float]:
+    """Return each function's median time. Each is called over and over for a turn, and gets at least three turns.
+
+    Threads spin for a while after their work ends, and would slow a short call of the next function.
+    """
+    times: list[list[float]] = [[] for _ in functions]
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times)) < 3:
+        for function, record in zip(functions, times, strict=True):
+            turn_ends = time.perf_counter() + turn
+            while (start := time.perf_counter()) < turn_ends:
+                jax.block_until_ready(function())
+                record.append(time.perf_counter() - start)
+    return list(map(statistics.median, times))
+
+
 def per_step(*loops: tuple[Callable[[jax.Array], jax.Array], int]) -> list[float]:
     """The time of each step function on 16 floats, called so many times inside a fori_loop."""
     x = jnp.ones(16, jnp.float32)

@@ -20,6 +20,8 @@ from harness import HEADING, Row, cpu_name
 GROUPS = (
     "fuse",
     "libraries",
+    "patterns",
+    "classics",
     "profile",
     "numba",
     "calls",

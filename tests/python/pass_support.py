@@ -69,6 +69,13 @@ def watching(caller, name):
         yield calls
 
 
+def around(name, function, *args):
+    """Return the body of a fused function before and after one of the pipeline's passes."""
+    with watching(pipeline, name) as calls:
+        compile_fused(function, *args)
+    return calls[0]
+
+
 def listing(body):
     return to_text(body, with_sources=False)
 

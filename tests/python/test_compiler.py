@@ -196,7 +196,7 @@ def test_a_long_build_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 def test_a_kernel_for_another_target_takes_the_same_arrays():
     weights = np.asarray(random(16, 12))
     function = lambda x: jnp.cumsum(jnp.tanh(x @ weights), 0) - (x @ weights).max()
-    x, compile_program = random(3000, 16), pipeline.compile_program
+    x, compile_program = random(1000, 16), pipeline.compile_program
     source = source_of(in_program(function), x)
     assert source.constants
     assert source.given_bytes

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import test_array_idioms
 import test_math_bounds
 import test_pallas_joining
 import test_pallas_passes
@@ -76,3 +77,16 @@ def test_math(other_target, x64):
 def test_math_with_clang(monkeypatch, x64):
     monkeypatch.setitem(os.environ, "CXX", "clang++")
     test_math_bounds.test_stated_bounds("float32")
+    test_array_idioms.test_gathers_on_vectors_fill_or_clip("float32", x64)
+    test_array_idioms.test_gathers_on_vectors_fill_or_clip("float64", x64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("other_target", ["at most AVX2"], indirect=True)
+def test_gathers_and_divisions(other_target, compiler, monkeypatch, x64):
+    monkeypatch.setitem(os.environ, "CXX", compiler)
+    for dtype in ("float32", "float64"):
+        test_array_idioms.test_gathers_on_vectors_fill_or_clip(dtype, x64)
+        test_array_idioms.test_remainders_of_floats_are_exact(dtype, x64)
+    test_array_idioms.test_integers_are_divided_exactly("int32")

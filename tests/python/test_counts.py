@@ -72,7 +72,7 @@ EXPECTED = {
     "matmul": (1_048_576, Counts(0, 0, 1, True, 45613056), Counts(0, 0, 1, True, 45613056)),
     "causal_attention": (524_288, Counts(1210, 454, 16, True, 65536), Counts(1210, 227, 32, True, 131072)),
     "recurrence": (1_048_576, Counts(22, 0.55, 64, True, 0), Counts(22, 0.275, 128, True, 0)),
-    "mandelbrot": (262_144, Counts(3540, 165, 32, True, 0), Counts(884, 82.5, 64, True, 0)),
+    "mandelbrot": (262_144, Counts(885, 165, 16, True, 0), Counts(884, 82.5, 64, True, 0)),
 }
 
 

@@ -5,24 +5,32 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from fuse_support import assert_computes, check
 from jax import lax
 from jax.experimental import pallas as pl
 from pallas_support import preferring
-from pass_support import assert_documents, compile_all, compile_fused, listing, watching
+from pass_support import around, assert_documents, compile_all, compile_fused, listing, watching
 from support import close, random
 
 import jaxsplice as js
 from jaxsplice._compiler import ir, pipeline, target
-from jaxsplice._compiler.cpu import matmuls, options, reductions, rows, scheduler, staging, tiles, vectorise
+from jaxsplice._compiler.cpu import (
+    edges,
+    matmuls,
+    options,
+    panels,
+    reductions,
+    rows,
+    scatters,
+    scheduler,
+    segments,
+    staging,
+    swaps,
+    tiles,
+    vectorise,
+)
 from jaxsplice._compiler.ir import Buffer, Index, expr
-
-
-def around(name, function, *args):
-    """Return the body of a fused function before and after one of the pipeline's passes."""
-    with watching(pipeline, name) as calls:
-        compile_fused(function, *args)
-    return calls[0]
 
 
 def around_schedule(function, *args):
@@ -201,3 +209,91 @@ def test_the_axis_of_the_lanes_goes_last_in_a_temporary():
     body = [ir.assign(tmp, expr.const(1, tmp.dtype), column), ir.assign(out, expr.load(tmp, column), (lane,))]
     fitted = rows.fit_rows(body, {tmp}, target.AVX2)
     assert listing(fitted).splitlines() == ["tmp[2, lane] <- 1.0", "out[lane] <- tmp[2, lane]"]
+
+
+def only_loop(body):
+    return [max(all_of_type(ir.Loop, body), key=lambda loop: loop.count.most == 20)]
+
+
+def test_a_carry_that_is_rewritten_takes_turns_between_two_places():
+    function, x = lambda x: lax.fori_loop(0, 20, lambda _, x: x[::-1] * 2, x), random(1024)
+    assert_documents(swaps, *map(only_loop, around_schedule(function, x)))
+    check(function, x)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["plain", "vmap"])
+def test_swaps_in_nested_loops_and_branches(transform):
+    def function(x, y):
+        def inner(state):
+            count, x, y = state
+            x, y = lax.cond(count % 2 == 0, lambda: (jnp.roll(x, 1) + y[::-1], y[::-1] - x), lambda: (x, y))
+            return count + 1, x[::-1] / 2, y
+
+        def outer(i, state):
+            _, x, y = lax.while_loop(lambda state: state[0] < i, inner, (0, *state))
+            return x.at[i].set(y[0]), y
+
+        return lax.fori_loop(0, 6, outer, (x, y))
+
+    shape = (3, 700) if transform is jax.vmap else (700,)
+    check(transform(function), random(*shape), random(*shape)[..., ::-1])
+
+
+def test_the_interior_of_a_stencil_has_no_masks():
+    function, x = lambda x: x + jnp.roll(x, 1), random(4096)
+    assert_documents(edges, *around("peel_edges", function, x))
+    check(function, x)
+
+
+def sparse_steps(rows, columns, a, x):
+    add = lambda x: jnp.zeros(200).at[rows].add(a * x[columns], mode="clip", wrap_negative_indices=False)
+    return lax.fori_loop(0, 20, lambda _, x: add(x), x)
+
+
+def test_a_scatter_with_fixed_indices_becomes_sums_over_segments():
+    rows, columns = np.random.default_rng(0).integers(-9, 209, (2, 1000), np.int32)
+    args = rows, columns, random(1000) / 2, random(200)
+    before, after = around("sum_by_segments", sparse_steps, *args)
+    assert_documents(segments, only_loop(before), only_loop(after))
+    check(sparse_steps, *args)
+
+
+@pytest.mark.parametrize("op", ["add", "max", "set"])
+@pytest.mark.parametrize("layout", ["flat", "windows", "pairs", "batched", "coordinates"])
+def test_segments_keep_the_order_and_the_dropped_updates(op, layout):
+    shape, index_shape = {
+        "windows": ((40, 9), (600,)),
+        "pairs": ((40,), (300, 2)),
+        "coordinates": ((6, 7), (600,)),
+    }.get(layout, ((40,), (600,)))
+
+    def function(x, places):
+        where = (places % 8, places // 8) if layout == "coordinates" else places
+        step = lambda k, x: getattr(x.at[where], op)(
+            jnp.floor(x.at[where].get(mode="clip") / 9) % 5 + places.ravel()[k] + varied
+        )
+        varied = (jnp.arange(places.size) % 7).reshape(places.shape + (1,) * (layout == "windows"))
+        return lax.fori_loop(0, 10, step, x)
+
+    batch = (3,) if layout == "batched" else ()
+    places = np.random.default_rng(0).integers(-45, 45, batch + index_shape, np.int32)
+    function, x = jax.vmap(function) if batch else function, jnp.ones(batch + shape)
+    before, after = around("sum_by_segments", function, x, places)
+    assert listing(before) != listing(after)
+    np.testing.assert_array_equal(js.fuse(function)(x, places), jax.jit(function)(x, places))
+
+
+def test_a_scatters_arithmetic_is_done_beforehand():
+    def function(x):
+        return jnp.zeros(999).at[x.astype(int)].add(jnp.sin(x), mode="clip", wrap_negative_indices=False)
+
+    assert_documents(scatters, *around("prepare_scatters", function, f32(500)))
+    check(function, random(500) * 300)
+
+
+def test_a_matrix_that_a_loop_reads_by_columns_is_packed():
+    function = lambda x, w: lax.fori_loop(0, 20, lambda _, x: x @ w, x)
+    before, after = around("pack_panels", function, f32(256), f32(256, 256))
+    product = lambda body: all_of_type(ir.Reduce, body)
+    assert_documents(panels, product(before), product(after))
+    check(function, random(300), random(300, 300) / 17)

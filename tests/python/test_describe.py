@@ -41,7 +41,11 @@ def test_it_leads_with_a_summary_and_names_lines():
         (lambda x: lax.fori_loop(0, 99, lambda _, x: x * x, x), [f32()], "in a loop whose trips run in order"),
         (lambda x: x.at[x.astype(int)].add(1), [f32(999)], "because its updates may hit the same element"),
         (lambda x: jnp.sin(x[x.astype(int)]), [f32(999)], "float32, but gathers one element at a time"),
-        (lambda x: lax.nextafter(x, -x), [f32(999)], "but computes nextafter one element at a time"),
+        (
+            lambda x: lax.population_count(x.astype(int)),
+            [f32(999)],
+            "but computes population_count one element at a time",
+        ),
         (lambda x: x.at[3].set(1), [f32(20, 30)], "copies a whole array, float32[20,30]"),
         (lambda x: jnp.zeros(500).at[3].set(x), [f32()], "fills a whole array, float32[500]"),
         (lambda x: jax.scipy.linalg.solve_triangular(x, x[0]), [f32(3, 3)], "because triangular_solve works on"),

@@ -17,7 +17,7 @@ from special_values import COMPLEXES, DTYPES, FLOATS, INTEGERS, NARROW_FLOATS, i
 COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40"))
 FIRST = int(os.environ.get("JAXSPLICE_FIRST_SEED", "0"))
 # On both sides of the sizes at which the compiler changes its method: for Jacobi's rotations (4), unrolling (7, 16),
-# lanes (8, 16), LAPACK (12), runs of a sum (32, 64), sorting by rank (96), and FFTs (32, 128).
+# lanes (8, 16), LAPACK (12), runs of a sum (32, 64), sorting by rank (128), and FFTs (32, 128).
 SHORT = [1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 31, 32, 33, 64, 65, 96, 97, 131]
 # For unrolled statements (512), the stack and parts of a sum (4096, 16384), and threads.
 LONG = [511, 513, 4095, 4097, 16384, 16385, 70_001]

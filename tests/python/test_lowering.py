@@ -125,7 +125,7 @@ def test_a_scan_without_a_carry_is_an_independent_loop():
 
 def test_a_large_roll_is_read_in_place():
     function = lambda x: jnp.roll(x, 1) + x
-    assert len(lowered(function, floats(tuning.LARGE_ROLL))) == 1
+    assert len(lowered(function, floats(tuning.LAZY_PARTS))) == 1
     assert len(lowered(function, floats(100))) == 3
 
 

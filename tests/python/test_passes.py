@@ -6,7 +6,7 @@ import numpy as np
 from fuse_support import check
 from jax import lax
 from jax.experimental import pallas as pl
-from pass_support import assert_documents, compile_all, compile_fused, listing, watching
+from pass_support import around, assert_documents, compile_all, compile_fused, listing, watching
 from support import close, mesh, random, sharded
 
 import jaxsplice as js
@@ -232,3 +232,10 @@ def test_cells_leave_memory():
     # One temporary is the vector of partial sums, and the other is their total.
     assert len(piece.lowered.temporaries(piece.final)) == 2
     assert calls[0][1].nbytes == 0
+
+
+def test_a_product_is_stored_as_its_readers_want_it():
+    function = lambda w, x, y: w - (x.T @ y).T
+    args = random(48, 32), random(20, 32), random(20, 48)
+    assert_documents(layouts.orient_products, *around("orient_products", function, *args))
+    check(function, *args)

@@ -2,11 +2,23 @@
 
 A roll or a pad is read in place, by loads that are masked near its edges. This is `x + jnp.roll(x, 1)`. Before:
 
-    BEFORE
+    loop i < 128
+      lanes lane < 32
+        v = lt((i*32 + lane), 1)
+        v1 = add(in[i*32 + lane], select(v, in[4095], in[i*32 + lane + -1] if bit_not(v)))
+        out[i*32 + lane] <- v1
 
 After, with a test of whether all lanes are in the interior:
 
-    AFTER
+    loop i < 128
+      if bit_not(lt((i*32), 1))
+        lanes lane < 32
+          out[i*32 + lane] <- add(in[i*32 + lane], in[i*32 + lane + -1])
+      if lt((i*32), 1)
+        lanes lane < 32
+          v = lt((i*32 + lane), 1)
+          v1 = add(in[i*32 + lane], select(v, in[4095], in[i*32 + lane + -1] if bit_not(v)))
+          out[i*32 + lane] <- v1
 
 Only the conditions in the masks of loads count, and only if they compare positions. A loop over lanes is left alone if
 it is long, or if few of its vectors lie in the interior.

@@ -1,12 +1,15 @@
 """Copies, before a loop, a large matrix that every trip reads in panels of columns. Each panel then lies in one piece.
 
-A processor fetches ahead well only along consecutive addresses. This is a loop of twenty steps `x = x @ w`. Before:
+A processor fetches ahead well only along consecutive addresses. This is the product in a loop of `x = x @ w`, within
+loops over its panels and their lanes. Before:
 
-    BEFORE
+    reduce add over i < 256
+      tmp[turn[]*-1 + 1, j*32 + lane] <- unrounded_mul(tmp[turn[], i], in[i, j*32 + lane])
 
 After:
 
-    AFTER
+    reduce add over i < 256
+      tmp[turn[]*-1 + 1, j*32 + lane] <- unrounded_mul(tmp[turn[], i], panels[j, i, lane])
 
 No copy is made for a loop with few trips, or of a matrix that fits in the first cache, that is very large, that the
 loop writes, or of which each trip reads a different part.

@@ -172,6 +172,9 @@ def _time_in_lanes(s: ir.Statement, target: Cpu, lanes: InLanes, loop_variable: 
     cycles = _arithmetic_cycles(vectors, lanes=lanes.count, registers=registers) + tuning.ISSUE
     for access in s.accesses:
         cycles += _access_cycles(access, target, lanes, loop_variable)
+    for store in s.own_stores:  # No instruction scatters quickly, and the loads that follow must wait.
+        if lanes.divergence.differs(store.targets[0].offset.terms.keys() - {lanes.lane}):
+            cycles += lanes.count * tuning.GATHERED
     if isinstance(s, ir.Reduce):
         cycles = max(cycles, tuning.LATENCY / 2)
     return Time(s.points * cycles, _chain_cycles(s))

@@ -1,12 +1,22 @@
 """Computes the indices and the values of a long scatter beforehand, so that only its stores run one by one.
 
-This is `zeros(9999).at[x.astype(int)].add(jnp.sin(x), mode="clip")`. Before:
+This is `zeros(999).at[x.astype(int)].add(jnp.sin(x), mode="clip")`. Before:
 
-    BEFORE
+    map i < 999
+      out[i] <- 0.0
+    map j < 500 in order
+      v = min(max(int32(in[j]), 0), 998)
+      out[v] <- add(out[v], sin(in[j]))
 
 After:
 
-    AFTER
+    map i < 999
+      out[i] <- 0.0
+    map j < 500
+      prepared[j] <- min(max(int32(in[j]), 0), 998)
+      prepared1[j] <- sin(in[j])
+    map k < 500 in order
+      out[prepared[k]] <- add(out[prepared[k]], prepared1[k])
 
 What is cheap stays in the scatter, and so does what varies along a window, since the scatter has vectors there.
 """

@@ -6,11 +6,31 @@ updates need that does not change is stored in the sorted order too. For a spars
 
 This is a loop of twenty steps `x = zeros(200).at[rows].add(a * x[columns])`. Before:
 
-    BEFORE
+    loop i < 20
+      map j < 200
+        tmp[j] <- 0.0
+      map k < 1000 in order
+        v = min(max(in[k], 0), 199)
+        v1 = min(max(select(lt(in2[k], 0), add(in2[k], 200), in2[k]), 0), 199)
+        tmp[v] <- add(tmp[v], unrounded_mul(in1[k], tmp1[v1]))
+      map l < 200
+        tmp1[l] <- tmp[l]
 
-After the statements that count and sort, the loop is:
+After the statements that count and sort, this is the loop:
 
-    AFTER
+    loop i < 20
+      map j < 200
+        tmp[j] <- 0.0
+      each k < 200
+        total[] <- tmp[k]
+        let v = starts[k]
+        let v1 = sub(starts[k + 1], v)
+        loop l < v1
+          let v2 = (v + l)
+          total[] <- add(total[], unrounded_mul(sorted[v2], tmp1[sorted1[v2]]))
+        tmp[k] <- total[]
+      map m < 200
+        tmp1[m] <- tmp[m]
 
 A scatter is left alone if it or its loop is short, or if it has few updates for each element of its result.
 """

@@ -3,14 +3,17 @@
 This is a loop of twenty steps `x = x[::-1] * 2`. Before:
 
     loop i < 20
-      map j < 999
-        tmp1[j] <- mul(tmp[j*-1 + 998], 2.0)
-      map k < 999
+      map j < 1024
+        tmp1[j] <- mul(tmp[j*-1 + 1023], 2.0)
+      map k < 1024
         tmp[k] <- tmp1[k]
 
 After, with both buffers in one, and a cell that says which half is the carry:
 
-    AFTER
+    loop i < 20
+      loop j < 1024
+        tmp[turn[]*-1 + 1, j] <- mul(tmp[turn[], j*-1 + 1023], 2.0)
+      turn[] <- bit_xor(turn[], 1)
 
 The two halves of one buffer would look like a conflict between trips. So the scheduler only drops the copy, and the
 buffers are joined once everything is scheduled.

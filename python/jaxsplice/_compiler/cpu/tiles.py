@@ -5,15 +5,15 @@ once, and sums of products grow into matrix products. This is `jnp.tanh(a @ b)`,
 
     each i < 32
       reduce add over j < 24
-        tmp[k] <- unrounded_mul(in[i, j], in1[j, k])
-      out[i, k] <- tanh(tmp[k])
+        tmp[] <- unrounded_mul(in[i, j], in1[j, k])
+      out[i, k] <- tanh(tmp[])
 
-After, with a row of `tmp` for each trip:
+After, with an element of `tmp` for each trip:
 
     reduce add over i < 24 for j < 32
-      tmp[j, k] <- unrounded_mul(in[j, i], in1[i, k])
+      tmp[j] <- unrounded_mul(in[j, i], in1[i, k])
     map l < 32
-      out[l, k] <- tanh(tmp[l, k])
+      out[l, k] <- tanh(tmp[l])
 
 It refuses a body whose trips may part ways, at a branch, in a loop or in the length of an axis. It also refuses calls
 and atomic stores, whose accesses cannot be rearranged.

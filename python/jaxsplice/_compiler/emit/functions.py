@@ -1,11 +1,11 @@
 """Cuts long code into functions, because a C++ compiler's time grows faster than a function's length.
 
 A run of lines becomes a function whose parameters are the names that it takes from outside, and the names that later
-lines need from it. Equal functions are shared. For 2000 square roots in a row, this is what remains, with `f1` twice:
+lines need from it. Equal functions are shared. For 2000 square roots in a row, this is what remains after the first 500:
 
-    float v1; f0(routine0, v1);
-    float v2; f1(v1, v2);
     float v3; f1(v2, v3);
+    float v4; f1(v3, v4);
+    float v5; f1(v4, v5);
 
 A line that leaves a loop or returns a value is never moved. A loop on threads always becomes a function.
 """

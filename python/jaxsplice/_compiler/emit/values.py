@@ -9,13 +9,13 @@ This is `lax.fori_loop(0, 100, lambda i, y: y / jnp.sqrt(x), x)`:
       tmp[] <- div(v1, sqrt(v))
     out[] <- tmp[]
 
-The square root leaves the loop, and the cell `tmp` becomes the variable `c1`:
+The square root leaves the loop, and the cell `tmp` becomes the variable `c2`:
 
     const float v4 = t::sqrt(v3);
     for (int64_t i5 = 0; i5 < 100; ++i5) {
-      const float v6 = c1;
+      const float v6 = c2;
       const float v7 = v6 / v4;
-      c1 = v7;
+      c2 = v7;
     }
 
 This is value numbering. An operation is looked up by its kind and the Values of its arguments, and a load also by the

@@ -34,7 +34,7 @@ lowers to:
       tmp[j + 32] <- in[j]
     map k < 64
       tmp1[k] <- mul(tmp[k], 2.0)
-    map l < 4 in order
+    map l < 4
       tmp[l + 8] <- 0.0
     map m < 64
       out[m] <- add(tmp[m], tmp1[m])

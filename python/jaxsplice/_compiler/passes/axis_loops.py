@@ -170,7 +170,7 @@ class _Run:
     def has_members(self) -> bool:
         return any(_is_member(s, self.group) for s in self.inside)
 
-    def repeats_little(self, statements: ir.Body, sharing: int = 1) -> bool:
+    def repeats_little(self, statements: ir.Body, sharing: float = 1) -> bool:
         """Return whether each trip can afford the statements' common work, if `sharing` lanes do it once for all."""
         common = work(statements, lambda s: not _is_member(s, self.group))
         per_trip = (work(statements) - common) / max(self.group.extent.most, 1)
@@ -261,6 +261,9 @@ def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None
     for group in _best_first(groups)[: tuning.NEST_TRIALS]:
         run = _Run(body, local, groups, group, 0, len(body))
         if run.end < len(body) or run.leak or not run.has_members or not run.repeats_little(body):
+            continue
+        # The lanes can do without a short axis, so that is not worth repeating even a little.
+        if group.extent.most <= tuning.SHORT_AXIS and not run.repeats_little(body, 1 / tuning.EXPECTED_LANES):
             continue
         if not group.extent.variables.isdisjoint(lets) or not all(s.writes <= local for s in run.before):
             continue

@@ -72,7 +72,20 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
 def orient_products(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     """Store a matrix product transposed if all of its readers run along its columns.
 
-    The micro-kernels are as fast either way round. JAX writes the gradient of a layer's weights in this way.
+    The micro-kernels are as fast either way round. JAX writes the gradient of a layer's weights in this way. This is
+    `w - (x.T @ y).T`. Before:
+
+        reduce add over i < 20 for j < 32, k < 48
+          tmp[j, k] <- unrounded_mul(in[i, j], in1[i, k])
+        map l < 48, m < 32
+          out[l, m] <- sub(in2[l, m], tmp[m, l])
+
+    After:
+
+        reduce add over i < 20 for j < 32, k < 48
+          tmp[k, j] <- unrounded_mul(in[i, j], in1[i, k])
+        map l < 48, m < 32
+          out[l, m] <- sub(in2[l, m], tmp[l, m])
     """
     products = {
         s.store.buffer for s in ir.leaves(body) if isinstance(s, ir.Reduce) and factors_of(s) and len(s.axes) > 1
