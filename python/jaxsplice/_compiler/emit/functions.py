@@ -1,7 +1,7 @@
 """Cuts long code into functions, because a C++ compiler's time grows faster than a function's length.
 
 A run of lines becomes a function whose parameters are the names that it takes from outside, and the names that later
-lines need from it. Equal functions are shared. For 2000 square roots in a row, this is what remains after the first 500:
+lines need from it. Equal functions are shared. Of 2000 square roots in a row, this is what remains of the last 1500:
 
     float v3; f1(v2, v3);
     float v4; f1(v3, v4);
