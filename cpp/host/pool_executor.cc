@@ -95,6 +95,20 @@ void PoolExecutor::run_tasks(int64_t count, Task task, void* data, bool hesitate
   finish(job);
 }
 
+void PoolExecutor::run_ranges(int64_t count, Range body, void* data) {
+  // A loop inside or beside the team's asks the pool for whatever threads it has left.
+  if (is_team_busy_.exchange(true, std::memory_order_acquire)) {
+    return Executor::run_ranges(count, body, data);
+  }
+  if (team_ == nullptr) team_ = Team::form(num_threads());
+  if (team_ == nullptr) {
+    body(data, 0, count);
+  } else {
+    team_->run(*this, static_cast<uint32_t>(count), body, data);
+  }
+  is_team_busy_.store(false, std::memory_order_release);
+}
+
 void* PoolExecutor::start(Task task, void* data) {
   Job* job = new (std::nothrow) Job(1, task, data, /*users=*/2, /*hesitate=*/false);
   if (job == nullptr || schedule(Job::help, job)) return job;

@@ -5,13 +5,15 @@
 #include <atomic>
 
 #include "host/sampler.h"
+#include "host/team.h"
 #include "runtime/execution.h"
 
 namespace jaxsplice::host {
 
-class PoolExecutor : public runtime::Executor {
+class PoolExecutor : public runtime::Executor, public Pool {
  public:
   void run_tasks(int64_t count, Task task, void* data, bool hesitate) final;
+  void run_ranges(int64_t count, Range body, void* data) final;
   void* start(Task task, void* data) final;
   void finish(void* handle) final;
   bool interrupted() final;
@@ -24,14 +26,14 @@ class PoolExecutor : public runtime::Executor {
 
  protected:
   PoolExecutor() { activity = Sampler::activity_finder(); }
-  ~PoolExecutor() = default;
-
-  // Has the pool call work(data) at some time, perhaps after the run has ended. False if it will
-  // not.
-  virtual bool schedule(void (*work)(void*), void* data) = 0;
+  ~PoolExecutor() {
+    if (team_ != nullptr) team_->disband();
+  }
 
  private:
   std::atomic<int64_t> earlier_interrupts_{-1};  // unknown until the first call of interrupted()
+  std::atomic<bool> is_team_busy_{false};  // guards team_
+  Team* team_ = nullptr;
 };
 
 // Has no pool, and so runs everything on the calling thread.

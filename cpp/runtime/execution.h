@@ -41,11 +41,24 @@ struct DeviceStream {
 class Executor {
  public:
   using Task = void (*)(void* data, int64_t index);
+  using Range = void (*)(void* data, int64_t begin, int64_t end);
 
   virtual int num_threads() = 0;
   // Runs task(data, i) for each i in [0, count) and waits. The calling thread takes part, so a
   // busy pool only makes this slower. With `hesitate`, other threads join only after a pause.
   virtual void run_tasks(int64_t count, Task task, void* data, bool hesitate) = 0;
+  // Does the same with ranges that cover [0, count), for a loop that many more like it may follow.
+  // An executor may keep its threads at hand for those. The count must fit in 31 bits.
+  virtual void run_ranges(int64_t count, Range body, void* data) {
+    struct Loop {
+      Range body;
+      void* data;
+    } loop = {body, data};
+    const auto task = [](void* raw, int64_t i) {
+      static_cast<Loop*>(raw)->body(static_cast<Loop*>(raw)->data, i, i + 1);
+    };
+    run_tasks(count, task, &loop, /*hesitate=*/false);
+  }
   // Has another thread run task(data, 0), and returns a handle; or does nothing, and returns null.
   virtual void* start(Task, void*) { return nullptr; }
   // Waits for a task. If no thread has taken it yet, this one does.

@@ -31,13 +31,13 @@ void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
   };
   Executor& executor = run.execution.executor;
   Job job = {context, Chunks(count, executor.num_threads() * kChunksPerThread, 1), body, data};
-  const auto task = [](void* raw, int64_t i) {
+  const auto task = [](void* raw, int64_t begin, int64_t end) {
     const Job& shared = *static_cast<Job*>(raw);
     if (__atomic_load_n(&shared.context->failed, __ATOMIC_RELAXED)) return;
-    shared.context->run_range(shared.body, shared.data, shared.chunks.begin(i),
-                              shared.chunks.end(i));
+    shared.context->run_range(shared.body, shared.data, shared.chunks.begin(begin),
+                              shared.chunks.end(end - 1));
   };
-  executor.run_tasks(job.chunks.number, task, &job, /*hesitate=*/false);
+  executor.run_ranges(job.chunks.number, task, &job);
 }
 
 void KernelContext::run_range(void (*body)(void*, int64_t, int64_t), void* data, int64_t begin,

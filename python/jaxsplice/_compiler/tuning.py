@@ -97,11 +97,13 @@ SUM_RUN = 32
 MAX_UNSPLIT_SUM = 2 * SUM_RUN
 # Elements in each part of a long reduction, so that threads can share the parts, and the fewest parts worth making.
 REDUCTION_PART, MIN_REDUCTION_PARTS = 4096, 4
-# Steps of a factorisation that are unrolled. A larger matrix goes to LAPACK, where there is one.
+# Steps of a factorisation that are unrolled.
 UNROLLED_FACTORS = 12
 # The same for complex numbers, where there is a LAPACK.
 UNROLLED_COMPLEX = 6
-# Elements of the largest such matrix, and rows up to which a pivot is found and swapped with selects, in registers.
+# Rows of a real matrix, up to which loops in generated code beat LAPACK at Cholesky, LU and triangular solves.
+ROLLED_FACTORS = 64
+# Elements of the largest unrolled matrix, and rows up to which a pivot is found and swapped with selects, in registers.
 SMALL_MATRIX, UNROLLED_PIVOT_ROWS = 4 * UNROLLED_FACTORS**2, 2 * UNROLLED_FACTORS
 # Rows of a matrix whose sweep of Jacobi rotations is unrolled.
 UNROLLED_SPECTRUM = 4
@@ -206,6 +208,8 @@ ISSUE, LATENCY = 0.5, 4
 SCALAR_MATH_CYCLES = 100
 # For waking the threads, and waiting for the last of them.
 WAKING = 30_000
+# For the same inside a loop, where the threads stay awake. Most of it is for moving arrays between the cores' caches.
+MEETING = 5_000
 # The work that a core looks ahead to overlap independent trips, and the share of a wait that nothing else fills.
 WINDOW, EXPOSED_WAIT = 100, 0.9
 # For each element of a vector that is not contiguous in memory.

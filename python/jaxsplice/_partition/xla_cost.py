@@ -15,6 +15,7 @@ from .._compiler import tuning
 from .._compiler.gpu.prices import WARP
 from .._compiler.lowering import RULES, InXla
 from .._compiler.lowering.definitions.factors import is_small
+from .._compiler.lowering.rules.defined import is_rolled
 
 _SOLVERS_WITHOUT_RULES = ("qr", "eig")
 _LOOPS = ("scan", "while", "jaxsplice_each", "pallas_call")
@@ -84,7 +85,7 @@ def _library_wins(eqn: Any) -> bool:
         multiplications = math.prod(result) * depth
         return bool(multiplications >= tuning.LARGE_PRODUCT and min(rows, columns, depth) >= tuning.XLA_LONG_AXIS)
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
-        return _is_large(eqn) and not is_small(_shapes(eqn)[0])
+        return _is_large(eqn) and not is_small(_shapes(eqn)[0]) and not is_rolled(eqn)
     if name == "conv_general_dilated":
         # XLA's library has no groups, and multiplies matrices even for one filter, so it then does needless work.
         filters = _shapes(eqn)[1][eqn.params["dimension_numbers"].rhs_spec[0]]

@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import ir, tuning
-from ..analysis.cost import nest_trips
+from ..analysis.cost import nest_trips, trips
 from ..analysis.divergence import Divergence
 from ..ir import Buffer, Index, Location, apply, expr, located
 from ..ir.schedule import Choice, chooser
@@ -53,6 +53,8 @@ class _Context:
     may_tile: bool
     # If set, the body's loops stay outside the loops over a tile's axes, so that each trip passes over the whole tile.
     keeps_loops: bool = False
+    # How often the sequential loops around the body repeat it. The threads are woken only once for all those times.
+    repeats: int = 1
 
 
 class Decision(NamedTuple):
@@ -97,7 +99,9 @@ class _Scheduler:
                 # A tile would only turn these loops into axes again.
                 result += self._schedule_nest(nest, inner_local, dataclasses.replace(context, may_tile=False))
             elif isinstance(s, ir.Region):
-                result.append(s.replace(body=self._schedule_with_swaps(s.body, inner_local, context)))
+                repeats = context.repeats * (max(trips(s.count), 1) if isinstance(s, ir.Loop) else 1)
+                inside = dataclasses.replace(context, repeats=repeats)
+                result.append(s.replace(body=self._schedule_with_swaps(s.body, inner_local, inside)))
             else:
                 result.append(s)
         return result
@@ -133,6 +137,7 @@ class _Scheduler:
                 may_thread=context.may_thread and has_few_tasks and not choice.tiles,
                 may_tile=context.may_tile and not choice.tiles,
                 keeps_loops=option.streams,
+                repeats=context.repeats,
             )
             body = self.schedule_body(option.body, inner_local, inside)
         loops = [(variable, count) for variable, count in option.loops if count != Index(1)]
@@ -141,12 +146,13 @@ class _Scheduler:
     def _choose(self, nest: Nest, context: _Context) -> Option:
         """Return the fastest option for a nest, with threads or without, unless a test's chooser picks another."""
         timed: list[tuple[float, Option]] = []
+        overhead = max(tuning.WAKING / context.repeats, tuning.MEETING)
         for option in nest.options(may_tile=context.may_tile):
             tasks = nest_trips(option.loops)
             timed.append((tasks * option.cycles, option))
             if context.may_thread and tasks > 1 and self._target.cores > 1:
                 threaded = dataclasses.replace(option, choice=dataclasses.replace(option.choice, threads=True))
-                timed.append((tuning.WAKING + math.ceil(tasks / self._target.cores) * option.cycles, threaded))
+                timed.append((overhead + math.ceil(tasks / self._target.cores) * option.cycles, threaded))
         fastest_first = {option.choice: option for _, option in sorted(timed, key=lambda pair: pair[0])}
         choose = chooser.get()
         return fastest_first[choose(list(fastest_first))]

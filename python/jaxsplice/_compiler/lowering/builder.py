@@ -334,12 +334,13 @@ class Builder:
         self.body.append(ir.If(condition, body))
 
     @contextlib.contextmanager
-    def loop(self, count: int, own: Iterable[Buffer] = (), independent: bool = False) -> Iterator[Index]:
+    def loop(self, count: int | Index, own: Iterable[Buffer] = (), independent: bool = False) -> Iterator[Index]:
         """Emit the statements of a `with` block in a loop, and yield the trip's number.
 
         The contract of `separate_body` applies. `independent` promises that the trips can run in any order, or at once.
         """
-        variable = expr.counter(count)
+        count = Index() + count
+        variable = expr.counter(count.most)
         with self.separate_body(own) as body:
             yield Index.of(variable)
-        self.body += body if count == 1 else [ir.Loop(variable, Index(count), body, independent)]
+        self.body += body if count == Index(1) else [ir.Loop(variable, count, body, independent)]

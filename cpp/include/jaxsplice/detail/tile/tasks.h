@@ -6,8 +6,8 @@
 
 namespace jaxsplice::tile {
 
-// Memory is handed on from range to range and from loop to loop, so there is only as much as there
-// are threads at work.
+// Memory is handed on from range to range and from loop to loop, so there is only about as much as
+// there are threads that take part.
 class Tasks {
  public:
   Tasks(Context& context, int64_t bytes) : context_(context), bytes_(bytes) {
@@ -38,7 +38,9 @@ class Tasks {
   static constexpr unsigned kSlots = 1024;
 
   Slot* take() {
-    unsigned i = 0;
+    // Each thread starts where its stack suggests, and so keeps finding the memory in its own cache.
+    const auto megabyte = reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) >> 20;
+    unsigned i = static_cast<unsigned>(megabyte % kSlots);
     while (__atomic_test_and_set(&slots_[i].taken, __ATOMIC_ACQUIRE)) i = (i + 1) % kSlots;
     if (slots_[i].memory == nullptr) slots_[i].memory = context_.scratch<char>(bytes_);
     return &slots_[i];

@@ -25,8 +25,10 @@ from ..definitions import bits, factors, folds, fourier, ordering, spectra
 from ..expansion import defined_as, expanded
 from ..registry import InXla, Plan, Refusal, Setting, planner, rule
 from ..values import LazyArray, derive
+from . import triangles
 
 _ALGEBRA, _REDUCTIONS, _WINDOWS, _SORTING = "Linear algebra", "Reductions", "Convolutions and windows", "Sorting"
+_ROLLED = {"cholesky": triangles.cholesky, "lu": triangles.lu, "triangular_solve": triangles.triangular_solve}
 _Definition = Callable[..., Any]  # takes the equation, and its operands as JAX values
 
 
@@ -56,6 +58,8 @@ def _define_algebra(name: str, function: Callable[..., Any], *parameters: str, i
 
     @planner(name, _ALGEBRA, in_xla=InXla.SOLVER)
     def plan(setting: Setting, eqn: Any) -> Plan:
+        if setting.platform == "cpu" and is_rolled(eqn, setting.has_lapack):
+            return Plan(_ROLLED[name])
         has_rare_option = eqn.params.get("subset_by_index") or eqn.params.get("perturb_singular")
         if has_rare_option or (setting.has_lapack and not is_small(eqn)):
             return expanded(setting, eqn)
@@ -65,6 +69,18 @@ def _define_algebra(name: str, function: Callable[..., Any], *parameters: str, i
         # The first operands of tridiagonal_solve are diagonals, and only its last is a matrix.
         matrices = eqn.invars[-1 if name == "tridiagonal_solve" else 0].aval
         return defined_as(setting, eqn, _batched(unbatched, matrices.ndim - 2))
+
+
+def is_rolled(eqn: Any, has_lapack: bool = True) -> bool:
+    """Return whether a CPU runs a factorisation or a solve as the loops of triangles.py."""
+    aval = eqn.invars[0].aval
+    if (
+        eqn.primitive.name not in _ROLLED
+        or aval.dtype not in ("f4", "f8")
+        or min(aval.shape[-2:]) <= tuning.UNROLLED_FACTORS
+    ):
+        return False
+    return all(v.aval.size for v in eqn.invars) and (not has_lapack or max(aval.shape[-2:]) <= tuning.ROLLED_FACTORS)
 
 
 def _is_unrolled(eqn: Any) -> bool:
