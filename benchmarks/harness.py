@@ -1,5 +1,7 @@
 """Timing, and the rows of the report."""
 
+import dataclasses
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsplice import _toolchain
+
 HERE = Path(__file__).parent
+_TURN_SECONDS = 0.05
+
+# This flag keeps XLA to AVX2. Generated code is then kept to it too.
+if "--xla_cpu_max_isa=AVX2" in os.environ.get("XLA_FLAGS", ""):
+    _host = _toolchain.host_target()
+    _avx2 = dataclasses.replace(_host, features=tuple(name for name in _host.features if "512" not in name))
+    _toolchain.host_target = lambda: _avx2
 
 
 def cpu_name() -> str:
@@ -37,16 +48,16 @@ def race(*functions: Callable[[], Any], rounds: int = 21) -> list[float]:
     return [statistics.median(record[1:]) for record in times]
 
 
-def race_in_turns(*functions: Callable[[], Any], seconds: float = 0.6, turn: float = 0.05) -> list[float]:
-    """Return each function's median time. Each is called over and over for a turn, and gets at least three turns.
+def race_in_turns(*functions: Callable[[], Any], seconds: float = 0.6, least_calls: int = 3) -> list[float]:
+    """Return each function's median time. In its turn, a function is called over and over.
 
     Threads spin for a while after their work ends, and would slow a short call of the next function.
     """
     times: list[list[float]] = [[] for _ in functions]
     deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or min(map(len, times)) < 3:
+    while time.perf_counter() < deadline or min(map(len, times)) < least_calls:
         for function, record in zip(functions, times, strict=True):
-            turn_ends = time.perf_counter() + turn
+            turn_ends = time.perf_counter() + _TURN_SECONDS
             while (start := time.perf_counter()) < turn_ends:
                 jax.block_until_ready(function())
                 record.append(time.perf_counter() - start)

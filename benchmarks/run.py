@@ -20,6 +20,9 @@ from harness import HEADING, Row, cpu_name
 GROUPS = (
     "fuse",
     "libraries",
+    "jobs",
+    "large_jobs",
+    "native",
     "patterns",
     "classics",
     "profile",

@@ -32,7 +32,7 @@ class PoolExecutor : public runtime::Executor, public Pool {
 
  private:
   std::atomic<int64_t> earlier_interrupts_{-1};  // unknown until the first call of interrupted()
-  std::atomic<bool> is_team_busy_{false};  // guards team_
+  std::atomic<bool> is_team_busy_{false};        // guards team_
   Team* team_ = nullptr;
 };
 

@@ -20,24 +20,43 @@ void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
                                     void (*body)(void*, int64_t, int64_t), void* data) {
   if (count <= 0) return;
   auto* const context = static_cast<KernelContext*>(self);
-  const KernelRun& run = context->run_;
+  KernelRun& run = context->run_;
   const Doing sharing(run.activity(), __builtin_return_address(0));
-  if (count == 1 || run.threads_busy) return context->run_range(body, data, 0, count);
+  Executor& executor = run.execution.executor;
+  const int threads = executor.num_threads();
+  if (count == 1 || threads == 1 || run.threads_busy)
+    return context->run_range(body, data, 0, count);
   struct Job {
     KernelContext* context;
     Chunks chunks;
     void (*body)(void*, int64_t, int64_t);
     void* data;
+    int64_t done;  // chunks that this thread has run by itself
   };
-  Executor& executor = run.execution.executor;
-  Job job = {context, Chunks(count, executor.num_threads() * kChunksPerThread, 1), body, data};
-  const auto task = [](void* raw, int64_t begin, int64_t end) {
+  Job job = {context, Chunks(count, threads * kChunksPerThread, 1), body, data, 0};
+  const auto run_chunks = [](void* raw, int64_t begin, int64_t end) {
     const Job& shared = *static_cast<Job*>(raw);
     if (__atomic_load_n(&shared.context->failed, __ATOMIC_RELAXED)) return;
-    shared.context->run_range(shared.body, shared.data, shared.chunks.begin(begin),
-                              shared.chunks.end(end - 1));
+    shared.context->run_range(shared.body, shared.data, shared.chunks.begin(shared.done + begin),
+                              shared.chunks.end(shared.done + end - 1));
   };
-  executor.run_ranges(job.chunks.number, task, &job);
+  const auto left = [&] { return job.chunks.number - job.done; };
+  Pacer* const pacer = __atomic_exchange_n(&run.pacer, nullptr, __ATOMIC_ACQUIRE);
+  if (const uint64_t start = pacer ? executor.nanoseconds() : 0;
+      pacer && pacer->starts_alone(start)) {
+    // The steps grow, so that a long loop is noticed early and a short one seldom reads the clock.
+    const uint64_t most_per_chunk = Pacer::kLongestAlone / static_cast<uint64_t>(job.chunks.number);
+    int64_t step = 4;
+    do {
+      if (step > left()) step = left();
+      run_chunks(&job, 0, step);
+      job.done += step;
+      step *= 4;
+    } while (left() > 0 &&
+             executor.nanoseconds() - start < most_per_chunk * static_cast<uint64_t>(job.done));
+  }
+  if (left() > 0) executor.run_ranges(left(), run_chunks, &job);
+  if (pacer != nullptr) __atomic_store_n(&run.pacer, pacer, __ATOMIC_RELEASE);
 }
 
 void KernelContext::run_range(void (*body)(void*, int64_t, int64_t), void* data, int64_t begin,

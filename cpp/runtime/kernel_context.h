@@ -4,6 +4,7 @@
 
 #include "jaxsplice/abi.h"
 #include "runtime/execution.h"
+#include "runtime/pacer.h"
 
 namespace jaxsplice::runtime {
 
@@ -17,6 +18,7 @@ struct KernelRun {
   bool is_routine = false;    // generated code, which may call the runtime's own thunks
   bool threads_busy = false;  // the batch already has work for every thread
   uint32_t failed = 0;        // atomic
+  Pacer* pacer = nullptr;     // atomic; null while a parallel loop has taken it
 
   // A profiler follows generated code only. All that a kernel does counts for the call of it.
   ActivityFinder activity() const { return is_routine ? execution.executor.activity : nullptr; }

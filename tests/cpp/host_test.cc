@@ -6,6 +6,7 @@
 #include "host/loaded_module.h"
 #include "host/objects.h"
 #include "host/spare_memory.h"
+#include "runtime/pacer.h"
 #include "support.h"
 
 namespace jaxsplice::test {
@@ -37,6 +38,75 @@ TEST(PoolExecutor, RunsTasksAtTheSameTime) {
   };
   threads.run_tasks(2, meet, &arrived, /*hesitate=*/true);
   EXPECT_EQ(arrived, 2);
+}
+
+void add_one(void* data, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) ++static_cast<int*>(data)[i];
+}
+
+TEST(Team, CoversEachLoopOnceWhetherItsHelpersStayOrLeave) {
+  for (const bool stalled : {false, true}) {
+    Threads threads(4, stalled);
+    std::vector<int> runs(100), expected(100);
+    for (int round = 0; round < 2000; ++round) {
+      threads.run_ranges(round % 100 + 1, add_one, runs.data());
+      add_one(expected.data(), 0, round % 100 + 1);
+      ASSERT_EQ(runs, expected);
+      if (round % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  }
+}
+
+TEST(Team, WakesACallerThatHasGoneToSleep) {
+  Threads threads(2);
+  std::atomic<int> arrived{0};
+  const auto meet = [](void* data, int64_t begin, int64_t) {
+    auto& count = *static_cast<std::atomic<int>*>(data);
+    for (++count; count % 2 != 0;) std::this_thread::yield();
+    if (begin == 1) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  };
+  for (int round = 0; round < 3; ++round) threads.run_ranges(2, meet, &arrived);
+  EXPECT_EQ(arrived, 6);
+}
+
+TEST(Team, RunsLoopsInsideItsOwn) {
+  struct Nest {
+    Threads threads{3};
+    int runs[8][50] = {};
+  } nest;
+  const auto outer = [](void* data, int64_t begin, int64_t end) {
+    auto& shared = *static_cast<Nest*>(data);
+    for (int64_t i = begin; i < end; ++i) shared.threads.run_ranges(50, add_one, shared.runs[i]);
+  };
+  nest.threads.run_ranges(8, outer, &nest);
+  for (const auto& row : nest.runs)
+    EXPECT_EQ(std::vector<int>(row, row + 50), std::vector<int>(50, 1));
+}
+
+// Returns the time of 100,000 loops as a share of what the faster way takes, on a simulated clock.
+double paced_time(runtime::Pacer& pacer, uint64_t alone, uint64_t together) {
+  constexpr int kLoops = 100'000;
+  uint64_t now = 0;
+  for (int loop = 0; loop < kLoops; ++loop) {
+    if (loop % 1000 == 0) pacer.start_call();
+    now += pacer.starts_alone(now) ? alone : together;
+  }
+  return static_cast<double>(now) / static_cast<double>(kLoops * std::min(alone, together));
+}
+
+TEST(Pacer, FollowsTheFasterWayAsThatChanges) {
+  runtime::Pacer pacer;
+  EXPECT_LT(paced_time(pacer, 100'000, 5'000), 1.06);
+  EXPECT_LT(paced_time(pacer, 10'000, 30'000), 1.1);
+  EXPECT_LT(paced_time(pacer, 10'000, 5'000), 1.06);
+}
+
+TEST(Pacer, LeavesCallsOfFewLoopsAlone) {
+  runtime::Pacer pacer;
+  for (uint64_t loop = 0; loop < 1000; ++loop) {
+    if (loop % 3 == 0) pacer.start_call();
+    EXPECT_FALSE(pacer.starts_alone(loop * 1'000'000));
+  }
 }
 
 TEST(PoolExecutor, CopiesInPieces) {

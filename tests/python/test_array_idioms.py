@@ -52,7 +52,7 @@ def test_keys_that_are_equal_or_close_are_sorted():
 def test_top_k_of_long_rows_keeps_the_first_of_equal_elements(dtype):
     least = np.full(5001, -np.inf if dtype == "float32" else np.iinfo(dtype).min, dtype)
     x = np.stack([*awkward(dtype, 2, 5001), least, np.arange(5001).astype(dtype), (np.arange(5001) % 9).astype(dtype)])
-    assert_equals_xla(lambda x: [lax.top_k(x, k) for k in (1, 3, 70, 400)], x)
+    assert_equals_xla(lambda x: [lax.top_k(x, k) for k in (1, 3, 70, 100, 400)], x)
 
 
 @pytest.mark.parametrize("layout", [sparse.BCSR, sparse.BCOO])
@@ -161,3 +161,33 @@ def test_a_large_array_that_an_inner_function_captures_is_not_in_the_module():
     f = lambda i: lax.fori_loop(0, 3, lambda k, total: total + look_up(i + k), 0.0)
     assert not compile_fused(f, 5).source.constants
     close(js.fuse(f)(5), table[5:8].sum())
+
+
+def test_constant_indices_need_no_checks():
+    regular, irregular = np.arange(56).reshape(2, 28)[::-1] + 3, np.random.default_rng(0).permutation(60)[:28]
+    f = lambda x: x.at[irregular].set(jnp.exp(x[regular[0]] * x[irregular] - x[regular[1]]))
+    statements = list(ir.leaves(compile_fused(f, random(60)).final))
+    assert not {x.op for s in statements for x in s.nodes if x.reads} & {"min", "max", "select"}
+    assert all(x.lane for s in statements for x in s.nodes if x.op == "exp")
+    assert len({buffer for s in statements for buffer in s.reads if buffer.value is not None}) == 1
+    check(f, random(60))
+
+
+def test_an_array_that_only_a_derivative_rule_would_read_is_not_kept():
+    latest = jax.custom_jvp(lambda old, new: new)
+    latest.defjvp(lambda _, tangents: tangents)
+
+    def f(x):
+        update = lambda i, x: lax.fori_loop(0, 3, lambda k, x: x.at[i + k].add(1), x)
+        return lax.fori_loop(0, 10, lambda i, x: latest(x, update(i, x)), x)
+
+    (loop,) = (s for s in compile_fused(f, random(5000)).lowered.body if isinstance(s, ir.Loop))
+    assert max(s.points for s in ir.leaves([loop])) == 1
+    check(f, random(5000))
+
+
+def test_products_of_middling_size_fuse_with_much_other_work():
+    args = random(2048, 64), random(64, 64) / 8
+    assert "dot_general" in operations(js.fuse(jnp.matmul), *args)
+    loss = lambda x, w: jax.nn.gelu(jax.nn.gelu(x @ w) @ w).sum()
+    assert operations(js.fuse(jax.grad(loss, 1)), *args) == ["module"]

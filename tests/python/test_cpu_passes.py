@@ -297,3 +297,43 @@ def test_a_matrix_that_a_loop_reads_by_columns_is_packed():
     product = lambda body: all_of_type(ir.Reduce, body)
     assert_documents(panels, product(before), product(after))
     check(function, random(300), random(300, 300) / 17)
+
+
+@pytest.mark.parametrize("rows, columns", [(18, 3), (17, 2), (23, 2)])
+def test_a_product_in_lanes_shares_its_loads_among_a_block_of_results(rows, columns):
+    function = jax.vmap(lambda a, b: lax.fori_loop(0, 3, lambda _, b: jnp.sin(a.T @ (a @ b)), b))
+    args = random(32, rows, 20) / 4, random(32, 20, columns)
+    final = compile_fused(function, *args, cpu=target.AVX512).final
+    products = [sum(x.op == ir.UNROUNDED for x in s.nodes) for s in all_of_type(ir.Map, final)]
+    assert max(products) >= 9
+    check(function, *args)
+
+
+def test_scatters_at_the_same_indices_share_a_sort_before_all_loops():
+    def function(places, x, y):
+        def step(_, state):
+            x, y = state
+            return jnp.zeros(50).at[places].add(y[places]) / 20, jnp.zeros(50).at[places].add(x[places]) / 21
+
+        return lax.fori_loop(0, 3, lambda _, state: lax.fori_loop(0, 4, step, (state[0] + 1, state[1])), (x, y))
+
+    args = np.random.default_rng(0).integers(0, 50, (100, 10), np.int32), random(50), random(50)
+    _, after = around("sum_by_segments", function, *args)
+    *inspection, loop = (s for s in after if isinstance(s, ir.Loop))
+    assert loop.count.most == 3
+    assert sum(s.count.most == 1000 for s in inspection) == 2  # One counts the updates, and one places them.
+    assert not any(s.ordered for s in all_of_type(ir.Map, [loop]))
+    check(function, *args)
+
+
+def test_a_short_time_step_gets_threads_that_a_single_one_would_not():
+    step, x = lambda x: jnp.sin(x + jnp.roll(x, 1)), f32(8192)
+    assert not threaded_loops(compile_fused(step, x).final)
+    assert threaded_loops(compile_fused(lambda x: lax.fori_loop(0, 100, lambda _, x: step(x), x), x).final)
+
+
+def test_a_deep_product_of_few_rows_is_shared_among_threads():
+    function, args = lambda x, y: x.T @ y, (random(2048, 64), random(2048, 64, seed=1))
+    (loop,) = threaded_loops(compile_fused(function, *args, cpu=target.AVX512).final)
+    assert all_of_type(ir.Matmul, loop.body)
+    check(function, *args)

@@ -101,7 +101,11 @@ class RoutineThunk final : public Thunk {
     const int64_t size = sizeof(detail::Routine);
     const jaxsplice_arg argument = {static_cast<detail::Routine*>(&routine), &size, 0};
     const Doing running(run.activity(), kInGeneratedCode);
+    // Of calls that overlap, only the first is paced.
+    const bool is_paced = !__atomic_test_and_set(&is_pacer_taken_, __ATOMIC_ACQUIRE);
+    if (is_paced) (run.pacer = &pacer_)->start_call();
     kernel_->overloads->loop(&context, &argument, 1);
+    if (is_paced) __atomic_clear(&is_pacer_taken_, __ATOMIC_RELEASE);
     return run.failed == 0;
   }
 
@@ -127,6 +131,8 @@ class RoutineThunk final : public Thunk {
   Table<Operand> operands_;
   const Thunk* const* children_;
   bool in_parts_;
+  mutable Pacer pacer_;
+  mutable bool is_pacer_taken_ = false;  // atomic
 };
 
 }  // namespace

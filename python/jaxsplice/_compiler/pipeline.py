@@ -110,7 +110,7 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     # This suits vectors and not a GPU's threads. Like the layouts above, it must come before the schedule.
     s.after("transposing invariants", transpose_invariants(s.body))
     # This makes independent loops for the schedule. It needs the invariant indices to have left their loop.
-    s.after("summing by segments", sum_by_segments(s.body))
+    s.after("summing by segments", remove_dead_code(sum_by_segments(s.body), s.program.written))
     # What is left of the scatters has its arithmetic moved to statements that the schedule can give vectors.
     s.after("preparing scatters", prepare_scatters(s.body))
     # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.

@@ -13,6 +13,11 @@ follows them.
 LARGE_ARRAY = 1 << 15
 # Multiplications, from which XLA's library wins at a matrix product whose three sizes are all long.
 LARGE_PRODUCT = 1 << 21
+# That library is up to a fifth faster, but nothing fuses with it. So a product with fewer multiplications than the
+# first figure is XLA's only if there are so many of them for each element that the other equations compute.
+HUGE_PRODUCT, PRODUCTS_PER_ELEMENT = 1 << 27, 32
+# Equations on large arrays, beyond which what fusing gains outweighs XLA's lead at one that crosses an array's rows.
+XLA_CROSSING_EQUATIONS = 12
 # Points, from which XLA's library wins at an FFT however small the batch is.
 LARGE_FFT = 1 << 11
 # Elements of an axis that fills XLA's vectors.
@@ -69,7 +74,7 @@ RESHAPE_DEPTH = 20
 # Operations in an array of indices that is never stored, before and after it is simplified.
 INDEX_DEPTH, INDEX_NODES = 12, 8
 # Elements, from which an update is in place. A smaller array is copied, which is free once both are in registers.
-IN_PLACE_SIZE = 32
+IN_PLACE_SIZE = 16
 # Elements that a gather picks among with selects, so that a small array need not leave its registers.
 MAX_SELECTED = 8
 # Elements, from which a roll or a pad is read in place, because a copy would cost more than choosing among the parts.
@@ -115,8 +120,8 @@ FFT_LONGEST_PRIME = 128
 SORT_BY_RANK = 128
 # Bits in a digit of the radix sort. A longer digit saves a pass, once a row has so many elements as the last figure.
 DIGIT_BITS, LONG_DIGIT_BITS, LONG_SORT = 8, 11, 8192
-# Elements of the chunks whose minima top_k compares first, which fill a vector.
-TOP_K_CHUNK = 16
+# Elements of the chunks whose minima top_k compares first. It takes the longest that the row has enough of.
+TOP_K_CHUNKS = (16, 8)
 # Elements of an array, up to which a long scatter into it is a masked reduction for each element, on vectors.
 MAX_BINS = 16
 # Results of top_k, up to which they are found one after another, and not by sorting.
@@ -166,6 +171,8 @@ UNKNOWN_TRIPS = 30
 SHORT_AXIS, SHORT_AXIS_IN_LANES = 7, 16
 # Elements of an axis that is worth moving to the end of a temporary, since it fills a vector.
 LONG_AXIS = 16
+# Elements of an axis that suits vectors as well as any longer one. The last such axis moves, as other arrays end in it.
+AMPLE_AXIS = 64
 # Points of two unrelated statements, from which each gets the loops that suit its own layout.
 CROSSWISE_POINTS = 2048
 # Calls of mathematical functions, from which even a short axis is worth a vector with idle lanes.
@@ -270,8 +277,10 @@ MAX_STENCIL_LINES = 400
 # Trips of a loop that repay sorting the indices of a scatter in it, the fewest updates that do, and the fewest
 # updates for each element of the result.
 MIN_INSPECTED_TRIPS, MIN_INSPECTED_UPDATES, MIN_SEGMENT = 8, 512, 3
-# Updates of a scatter, and instructions in each, from which its arithmetic is done beforehand on vectors.
-MIN_PREPARED_UPDATES, MIN_PREPARED_INSTRUCTIONS = 64, 6
+# Segments that are sorted by length, and the lengths that are told apart. A longer one can afford a wrong guess.
+SORTED_SEGMENTS, SORTED_LENGTHS = 1024, 32
+# Instructions in each update of a scatter, and in all of them, from which its arithmetic is done beforehand on vectors.
+MIN_PREPARED_INSTRUCTIONS, MIN_PREPARED_WORK = 6, 384
 # Registers for each value that are tried. A loop inside the lanes waits on its own results, so it may want more.
 LANE_REGISTERS, LANE_REGISTERS_IN_LOOP = (1, 2, 4), (1, 2, 4, 8)
 # Bytes of the temporaries of one group of lanes, which every thread needs a copy of.
@@ -292,6 +301,9 @@ MIN_PRODUCT_COLUMNS, MIN_PRODUCT_WORK = 8, 512
 MAX_STAGED, MIN_STAGED_READS = 4096, 1.5
 # Registers of partial sums, so that no addition waits for the last one: in vectors, and in scalars.
 PARTIAL_SUMS, SCALAR_PARTIAL_SUMS = 8, 4
+# Points of a reduction in lanes, from which it computes a block of results at once, and the share of the registers that
+# those results may fill.
+MIN_BLOCKED_POINTS, BLOCK_SHARE = 64, 0.6
 # Terms that each partial sum must have to be worth its start and its final addition.
 MIN_PARTIAL_TERMS = 8
 # Bytes of scratch that are put on the stack, which is well within that of any thread.

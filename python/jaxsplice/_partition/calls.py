@@ -21,9 +21,9 @@ from .._compiler.ir import Buffer, Index
 from .._compiler.ir.location import current_line
 from .._compiler.ir.remarks import Kind, Remark
 from .._compiler.lowering.builder import Builder
-from .._compiler.lowering.definitions import sparse
 from .._compiler.lowering.expansion import defined_as, name_of
 from .._compiler.lowering.registry import Lower, Plan, Refusal, Setting, planner, rule
+from .._compiler.lowering.rules import sparse
 from .._compiler.lowering.values import LazyArray, Ref
 from .._module.dtypes import carrier
 from .._steps import handlers, liveness, steps
@@ -241,7 +241,7 @@ def _check_ffi_call(setting: Setting, eqn: Any) -> Plan | None:
     """Raise a Refusal unless generated code can call the equation's FFI handler, or do the handler's work itself."""
     name = eqn.params["target_name"]
     if name == sparse.CSR_HANDLER:
-        return defined_as(setting, eqn, sparse.csr_product)
+        return Plan(sparse.csr_product)
     avals = [_compat.physical(v.aval) for v in (*eqn.invars, *eqn.outvars)]
     is_typed_ffi = eqn.params["custom_call_api_version"] >= 4
     if not (setting.can_call and is_typed_ffi and len(avals) <= handlers.MAX_BUFFERS and handlers.is_stateless(name)):

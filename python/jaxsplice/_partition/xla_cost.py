@@ -7,7 +7,7 @@ at the speed of memory, and pays for a launch for each operation that cannot fus
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .. import _compat
@@ -33,15 +33,44 @@ def faster_in_xla(eqns: Sequence[Any]) -> dict[int, list[Any]]:
 
     A cause is the library call, or the equation that crosses rows, after any loops, branches and calls that it is in.
     """
-    libraries = {i: cause for i, eqn in enumerate(eqns) if (cause := _find(_library_wins, [eqn]))}
+    has_library = _gains_from_libraries([inner for eqn in eqns for inner in _flattened(eqn)])
+    libraries = {i: cause for i, eqn in enumerate(eqns) if has_library and (cause := _find(_library_wins, [eqn]))}
     faster = dict(libraries)
     for is_library, group in itertools.groupby(range(len(eqns)), lambda i: i in libraries):
         run = list(group)
-        if not is_library and _is_plain([inner for i in run for inner in _flattened(eqns[i])]):
+        work = [] if is_library else _work(inner for i in run for inner in _flattened(eqns[i]))
+        if not is_library and _is_plain(work):
             neighbour = libraries.get(run[0] - 1) or libraries.get(run[-1] + 1)
-            if cause := neighbour or _find(_crosses_rows, [eqns[i] for i in run]):
+            is_short = sum(map(_is_large, work)) <= tuning.XLA_CROSSING_EQUATIONS
+            if cause := neighbour or (_find(_crosses_rows, [eqns[i] for i in run]) if is_short else []):
                 faster |= dict.fromkeys(run, cause)
     return faster
+
+
+def _work(eqns: Iterable[Any]) -> list[Any]:
+    """Return the equations that take time themselves."""
+    return [eqn for eqn in eqns if _compat.name_of(eqn) not in _FREE and not _compat.is_call(eqn)]
+
+
+def _gains_from_libraries(eqns: Sequence[Any]) -> bool:
+    """Return whether XLA's libraries save more time on these equations than is lost by cutting the code around them."""
+    libraries = list(filter(_library_wins, eqns))
+    if any(_compat.name_of(eqn) != "dot_general" for eqn in libraries):
+        return True
+    multiplications = [math.prod(_product_sizes(eqn)) for eqn in libraries]
+    others = (eqn for eqn in _work(eqns) if not _library_wins(eqn) and not any(_compat.jaxprs_in(eqn)))
+    elements = sum(math.prod(shape) for eqn in others for shape in _shapes(eqn)[len(eqn.invars) :])
+    is_huge = max(multiplications, default=0) >= tuning.HUGE_PRODUCT
+    return is_huge or sum(multiplications) >= tuning.PRODUCTS_PER_ELEMENT * elements
+
+
+def _product_sizes(eqn: Any) -> tuple[int, int, int, int]:
+    """Return the batch, the rows, the columns and the depth of a dot_general."""
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    left, right, _ = _shapes(eqn)
+    depth, batch_size = (math.prod(left[k] for k in axes) for axes in (summed, batch))
+    rows, columns = (math.prod(shape) // max(depth * batch_size, 1) for shape in (left, right))
+    return batch_size, rows, columns, depth
 
 
 def _find(is_wanted: Callable[[Any], bool], eqns: Sequence[Any]) -> list[Any]:
@@ -77,13 +106,8 @@ def _is_large(eqn: Any) -> bool:
 def _library_wins(eqn: Any) -> bool:
     name = _compat.name_of(eqn)
     if name == "dot_general":
-        (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-        left, right, result = _shapes(eqn)
-        depth = math.prod(left[k] for k in summed)
-        batch_size = math.prod(left[k] for k in batch)
-        rows, columns = (math.prod(shape) // max(depth * batch_size, 1) for shape in (left, right))
-        multiplications = math.prod(result) * depth
-        return bool(multiplications >= tuning.LARGE_PRODUCT and min(rows, columns, depth) >= tuning.XLA_LONG_AXIS)
+        sizes = _product_sizes(eqn)
+        return math.prod(sizes) >= tuning.LARGE_PRODUCT and min(sizes[1:]) >= tuning.XLA_LONG_AXIS
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
         return _is_large(eqn) and not is_small(_shapes(eqn)[0]) and not is_rolled(eqn)
     if name == "conv_general_dilated":
@@ -96,9 +120,8 @@ def _library_wins(eqn: Any) -> bool:
     return _in_xla(eqn) is InXla.LIBRARY and _is_large(eqn)
 
 
-def _is_plain(eqns: Sequence[Any]) -> bool:
+def _is_plain(work: Sequence[Any]) -> bool:
     """Return whether XLA fuses the equations well: no loops, no long chains of small arrays, no batches of those."""
-    work = [eqn for eqn in eqns if _compat.name_of(eqn) not in _FREE and not _compat.is_call(eqn)]
     if not all(_in_xla(eqn) is InXla.FUSED or _compat.name_of(eqn).startswith("reduce_window") for eqn in work):
         return False
     large = [eqn for eqn in work if _is_large(eqn)]

@@ -13,11 +13,13 @@ from ..ir import UNROUNDED, Buffer, Expr, Index
 
 # These ops need no instruction of their own. A load is priced with the accesses, and an unrounded product with its sum.
 _FREE = ("const", "var", "load", UNROUNDED)
+# A count with these bounds is taken to be unknown, and not huge.
+UNKNOWN_COUNT = (0, 2**31 - 1)
 
 
 def trips(count: Index | None) -> int:
     """Return the most trips that a loop with this count makes, or a guess if only the data can tell."""
-    return tuning.UNKNOWN_TRIPS if count is None or count.most >= 2**31 - 1 else count.most
+    return tuning.UNKNOWN_TRIPS if count is None or count.most >= UNKNOWN_COUNT[1] else count.most
 
 
 def nest_trips(loops: Sequence[ir.Axis]) -> int:

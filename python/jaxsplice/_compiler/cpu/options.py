@@ -27,7 +27,7 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from .. import ir, tuning
-from ..analysis.cost import size_in_lines
+from ..analysis.cost import nest_trips, size_in_lines, work
 from ..analysis.divergence import Divergence
 from ..analysis.nests import flatten_nest, result_stride
 from ..analysis.products import has_product
@@ -150,6 +150,12 @@ class Nest:
                     yield [Split(k, tuning.FEW_PRODUCT_ROWS)]
             if last > 0:
                 yield from ([Split(last - 1, rows), Split(last, columns)] for rows, columns in tuning.PRODUCT_TILES)
+                # A layer's gradient has few rows and a long sum, and would otherwise be one tile, for one core.
+                rows, columns = tuning.PRODUCT_TILES[0]
+                rows_per_core = math.ceil(self._extents[last - 1] / self._target.cores)
+                is_long = nest_trips(self._loops) * work(self._body) > tuning.WORK_FOR_THREADS
+                if is_long and PRODUCT_ROWS <= rows_per_core < rows:
+                    yield [Split(last - 1, rows_per_core), Split(last, columns)]
 
     def _evened(self, limit: Split) -> Split:
         """Return a split into tiles of about equal size, which is a multiple of the micro-kernels' block."""

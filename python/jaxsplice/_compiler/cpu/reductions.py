@@ -24,6 +24,7 @@ terms out among several cells. This is `x.max(0)` of 20 rows, with a lane for ea
 It never leaves terms over, so the number of cells must divide the length of the last axis.
 """
 
+import itertools
 import math
 
 from .. import ir, tuning
@@ -46,6 +47,43 @@ def in_order(s: ir.Reduce, most_partials: int) -> ir.Body:
     trip = expr.counter(length // partials)
     terms = [Rewriter({variable: Index.of(trip) * partials + k}).expr(s.store.value) for k in range(partials)]
     return fold_in_order(s, [*outer_axes, (trip, Index(length // partials))], terms)
+
+
+def in_blocks(s: ir.Reduce, most_cells: int) -> ir.Body | None:
+    """Return loops that compute a block of a reduction's results at once, or None if those would share no loads.
+
+    A product of matrices then loads six elements for nine terms, and not eighteen. If the blocks do not fill an axis,
+    the last one overlaps the one before it.
+    """
+    if s.points < tuning.MIN_BLOCKED_POINTS or s.writes & s.reads or any(extent.terms for _, extent in s.all_axes):
+        return None
+    axes, loads = s.axes[-2:], [x for x in s.nodes if x.op == "load"]
+
+    def loads_in_all(sizes: tuple[int, ...]) -> float:
+        blocks = math.prod(math.ceil(extent.most / size) for (_, extent), size in zip(axes, sizes, strict=True))
+        copies = lambda x: math.prod(size for (v, _), size in zip(axes, sizes, strict=True) if v in x.variables)
+        # A block of few cells waits for its last additions.
+        return blocks * max(sum(map(copies, loads)) + math.prod(sizes) / 2, tuning.PARTIAL_SUMS)
+
+    shapes = itertools.product(*(range(1, min(extent.most, most_cells) + 1) for _, extent in axes))
+    most_cells = min(most_cells, tuning.MAX_PEELED_LINES // size_in_lines([s]))
+    sizes = min((sizes for sizes in shapes if math.prod(sizes) <= most_cells), key=loads_in_all, default=())
+    if math.prod(sizes) == 1 or all(v in x.variables for v, _ in axes for x in loads):
+        return None
+    block_axes, block = ir.new_axes([math.ceil(n.most / size) for (_, n), size in zip(axes, sizes, strict=True)])
+    corner = [(i * size).clamp(0, n.most - size) for i, (_, n), size in zip(block, axes, sizes, strict=True)]
+    points = [
+        Rewriter({v: first + k for (v, _), first, k in zip(axes, corner, offsets, strict=True)})
+        for offsets in itertools.product(*map(range, sizes))
+    ]
+    fold = Fold(s, ways=len(points))
+    cells, start = fold.new_cells()
+    terms = [point.expr(s.store.value) for point in points]
+    steps = fold.over(s.inner, lambda cells: fold.add(cells, terms), cells)
+    stores = [
+        ir.Store(*point.access(s.store.targets[0]), expr.load(*x)) for point, x in zip(points, cells, strict=True)
+    ]
+    return ir.in_loops([*s.axes[:-2], *block_axes], [start, *steps, ir.Map([], stores)])
 
 
 def across_lanes(s: ir.Reduce, target: Cpu) -> ir.Body | None:

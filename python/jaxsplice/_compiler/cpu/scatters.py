@@ -39,7 +39,8 @@ def _prepared(s: ir.Statement) -> ir.Body:
     rows = [axis for axis in s.axes if axis[0] in picking]
     windows = s.defines - picking
     shape = tuple(extent.most for _, extent in rows)
-    if ir.Map(rows, []).points < tuning.MIN_PREPARED_UPDATES or any(extent.terms for _, extent in rows):
+    updates = ir.Map(rows, []).points
+    if updates <= tuning.SHORT_AXIS or any(extent.terms for _, extent in rows):
         return [s]
 
     def can_move(x: Expr) -> bool:
@@ -51,7 +52,8 @@ def _prepared(s: ir.Statement) -> ir.Body:
     parts = [
         x for x in dict.fromkeys([*outermost, *(x for x in s.roots if x in movable)]) if x.op not in ("var", "index")
     ]
-    if sum(instructions(x, tuning.CPU_INSTRUCTIONS) for x in expr.walk(parts)) < tuning.MIN_PREPARED_INSTRUCTIONS:
+    each = sum(instructions(x, tuning.CPU_INSTRUCTIONS) for x in expr.walk(parts))
+    if each < tuning.MIN_PREPARED_INSTRUCTIONS or updates * each < tuning.MIN_PREPARED_WORK:
         return [s]
     point = tuple(Index(0, {v: 1}) for v, _ in rows)
     arrays = {

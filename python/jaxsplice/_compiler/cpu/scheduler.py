@@ -137,7 +137,7 @@ class _Scheduler:
                 may_thread=context.may_thread and has_few_tasks and not choice.tiles,
                 may_tile=context.may_tile and not choice.tiles,
                 keeps_loops=option.streams,
-                repeats=context.repeats,
+                repeats=1 if choice.threads else context.repeats,
             )
             body = self.schedule_body(option.body, inner_local, inside)
         loops = [(variable, count) for variable, count in option.loops if count != Index(1)]

@@ -22,61 +22,79 @@ After the statements that count and sort, this is the loop:
       map j < 200
         tmp[j] <- 0.0
       each k < 200
-        total[] <- tmp[k]
-        let v = starts[k]
-        let v1 = sub(starts[k + 1], v)
-        loop l < v1
-          let v2 = (v + l)
-          total[] <- add(total[], unrounded_mul(sorted[v2], tmp1[sorted1[v2]]))
-        tmp[k] <- total[]
+        let v = int64(order[k])
+        total[] <- tmp[v]
+        let v1 = starts[k]
+        let v2 = sub(starts[k + 1], v1)
+        loop l < v2
+          let v3 = (v1 + l)
+          total[] <- add(total[], unrounded_mul(sorted[v3], tmp1[sorted1[v3]]))
+        tmp[v] <- total[]
       map m < 200
         tmp1[m] <- tmp[m]
 
-A scatter is left alone if it or its loop is short, or if it has few updates for each element of its result.
+The sort goes before the outermost loop that it can. A scatter is left alone if it or its loops are short,
+or if it has few updates for each element of its result.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Set
+from collections.abc import Hashable, Sequence, Set
+from typing import NamedTuple
 
 from .. import ir, tuning
-from ..analysis.cost import trips
+from ..analysis.cost import UNKNOWN_COUNT, trips
 from ..ir import INT32, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
+from ..ir.rewrite import with_new_axes
+from .counting import count_keys, element, place_items, starts_of
 
-_ANY_LENGTH = (0, 2**31 - 1)  # With these bounds, the estimates take a segment's length to be unknown, and not huge.
+_ANY_UPDATE = expr.var(INT32, UNKNOWN_COUNT)  # stands for an update's number, when two scatters' indices are compared
 
 
-def sum_by_segments(body: ir.Body) -> ir.Body:
+class _Level(NamedTuple):
+    """A loop around a scatter, with the body that is being built around that loop. Code appended there precedes it."""
+
+    loop: ir.Loop
+    before: ir.Body
+    sorts: dict[Hashable, "_Sorted"]  # those that precede the loop, so that scatters at the same indices can share one
+
+
+class _Sorted(NamedTuple):
+    starts: Buffer  # the position at which each segment starts
+    order: Buffer  # the number of the update at each position
+    keys: Buffer  # the element of the result that each segment goes to
+
+
+def sum_by_segments(body: ir.Body, levels: Sequence[_Level] = ()) -> ir.Body:
     result: ir.Body = []
     for s in body:
-        if isinstance(s, ir.Loop) and not s.independent and trips(s.count) >= tuning.MIN_INSPECTED_TRIPS:
-            inner: ir.Body = []
-            for statement in s.body:
-                with located(statement.location):
-                    scatter = _Scatter.of(statement, s)
-                    inner.append(scatter.by_segments() if scatter else statement)
-                result += scatter.inspection if scatter else []
-            s = s.replace(body=inner)
-        result.append(s.replace(body=sum_by_segments(s.body)) if isinstance(s, ir.Region) else s)
+        if isinstance(s, ir.Region):
+            inner = [*levels, _Level(s, result, {})] if isinstance(s, ir.Loop) else levels
+            rewritten = sum_by_segments(s.body, inner)
+            result.append(s.replace(body=rewritten))
+        else:
+            with located(s.location):
+                scatter = _Scatter.of(s, levels)
+                result += scatter.by_segments() if scatter else [s]
     return result
 
 
 class _Scatter:
-    """An ordered Map in a loop. Its `rows` axes pick an element along the `keyed` dimensions of its result.
+    """An ordered Map in loops. Its `rows` axes pick an element along the `keyed` dimensions of its result.
 
-    Its other axes are windows, which run along the other dimensions. `inspection` collects what goes before the loop.
+    Its other axes are windows, which run along the other dimensions. `levels` are the loops in which its indices do not
+    change, from the outermost inwards.
     """
 
-    def __init__(self, s: ir.Map, loop: ir.Loop, rows: list[ir.Axis], keyed: list[int]) -> None:
+    def __init__(self, s: ir.Map, levels: Sequence[_Level], rows: list[ir.Axis], keyed: list[int]) -> None:
         (self._store,) = s.stores
-        self._rows, self._keyed = rows, keyed
+        self._levels, self._rows, self._keyed = levels, rows, keyed
         self._windows = [axis for axis in s.axes if axis not in rows]
-        self._is_fixed = _fixed_test(loop, {v for v, _ in rows})
         self._row_shape = [extent.constant for _, extent in rows]
         self._key_shape = [self._store.buffer.shape[k] for k in keyed]
-        self.inspection: ir.Body = []
 
     @staticmethod
-    def of(s: ir.Statement, loop: ir.Loop) -> "_Scatter | None":
+    def of(s: ir.Statement, levels: Sequence[_Level]) -> "_Scatter | None":
         """Return the statement as a _Scatter, or None if it is not one that repays sorting."""
         if not isinstance(s, ir.Map) or not s.ordered or len(s.stores) != 1 or ir.is_opaque(s):
             return None
@@ -86,7 +104,8 @@ class _Scatter:
         variables = {v for v, _ in rows}
         keyed = [k for k, index in enumerate(store.point) if not variables.isdisjoint(index.variables)]
         deciding = [*(store.point[k].expr() for k in keyed), *filter(None, [store.mask])]
-        if any(extent.terms for _, extent in s.axes) or not all(map(_fixed_test(loop, variables), deciding)):
+        levels = _fixed_levels(levels, deciding, variables)
+        if any(extent.terms for _, extent in s.axes) or not levels:
             return None
         old = expr.load(store.buffer, store.point)
         reads_only_old = all(x is old for x in s.nodes if x.op == "load" and x.data.buffer is store.buffer)
@@ -94,110 +113,132 @@ class _Scatter:
         has_own_windows = all(any(index.terms.get(v) == 1 for index in store.point) for v in windows)
         updates = math.prod(extent.constant for _, extent in rows)
         keys = math.prod(store.buffer.shape[k] for k in keyed)
-        repays = max(tuning.MIN_INSPECTED_UPDATES, tuning.MIN_SEGMENT * keys) <= updates < _ANY_LENGTH[1]
-        return _Scatter(s, loop, rows, keyed) if reads_only_old and has_own_windows and repays else None
+        repays = max(tuning.MIN_INSPECTED_UPDATES, tuning.MIN_SEGMENT * keys) <= updates < UNKNOWN_COUNT[1]
+        return _Scatter(s, levels, rows, keyed) if reads_only_old and has_own_windows and repays else None
+
+    def _level_of(self, x: Expr) -> _Level | None:
+        """Return the outermost loop that repays computing an expression before it, or None if there is none."""
+        return next(iter(_fixed_levels(self._levels, [x], {v for v, _ in self._rows})), None)
 
     def _at_row(self, number: Index) -> dict[Expr, Index]:
         """Return the values of the row axes for the update with this number."""
         return dict(zip((v for v, _ in self._rows), expr.unflatten(number, self._row_shape), strict=True))
 
-    def _sort(self) -> tuple[Buffer, Buffer]:
-        """Emit a counting sort. Return where each segment starts, and the number of the update at each position."""
-        updates, keys = math.prod(self._row_shape), math.prod(self._key_shape)
-        starts, free = (Buffer("starts", INT32, (keys + 1,)) for _ in range(2))
-        order = Buffer("order", INT32, (updates,))
-        zero, one = expr.const(0, INT32), expr.const(1, INT32)
-
-        def for_each(count: int, make_body: Callable[[Index], ir.Body]) -> None:
-            variable = expr.counter(count)
-            self.inspection.append(ir.Loop(variable, Index(count), make_body(Index(0, {variable: 1}))))
-
-        def for_each_update(make_body: Callable[[Index, Index], ir.Body]) -> None:
-            def if_made(number: Index) -> ir.Body:
-                store = Rewriter(self._at_row(number)).store(self._store)
-                key = expr.flatten([store.point[k] for k in self._keyed], self._key_shape)
-                variable = expr.var(expr.INT64, (0, keys - 1))
-                body = [ir.Let(variable, key.expr()), *make_body(number, Index.of(variable))]
-                return [ir.If(store.mask, body)] if store.mask else body
-
-            for_each(updates, if_made)
-
-        def increment(buffer: Buffer, index: Index, amount: Expr = one) -> ir.Statement:
-            return ir.assign(buffer, apply("add", expr.load(buffer, (index,)), amount), (index,))
-
-        def place(number: Index, key: Index) -> ir.Body:
-            position = Index.of(expr.load(free, (key,), bounds=(0, updates - 1)))
-            return [ir.assign(order, expr.convert(number.expr(), INT32), (position,)), increment(free, key)]
-
-        for buffer in starts, order:  # The positions after the last segment stay at update 0.
-            axes, point = ir.new_axes(buffer.shape)
-            self.inspection.append(ir.Map(axes, [ir.Store(buffer, point, zero)]))
-        for_each_update(lambda _, key: [increment(starts, key + 1)])
-        for_each(keys, lambda key: [increment(starts, key + 1, expr.load(starts, (key,)))])
-        axes, point = ir.new_axes(starts.shape)
-        self.inspection.append(ir.Map(axes, [ir.Store(free, point, expr.load(starts, point))]))
-        for_each_update(place)
-        return starts, order
+    def _key_of(self, number: Index) -> tuple[Index, Expr | None]:
+        """Return the element that an update goes to, and any condition under which it is made."""
+        store = Rewriter(self._at_row(number)).store(self._store)
+        return expr.flatten([store.point[k] for k in self._keyed], self._key_shape), store.mask
 
     def _fixed_parts(self) -> list[Expr]:
         """Return the largest parts of an update's value that read memory, and are the same in every trip."""
-        is_part = lambda x: bool(x.reads and x.variables) and x.op != UNROUNDED and self._is_fixed(x)
+        is_part = lambda x: bool(x.reads and x.variables) and x.op != UNROUNDED and self._level_of(x)
         old = expr.load(self._store.buffer, self._store.point)
         parts = {x for x in expr.walk([self._store.value]) if is_part(x)}
         return list(
             dict.fromkeys(y for x in expr.walk([self._store.value], {old, *parts}) for y in x.args if y in parts)
         )
 
-    def by_segments(self) -> ir.Statement:
-        """Return the loop over segments that replaces the scatter, and emit what it needs into `inspection`."""
-        starts, order = self._sort()
+    def _prepare_values(self) -> ir.Body:
+        """If the rows have several axes, return code that computes the updates in that order, and use its results.
+
+        That code has vectors. In the order of the segments, each update would need divisions and several gathers.
+        """
+        store = self._store
+        old = expr.load(store.buffer, store.point)
+        updates = [x for x in store.value.args if x is not old] if old in store.value.args else [store.value]
+        if len(self._rows) < 2 or len(updates) != 1 or store.buffer in updates[0].reads or self._level_of(updates[0]):
+            return []
+        (update,), axes = updates, [*self._windows, *self._rows]
+        if update.op == UNROUNDED or ir.Map(self._windows, []).points > tuning.SHORT_AXIS:
+            return []
+        values = Buffer("prepared", update.dtype, tuple(extent.constant for _, extent in axes))
+        point = tuple(Index(0, {v: 1}) for v, _ in axes)
+        self._store = Rewriter({update: expr.load(values, point)}).store(store)
+        return with_new_axes(ir.Map(axes, [ir.Store(values, point, update)]))
+
+    def _sort(self, code: ir.Body) -> _Sorted:
+        """Append code that sorts the updates into segments.
+
+        Within each block of keys, the segments are in the order of their lengths. The processor then foresees where
+        each ends, whereas a wrong guess costs as much as ten updates.
+        """
+        updates, keys = math.prod(self._row_shape), math.prod(self._key_shape)
+        counts = count_keys(code, updates, keys, self._key_of)
+
+        def class_of(key: Index) -> tuple[Index, None]:
+            length = element(counts, key, updates + 1).clamp(0, tuning.SORTED_LENGTHS - 1)
+            return key.divmod(tuning.SORTED_SEGMENTS)[0] * tuning.SORTED_LENGTHS + length, None
+
+        def segment_of(number: Index) -> tuple[Index, Expr | None]:
+            key, is_made = self._key_of(number)
+            return element(segments, key, keys), is_made
+
+        classes = math.ceil(keys / tuning.SORTED_SEGMENTS) * tuning.SORTED_LENGTHS
+        sizes = count_keys(code, keys, classes, class_of)
+        class_starts = starts_of(code, classes, lambda k: element(sizes, k, keys + 1))
+        keys_in_order, segments = place_items(code, keys, class_starts, class_of)
+        key_at = lambda segment: element(keys_in_order, segment, keys)
+        starts = starts_of(code, keys, lambda segment: element(counts, key_at(segment), updates + 1))
+        return _Sorted(starts, place_items(code, updates, starts, segment_of)[0], keys_in_order)
+
+    def by_segments(self) -> ir.Body:
+        """Return the statements that replace the scatter, and put what they need before the loops."""
+        preparation = self._prepare_values()
+        _, before, sorts = self._levels[0]
+        indices = self._key_of(Index.of(_ANY_UPDATE)), *self._row_shape, *self._key_shape
+        if indices not in sorts:
+            sorts[indices] = self._sort(before)
+        starts, order, keys = sorts[indices]
         store, (updates,), (ends,) = self._store, order.shape, starts.shape
         row_at = lambda position: self._at_row(Index.of(expr.load(order, (position,), bounds=(0, updates - 1))))
-        sorted_parts = {x: Buffer("sorted", x.dtype, order.shape) for x in self._fixed_parts()}
-        if sorted_parts:
+        sorted_parts = {x: Buffer("sorted", x.dtype, order.shape) for x in ([] if preparation else self._fixed_parts())}
+        for x, part in sorted_parts.items():
             axes, (position,) = ir.new_axes(order.shape)
-            rewriter = Rewriter(row_at(position))
-            self.inspection.append(
-                ir.Map(axes, [ir.Store(y, (position,), rewriter.expr(x)) for x, y in sorted_parts.items()])
-            )
+            level = self._level_of(x)
+            assert level is not None
+            level.before.append(ir.Map(axes, [ir.Store(part, (position,), Rewriter(row_at(position)).expr(x))]))
 
-        key, step = expr.counter(ends - 1), expr.counter(updates)
+        segment, key, step = expr.counter(ends - 1), expr.counter(ends - 1), expr.counter(updates)
         first, length, place = (
             expr.var(INT32, (0, updates)),
-            expr.var(INT32, _ANY_LENGTH),
+            expr.var(INT32, UNKNOWN_COUNT),
             expr.var(expr.INT64, (0, updates - 1)),
         )
         position = Index.of(place)
         point = list(store.point)
         for k, index in zip(self._keyed, expr.unflatten(Index.of(key), self._key_shape), strict=True):
             point[k] = index
-        element = ir.Access(store.buffer, tuple(point))
-        # Without windows, the total stays in a register.
-        total = element if self._windows else ir.Access(Buffer("total", store.buffer.dtype, ()), ())
+        target = ir.Access(store.buffer, tuple(point))
+        # The total is a temporary, so that it can stay in registers.
+        window_shape = tuple(extent.constant for _, extent in self._windows)
+        window_point = tuple(Index(0, {v: 1}) for v, _ in self._windows)
+        total = ir.Access(Buffer("total", store.buffer.dtype, window_shape), window_point)
+        copy = lambda to, source: with_new_axes(
+            ir.Map(self._windows, [ir.Store(to.buffer, to.point, expr.load(*source))])
+        )
         values: dict[Expr, Index | Expr] = {
             x: expr.load(y, (position,), bounds=x.bounds) for x, y in sorted_parts.items()
         }
         values |= {expr.load(store.buffer, store.point): expr.load(*total), **row_at(position)}
         add = ir.Map(self._windows, [ir.Store(*total, Rewriter(values).expr(store.value))])
         body: ir.Body = [
-            ir.Let(first, expr.load(starts, (Index.of(key),))),
-            ir.Let(length, apply("sub", expr.load(starts, (Index.of(key) + 1,)), first)),
+            ir.Let(key, element(keys, Index.of(segment), keys.size).expr()),
+            *copy(total, target),
+            ir.Let(first, expr.load(starts, (Index.of(segment),))),
+            ir.Let(length, apply("sub", expr.load(starts, (Index.of(segment) + 1,)), first)),
             ir.Loop(step, Index.of(length), [ir.Let(place, (Index.of(first) + Index.of(step)).expr()), add]),
+            *copy(target, total),
         ]
-        if total is not element:
-            body = [
-                ir.assign(total.buffer, expr.load(*element)),
-                *body,
-                ir.assign(store.buffer, expr.load(*total), element.point),
-            ]
-        return ir.Loop(key, Index(ends - 1), body, independent=True)
+        return [*preparation, ir.Loop(segment, Index(ends - 1), body, independent=True)]
 
 
-def _fixed_test(loop: ir.Loop, rows: Set[Expr]) -> Callable[[Expr], bool]:
-    """Return a test of whether an expression of the `rows` can be evaluated before the loop."""
-
-    def is_fixed(x: Expr) -> bool:
-        is_same = x.reads.isdisjoint(loop.writes) and (x.variables - rows).isdisjoint(loop.defines)
-        return is_same and all(y.data.is_inside for y in expr.walk([x]) if y.op == "load")
-
-    return is_fixed
+def _fixed_levels(levels: Sequence[_Level], values: Sequence[Expr], rows: Set[Expr]) -> Sequence[_Level]:
+    """Return the loops before which expressions of the `rows` can be evaluated, or none if their trips are few."""
+    if not all(y.data.is_inside for y in expr.walk(values) if y.op == "load"):
+        return []
+    is_fixed = lambda x, loop: x.reads.isdisjoint(loop.writes) and (x.variables - rows).isdisjoint(loop.defines)
+    fixed = list(itertools.takewhile(lambda level: all(is_fixed(x, level.loop) for x in values), reversed(levels)))
+    repeats = math.prod(trips(level.loop.count) for level in fixed if not level.loop.independent)
+    # Nothing leaves an independent loop by itself, since that loop may yet join those around it.
+    fixed = list(itertools.dropwhile(lambda level: level.loop.independent, reversed(fixed)))
+    return fixed if repeats >= tuning.MIN_INSPECTED_TRIPS else []

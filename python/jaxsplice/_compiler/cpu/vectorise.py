@@ -230,7 +230,10 @@ class _LaneLoop:
             if calls := as_matmul(widened.replace(axes=[*s.axes, (self._lane, Index(self._count))])):
                 return calls
         registers_per_value = self._count // self._lane.data.width
-        body = reductions.in_order(s, max(tuning.PARTIAL_SUMS // registers_per_value, 1))
+        cells = int(self._target.registers * tuning.BLOCK_SHARE) // registers_per_value
+        body = reductions.in_blocks(s, cells) or reductions.in_order(
+            s, max(tuning.PARTIAL_SUMS // registers_per_value, 1)
+        )
         partial_results = ir.written(body) - s.writes
         self._divergence.varying.update(partial_results)  # these are newer than the analysis
         return self._body(body, mask)

@@ -76,6 +76,13 @@ class Buffer:
         """A buffer is open if only the call knows the length of its first dimension."""
         return self.shape[:1] == (FAR,)
 
+    @functools.cached_property
+    def bounds(self) -> Bounds | None:
+        """These are the least and the greatest element of a constant of integers."""
+        if self.value is None or self.dtype.kind not in "iu" or not self.size:
+            return None
+        return int(self.value.min()), int(self.value.max())
+
     def reshaped(self, shape: Sequence[int]) -> Buffer:
         """Return a new buffer like this one, with the given shape. It shares no memory, and has no `value`."""
         return Buffer(self.name, self.dtype, tuple(shape), self.fixed)
@@ -357,7 +364,7 @@ def load(buffer: Buffer, point: Point = (), mask: Expr | None = None, bounds: Bo
         return node("load", buffer.dtype, (*access.terms, mask), access)
     if buffer.value is not None and not access.terms and access.is_inside:
         return const(buffer.value[tuple(index.constant for index in point)], buffer.dtype)
-    return node("load", buffer.dtype, access.terms, access, bounds)
+    return node("load", buffer.dtype, access.terms, access, buffer.bounds or bounds)
 
 
 def mask_of(load: Expr) -> Expr | None:

@@ -82,6 +82,22 @@ def _is_index_arithmetic(array: LazyArray) -> bool:
     return len(list(expr.walk([array.at(point)]))) <= tuning.INDEX_NODES
 
 
+def _as_positions(value: np.ndarray) -> LazyArray | None:
+    """Return integers that rise or fall evenly along each axis as arithmetic on positions, or None for other values.
+
+    A gather or a scatter at such indices is then as good as a slice.
+    """
+    if value.dtype not in (ir.INT32, ir.INT64) or not expr.fits_in((int(value.min()), int(value.max())), ir.INT32):
+        return None
+    first = int(value.flat[0])
+    steps = [int(value.take(min(1, n - 1), k).flat[0]) - first for k, n in enumerate(value.shape)]
+    positions = np.indices(value.shape, sparse=True)
+    if not np.array_equal(value, first + sum(map(np.multiply, steps, positions))):
+        return None
+    at = lambda point: expr.convert(sum(map(Index.__mul__, point, steps), Index(first)).expr(), value.dtype)
+    return LazyArray(value.shape, value.dtype, at)
+
+
 class Builder:
     """Collects the statements of one piece in `body`.
 
@@ -128,10 +144,12 @@ class Builder:
         return self.temporary(aval.shape, aval.dtype, fixed=True)
 
     def constant(self, value: np.ndarray) -> LazyArray:
-        """Return a lazy array of known elements. Equal constants share a buffer, and a uniform constant needs none."""
+        """Return a lazy array of known elements. Equal constants share a buffer, and a regular constant needs none."""
         data = value.tobytes()
         if value.size <= 1 or data == value.flat[0].tobytes() * value.size:
             return uniform(expr.const(value.flat[0] if value.size else 0, value.dtype), value.shape)
+        if counted := _as_positions(value):
+            return counted
         buffer = Buffer("constant", value.dtype, value.shape, fixed=True, value=value)
         return Ref.dense(self._constants.setdefault((value.dtype, value.shape, data), buffer)).read()
 

@@ -4,7 +4,7 @@ The walk keeps the jaxpr's frame (see builder.py) up to date. It leaves a result
 stored if its chain of lazy operations has grown too deep, or if it is costly and would be computed several times.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import Literal
@@ -37,9 +37,20 @@ def lower_keeping_patches(b: Builder, closed: Any, operands: Sequence[Any]) -> l
     return lower_equations(b, jaxpr.eqns, dict(zip(inputs, values, strict=True)), jaxpr.outvars)
 
 
-def last_uses(eqns: Sequence[Any], outputs: Sequence[Any]) -> dict[Any, int]:
+def _needed_operands(eqn: Any) -> Sequence[Any]:
+    """Return an equation's operands, without those that only the derivative rule of a call would read."""
+    if _compat.name_of(eqn) not in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.invars  # type: ignore[no-any-return]
+    jaxpr, _ = _compat.open_jaxpr(_compat.called_jaxpr(eqn))
+    used = last_uses(jaxpr.eqns, jaxpr.outvars, _needed_operands)
+    return [v for v, inner in zip(eqn.invars, jaxpr.invars, strict=True) if inner in used]
+
+
+def last_uses(
+    eqns: Sequence[Any], outputs: Sequence[Any], operands_of: Callable[[Any], Sequence[Any]] = lambda eqn: eqn.invars
+) -> dict[Any, int]:
     """Return the index of the last equation that uses each variable. An output is used after the last equation."""
-    uses = {v: i for i, eqn in enumerate(eqns) for v in _compat.variables(eqn.invars)}
+    uses = {v: i for i, eqn in enumerate(eqns) for v in _compat.variables(operands_of(eqn))}
     return uses | dict.fromkeys(_compat.variables(outputs), len(eqns))
 
 
@@ -49,12 +60,13 @@ def lower_equations(b: Builder, eqns: Sequence[Any], inputs: Mapping[Any, Any], 
     The values may be patched arrays.
     """
     eqns = reads_first(b, eqns, outputs)
-    last_use = last_uses(eqns, outputs)
+    last_use = last_uses(eqns, outputs, _needed_operands)
     demand = Demand(eqns, outputs)
     frame = {v: value for v, value in inputs.items() if v in last_use}
 
     def read(v: Any) -> Any:
-        return b.jax_constant(v.val, v.aval) if isinstance(v, Literal) else frame[v]
+        """Return the value of a variable or a literal. An operand that is not needed may have none."""
+        return b.jax_constant(v.val, v.aval) if isinstance(v, Literal) else frame.get(v)
 
     def bind(v: Any, value: Any) -> None:
         limit = demand.cost_limit(v)
@@ -74,7 +86,7 @@ def lower_equations(b: Builder, eqns: Sequence[Any], inputs: Mapping[Any, Any], 
         operands = list(map(read, eqn.invars))
         # Dying operands leave the frame before the rule runs, so that the rule can update them in place.
         for v in _compat.variables(eqn.invars):
-            if last_use[v] == i:
+            if last_use.get(v) == i:
                 frame.pop(v, None)
         with location.inside(eqn):
             if any(isinstance(x, Patched) for x in operands):

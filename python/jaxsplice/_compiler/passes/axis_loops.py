@@ -181,7 +181,8 @@ class _Run:
             return False  # Those loops will take in the axis themselves, when they are deepened.
         if self.group.extent.most <= tuning.SHORT_AXIS and not _has_much_math(self.group):
             # The axis is too short for vectors, so only threads can gain from a loop.
-            return any(isinstance(s, ir.Loop) for s in self.inside) and work(self.inside) > tuning.WORK_FOR_THREADS
+            has_steps = any(isinstance(s, ir.Loop) and not s.independent for s in self.inside)
+            return has_steps and work(self.inside) > tuning.WORK_FOR_THREADS
         return self.repeats_little(self.inside, tuning.EXPECTED_LANES if is_outermost else 1)
 
     def loop(self, statements: ir.Body) -> ir.Loop:

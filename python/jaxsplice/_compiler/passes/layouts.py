@@ -64,7 +64,7 @@ def put_long_axes_last(body: ir.Body, local: Set[Buffer]) -> ir.Body:
     replacements = {}
     for buffer in expr.sorted_buffers(swept):
         if swept[buffer]:
-            longest = max(sorted(swept[buffer], reverse=True), key=buffer.shape.__getitem__)
+            longest = max(sorted(swept[buffer], reverse=True), key=lambda k: min(buffer.shape[k], tuning.AMPLE_AXIS))
             replacements[buffer] = buffer.reshaped(with_axis_last(buffer.shape, longest)), longest
     return moving_last(replacements).where_used(body, replacements)
 

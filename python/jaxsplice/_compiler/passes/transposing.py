@@ -51,9 +51,12 @@ def _reading_copies(changing: Set[Buffer], copies: dict[Buffer, tuple[Buffer, in
 
     `changing` has the buffers that the loop writes. `copies` collects each matrix's copy, and the axis that moves last.
     """
-    if not isinstance(s, ir.Map | ir.Reduce) or not s.axes or s.axes[-1][1].most <= tuning.SHORT_AXIS:
+    if not isinstance(s, ir.Map | ir.Reduce) or not s.axes:
         return [s]
-    last_variable, _ = s.axes[-1]
+    is_contiguous = lambda axis: s.own_stores[0].targets[0].stride(axis[0]) == 1
+    last_variable, extent = next(filter(is_contiguous, s.axes), s.axes[-1])
+    if extent.most <= tuning.SHORT_AXIS:
+        return [s]
     innermost = Index(0, {last_variable: 1})
     chosen = {}
     for buffer, point in (x.data for x in s.nodes if x.op == "load" and innermost in x.data.point[:-1]):

@@ -132,12 +132,23 @@ __attribute__((noinline)) void store_some(Place place, X x, Mask mask) {
 // clang-format off
 template <class Place> inline constexpr bool kContiguous = false;
 template <class T> inline constexpr bool kContiguous<T*> = true;
+template <class Place> inline constexpr bool kStrided = false;
+template <class T> inline constexpr bool kStrided<Strided<T>> = true;
 // clang-format on
+
+// From this stride on, the offset of a vector's last lane may not fit in 32 bits.
+inline constexpr int64_t kFarStride = 1 << 27;
 
 template <class X, class Place, class Mask>
 JAXSPLICE_OP X load(Place place, Mask mask) {
   if constexpr (kGathers<X, Place>)
     return gather_by_instruction<X>(place, to_mask<Signed<X>>(mask));
+  if constexpr (kStrided<Place> && kGathers<X, Scattered<Element<X>, Like<int, X>>>) {
+    if (place.stride > -kFarStride && place.stride < kFarStride) {
+      const auto offsets = iota<Like<int, X>>(0) * static_cast<int>(place.stride);
+      return gather_by_instruction<X>(scattered(place.first, offsets), to_mask<Signed<X>>(mask));
+    }
+  }
 #ifdef __AVX__
   if constexpr (kContiguous<Place> && kMaskable<X>) {
     using Floats = Vector<float, sizeof(X) / 4>;

@@ -72,11 +72,20 @@ JAXSPLICE_OP X lesser(X a, X b) {
   return a < b ? a : b;
 }
 
+// g++ would clamp an index in a vector register, which delays the load at it by ten cycles.
+template <class X>
+JAXSPLICE_OP X in_general_register(X x) {
+#if defined(__x86_64__) && !defined(__clang__)
+  if constexpr (kLanes<X> == 1 && !kFloat<X> && sizeof(X) >= 4) __asm__("" : "+r"(x));
+#endif
+  return x;
+}
+
 // A NaN wins, and 0 is greater than -0.
 template <class X>
 JAXSPLICE_OP X min(X a, X b) {
   if constexpr (kFloat<X>) return bit_cast<X>(bits(lesser(a, b)) | bits(lesser(b, a)));
-  return lesser(a, b);
+  return in_general_register(lesser(in_general_register(a), b));
 }
 
 template <class X>
@@ -87,7 +96,7 @@ JAXSPLICE_OP X max(X a, X b) {
     const Bits<X> one = bits(greater(a, b)), other = bits(greater(b, a));
     return bit_cast<X>((one | other) ^ ((one ^ other) & kSignBit<X>));
   }
-  return greater(a, b);
+  return in_general_register(greater(in_general_register(a), b));
 }
 
 template <class X>

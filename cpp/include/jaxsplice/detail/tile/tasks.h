@@ -38,7 +38,8 @@ class Tasks {
   static constexpr unsigned kSlots = 1024;
 
   Slot* take() {
-    // Each thread starts where its stack suggests, and so keeps finding the memory in its own cache.
+    // Each thread starts where its stack suggests, and so keeps finding the memory in its own
+    // cache.
     const auto megabyte = reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) >> 20;
     unsigned i = static_cast<unsigned>(megabyte % kSlots);
     while (__atomic_test_and_set(&slots_[i].taken, __ATOMIC_ACQUIRE)) i = (i + 1) % kSlots;

@@ -127,16 +127,16 @@ def top_k(row: Any, k: int, largest: bool = True) -> list[Any]:
 
 def _least(key: Any, k: int) -> Any:
     """Return the indices of the k least keys, in order. Of equal keys, the first comes first."""
-    if len(key) >= tuning.TOP_K_ROW_RATIO * tuning.TOP_K_CHUNK * k:
-        return _least_in_chunks(key, k)
+    for size in tuning.TOP_K_CHUNKS:
+        if len(key) >= tuning.TOP_K_ROW_RATIO * size * k:
+            return _least_in_chunks(key, k, size)
     if k <= tuning.TOP_K_BY_PASSES and tuning.TOP_K_ROW_RATIO * k <= len(key):
         return _least_by_passes(key, k)
     return _order([key])[:k]
 
 
-def _least_in_chunks(key: Any, k: int) -> Any:
+def _least_in_chunks(key: Any, k: int, size: int) -> Any:
     """Cut a long row into chunks, and search only the k chunks with the least minima. No other can have a result."""
-    size = tuning.TOP_K_CHUNK
     padding = -len(key) % size
     chunks = lax.pad(key, np.array(jnp.iinfo(key.dtype).max, key.dtype), [(0, padding, 0)]).reshape(-1, size)
     best = _least(chunks.min(1), k)

@@ -23,12 +23,16 @@ from ...ir.terms import Term
 from ..builder import Builder
 from ..definitions import bits, factors, folds, fourier, ordering, spectra
 from ..expansion import defined_as, expanded
-from ..registry import InXla, Plan, Refusal, Setting, planner, rule
+from ..registry import InXla, Lower, Plan, Refusal, Setting, planner, rule
 from ..values import LazyArray, derive
 from . import triangles
 
 _ALGEBRA, _REDUCTIONS, _WINDOWS, _SORTING = "Linear algebra", "Reductions", "Convolutions and windows", "Sorting"
-_ROLLED = {"cholesky": triangles.cholesky, "lu": triangles.lu, "triangular_solve": triangles.triangular_solve}
+_ROLLED: dict[str, Lower] = {
+    "cholesky": triangles.cholesky,
+    "lu": triangles.lu,
+    "triangular_solve": triangles.triangular_solve,
+}
 _Definition = Callable[..., Any]  # takes the equation, and its operands as JAX values
 
 
