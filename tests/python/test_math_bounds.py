@@ -47,6 +47,7 @@ def samples(dtype, seed):
     parts.append(rng.integers(1, 1000, count) * np.pi / 2)
     parts.append(signs * 10 ** rng.uniform(-30, 0, count))
     parts.append(signs * 10 ** rng.uniform(0, 9, count))
+    parts.append(np.floor(10 ** rng.uniform(4, 14, count)) * np.pi / 2)
     parts.append([sign * size for sign in (1, -1) for size in (0.5, 1, 2, 2.5, 127.5, 300, 4e4, 2**31, 2.0**63, 1e30)])
     return np.concatenate(parts).astype(dtype)
 

@@ -178,7 +178,7 @@ class Partition:
         A view that only feeds what XLA keeps by choice is left to XLA too. It has None, as there is nothing to report.
         """
         jaxpr = nesting.jaxpr
-        faster = xla_cost.faster_in_xla(jaxpr.eqns) if scope.for_speed else {}
+        faster = xla_cost.faster_in_xla(jaxpr.eqns, self._on_gpu) if scope.for_speed else {}
         cuts: dict[int, Cut | None] = {}
         # These are the results, and the operands of the equations that have been offered to the compiler. The walk goes
         # backwards so that it meets all the users of a view before the view.

@@ -25,15 +25,16 @@ _GPU_OPERATIONS_PER_SECOND = tuning.SCHEDULERS * WARP * tuning.GPU_CYCLES_PER_SE
 _FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
 
 
-def faster_in_xla(eqns: Sequence[Any]) -> dict[int, list[Any]]:
+def faster_in_xla(eqns: Sequence[Any], on_gpu: bool) -> dict[int, list[Any]]:
     """Return the indices of the equations that XLA runs faster than generated code would, each with its cause.
 
     They are the library calls, and each run of plain array code next to those. A loop, a branch or a call is among them
     if it holds a library call. With no library call, plain code goes to XLA only if it crosses a large array's rows.
+    On a CPU, XLA's lead at those is small, so they are compiled after all if much other work can then fuse with them.
 
     A cause is the library call, or the equation that crosses rows, after any loops, branches and calls that it is in.
     """
-    has_library = _gains_from_libraries([inner for eqn in eqns for inner in _flattened(eqn)])
+    has_library = on_gpu or _gains_from_libraries([inner for eqn in eqns for inner in _flattened(eqn)])
     libraries = {i: cause for i, eqn in enumerate(eqns) if has_library and (cause := _find(_library_wins, [eqn]))}
     faster = dict(libraries)
     for is_library, group in itertools.groupby(range(len(eqns)), lambda i: i in libraries):
@@ -41,7 +42,7 @@ def faster_in_xla(eqns: Sequence[Any]) -> dict[int, list[Any]]:
         work = [] if is_library else _work(inner for i in run for inner in _flattened(eqns[i]))
         if not is_library and _is_plain(work):
             neighbour = libraries.get(run[0] - 1) or libraries.get(run[-1] + 1)
-            is_short = sum(map(_is_large, work)) <= tuning.XLA_CROSSING_EQUATIONS
+            is_short = on_gpu or sum(map(_is_large, work)) <= tuning.XLA_CROSSING_EQUATIONS
             if cause := neighbour or (_find(_crosses_rows, [eqns[i] for i in run]) if is_short else []):
                 faster |= dict.fromkeys(run, cause)
     return faster

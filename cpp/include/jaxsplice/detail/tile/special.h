@@ -102,30 +102,23 @@ JAXSPLICE_OP X lgamma(X x) {
 // The asymptotic series, in doubles. A small x is first moved up by kSteps, whose reciprocals are
 // summed as one fraction.
 template <class X>
-JAXSPLICE_OP X digamma(X value) {
-  using D = Like<double, X>;
-  constexpr int kSteps = 12;
-  const auto rare = [](auto each) { return digamma_by_reflection(each); };
-  if constexpr (sizeof(D) > sizeof(X) &&
-                kLanes<X> > 2) {  // by halves, each of which fills a register
-    Vector<Element<X>, kLanes<X> / 2> halves[2];
-    __builtin_memcpy(halves, &value, sizeof value);
-    for (auto& half : halves) half = cast<Element<X>>(digamma(cast<double>(half)));
-    __builtin_memcpy(&value, halves, sizeof value);
-    return value;
+JAXSPLICE_OP X digamma(X x) {
+  if constexpr (kSingle<X>) {
+    return in_doubles(x, [](auto wide) { return digamma(wide); });
   } else {
-    const D x = cast<double>(value), small = x < kSteps ? x : splat<D>(1);
-    D product = small, derivative = splat<D>(1);
+    constexpr int kSteps = 12;
+    const X small = x < kSteps ? x : splat<X>(1);
+    X product = small, derivative = splat<X>(1);
 #pragma GCC unroll 12
     for (int k = 1; k < kSteps; ++k) {
       derivative = mul_add(derivative, small + double(k), product);
       product *= small + double(k);
     }
-    const D moved = x < kSteps ? x + double(kSteps) : x, inverse = 1 / moved, z = inverse * inverse;
-    const D tail = polynomial(z, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760);
-    const D series = log(moved) - mul_add(z, tail, 0.5 * inverse);
-    const D result = x < kSteps ? series - derivative / product : series;
-    return cast<Element<X>>(unless_rare(x, result, rare));
+    const X moved = x < kSteps ? x + double(kSteps) : x, inverse = 1 / moved, z = inverse * inverse;
+    const X tail = polynomial(z, 1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132, -691. / 32760);
+    const X series = log(moved) - mul_add(z, tail, 0.5 * inverse);
+    const X result = x < kSteps ? series - derivative / product : series;
+    return unless_rare(x, result, [](auto each) { return digamma_by_reflection(each); });
   }
 }
 

@@ -1,5 +1,5 @@
 // Trigonometry for scalars and vectors, by Taylor's series on a reduced argument. Only an angle of
-// over 100,000 goes to the C library, which knows enough digits of pi.
+// over 1e13 goes to the C library, which knows enough digits of pi.
 #ifndef JAXSPLICE_DETAIL_TILE_TRIGONOMETRY_H_
 #define JAXSPLICE_DETAIL_TILE_TRIGONOMETRY_H_
 
@@ -42,11 +42,37 @@ struct Quadrant {
   X sine, cosine;
 };
 
-// `y`, but for the angles that are too large for Quadrant.
+// Returns function(x), computed in doubles. A wide vector goes by halves, which each fill a
+// register.
 template <class X, class Function>
-JAXSPLICE_OP X unless_large(X x, X y, Function exact) {
-  const auto is_large = abs(x) > Element<X>(1e5);
-  return __builtin_expect(any(is_large), 0) ? (is_large ? lane_by_lane(exact, x) : y) : y;
+JAXSPLICE_OP X in_doubles(X x, Function function) {
+  if constexpr (kSingle<X> && kLanes<X> > 2) {
+    Vector<float, kLanes<X> / 2> halves[2];
+    __builtin_memcpy(halves, &x, sizeof x);
+#pragma GCC unroll 1
+    for (auto& half : halves) half = cast<float>(function(cast<double>(half)));
+    __builtin_memcpy(&x, halves, sizeof x);
+    return x;
+  } else {
+    return cast<Element<X>>(function(cast<double>(x)));
+  }
+}
+
+template <class X, class Function>
+__attribute__((noinline)) X rarely_in_doubles(X x, Function function) {
+  return in_doubles(x, function);
+}
+
+// `y`, but for the angles that are too large for Quadrant. Vectors of floats first try `again`.
+template <class X, class Again, class Exact>
+JAXSPLICE_OP X unless_large(X x, X y, Again again, Exact exact) {
+  const auto is_large = abs(x) > Element<X>(kSingle<X> ? 1e5 : 1e13);
+  if (__builtin_expect(!any(is_large), 1)) return y;
+  if constexpr (kSingle<X> && kLanes<X> > 1) {
+    return is_large ? rarely_in_doubles(x, again) : y;
+  } else {
+    return is_large ? lane_by_lane(exact, x) : y;
+  }
 }
 
 // The size of x is reduced, so that -0 keeps its sign.
@@ -58,13 +84,17 @@ JAXSPLICE_OP X odd_function(X of_size, X x) {
 template <class X>
 JAXSPLICE_OP X sin(X x) {
   const X y = odd_function(Quadrant<X>(abs(x)).sine_after(0), x);
-  return unless_large(x, y, [](Element<X> each) { return Element<X>(__builtin_sin(each)); });
+  return unless_large(
+      x, y, [](auto wide) { return sin(wide); },
+      [](Element<X> each) { return Element<X>(__builtin_sin(each)); });
 }
 
 template <class X>
 JAXSPLICE_OP X cos(X x) {
   const X y = Quadrant<X>(abs(x)).sine_after(1);
-  return unless_large(x, y, [](Element<X> each) { return Element<X>(__builtin_cos(each)); });
+  return unless_large(
+      x, y, [](auto wide) { return cos(wide); },
+      [](Element<X> each) { return Element<X>(__builtin_cos(each)); });
 }
 
 template <class X>
@@ -73,7 +103,9 @@ JAXSPLICE_OP X tan(X x) {
   const auto is_odd = (angle.turns & 1) != 0;
   const X top = is_odd ? -angle.cosine : angle.sine, bottom = is_odd ? angle.sine : angle.cosine;
   const X y = odd_function(top / bottom, x);
-  return unless_large(x, y, [](Element<X> each) { return Element<X>(__builtin_tan(each)); });
+  return unless_large(
+      x, y, [](auto wide) { return tan(wide); },
+      [](Element<X> each) { return Element<X>(__builtin_tan(each)); });
 }
 
 // The angle of (x, y) for y >= 0, from the nearest multiple of pi / 4.
