@@ -131,3 +131,13 @@ def test_the_text_is_the_same_after_the_function_has_been_lowered(platform):
     function.trace(f32(4096)).lower(lowering_platforms=(platform,))
     assert js.describe(function, f32(4096), platform=platform) == first
     assert ("PTX for" if platform == "cuda" else "in negate") in first
+
+
+def test_a_copy_for_each_element_of_a_batch_is_not_blamed_on_a_loop():
+    def f(x, count):
+        update = lambda: lax.fori_loop(0, count, lambda i, x: x.at[i].add(1), x)
+        return lax.cond(count > 0, update, lambda: x)
+
+    text = " ".join(js.describe(jax.vmap(js.fuse(f)), f32(2, 5000), jnp.arange(2)).split())
+    assert "for each element of a batch" in text
+    assert "in every trip of a loop" not in text

@@ -85,7 +85,9 @@ class Remarks:
         original, loops = self._originals.get(location, (None, ()))
         decisions = self._decisions[location]
         if original and (copy := _describe_copy(original)):
-            return Remark(Kind.COPY, copy + (", in every trip of a loop" if loops else ""))
+            is_in_steps = any(not loop.independent for loop in loops)
+            when = ", in every trip of a loop" if is_in_steps else ", for each element of a batch" if loops else ""
+            return Remark(Kind.COPY, copy + when)
         if any(isinstance(s, ir.Matmul) for s in parts):
             vectors = "a matrix product, in blocks that stay in registers"
         else:
