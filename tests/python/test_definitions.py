@@ -62,7 +62,8 @@ def test_factorisations_follow_lapack(shape, dtype, has_lapack):
     a = matrices(*shape, dtype=dtype)
     with contextlib.nullcontext() if has_lapack else without_lapack():
         check(factorise, a)
-        assert ("lapack" in js.describe(js.fuse(jnp.linalg.inv), a)) == (has_lapack and shape[-1] > 12)
+        assert ("lapack" in js.describe(js.fuse(jnp.linalg.qr), a)) == (has_lapack and shape[-1] > 12)
+        assert ("lapack" in js.describe(js.fuse(jnp.linalg.inv), f32(65, 65))) == has_lapack
 
 
 def test_singular_and_indefinite_matrices():

@@ -9,12 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from .. import ir, tuning
-from ..ir import UNROUNDED, Buffer, Expr, Index
+from ..ir import UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index
 
 # These ops need no instruction of their own. A load is priced with the accesses, and an unrounded product with its sum.
 _FREE = ("const", "var", "load", UNROUNDED)
-# A count with these bounds is taken to be unknown, and not huge.
-UNKNOWN_COUNT = (0, 2**31 - 1)
 
 
 def trips(count: Index | None) -> int:

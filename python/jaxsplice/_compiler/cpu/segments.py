@@ -43,8 +43,8 @@ from collections.abc import Hashable, Sequence, Set
 from typing import NamedTuple
 
 from .. import ir, tuning
-from ..analysis.cost import UNKNOWN_COUNT, trips
-from ..ir import INT32, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
+from ..analysis.cost import trips
+from ..ir import INT32, UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
 from ..ir.rewrite import with_new_axes
 from .counting import count_keys, element, place_items, starts_of
 

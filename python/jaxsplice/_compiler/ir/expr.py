@@ -45,6 +45,7 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 _LANE_BY_LANE = {"fma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
 _LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
 Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
+UNKNOWN_COUNT = (0, 2**31 - 1)  # The estimates take a count with these bounds to be unknown, and not huge.
 _serials = itertools.count()
 
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ... import ir
-from ...analysis.cost import UNKNOWN_COUNT
-from ...ir import Index, Point, apply, expr
+from ...ir import UNKNOWN_COUNT, Index, Point, apply, expr
 from ..builder import Builder
 from ..values import LazyArray, uniform
 

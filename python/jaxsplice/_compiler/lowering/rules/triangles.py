@@ -57,7 +57,7 @@ def _reciprocal(x: Expr) -> Expr:
 def cholesky(b: Builder, eqn: Any, a: LazyArray) -> LazyArray:
     """Compute the factor's transpose row by row, each from the rows above it. A failure gives all NaNs."""
     batch, n, zero = _Batch(b, a), a.shape[-1], expr.const(0, a.dtype)
-    upper, has_failed = batch.filled(0, n, n), batch.filled(False, dtype=BOOL)
+    upper, has_failed = batch.new(n, n), batch.filled(False, dtype=BOOL)
     diagonal = batch.new(n)  # what is left of it, so that each pivot is ready when its row starts
     batch.each([n], lambda at, i: [(diagonal, (i,), at(a, i, i))])
     with b.loop(n) as k:
@@ -85,7 +85,11 @@ def cholesky(b: Builder, eqn: Any, a: LazyArray) -> LazyArray:
         batch.each([remaining], finish)
 
     factor, failures, nan = _transposed(upper.read()), has_failed.read(), expr.const(np.nan, a.dtype)
-    element = lambda point: apply("select", failures.at(point[:-2]), nan, factor.at(point))
+
+    def element(point: Point) -> Expr:
+        in_triangle = apply("select", compare("le", point[-1], point[-2]), factor.at(point), zero)
+        return apply("select", failures.at(point[:-2]), nan, in_triangle)
+
     return derive(a.shape, a.dtype, element, [factor, failures])
 
 
