@@ -127,7 +127,7 @@ def test_integers_are_divided_exactly(dtype):
     x = awkward(dtype, 5000)
     y = x[::-1] >> (np.arange(5000) % (8 * x.itemsize)).astype(dtype)
     multiples = x - np.fmod(x, np.where(y > 0, y, 1))
-    f = lambda x, y: (lax.div(x, y), lax.rem(x, y), x // y[0, 7], x % y[0, 7])
+    f = lambda x, y: (lax.div(x, y), lax.rem(x, y), x // y[0, 7], x % y[0, 7], x // 4, x // 6, x % 8)
     assert_equals_xla(f, np.stack([x, multiples, multiples - 1]), np.stack([y, y, y]))
 
 
@@ -191,3 +191,15 @@ def test_products_of_middling_size_fuse_with_much_other_work():
     assert "dot_general" in operations(js.fuse(jnp.matmul), *args)
     loss = lambda x, w: jax.nn.gelu(jax.nn.gelu(x @ w) @ w).sum()
     assert operations(js.fuse(jax.grad(loss, 1)), *args) == ["module"]
+
+
+def test_an_index_that_is_a_remainder_needs_no_clamp():
+    f = lambda table, i: table[i % 37] + table[i % 37 - 1] + table[(i % 37 + 1) % 37]
+    args = random(37), awkward("int32", 500)
+    assert not {x.op for s in ir.leaves(compile_fused(f, *args).final) for x in s.nodes if x.reads} & {"min", "max"}
+    assert_equals_xla(f, *args)
+
+
+def test_flooring_by_a_power_of_two_is_a_shift():
+    final = compile_fused(lambda x: x // 8, awkward("int32", 64)).final
+    assert not {x.op for s in ir.leaves(final) for x in s.nodes} & {"div", "rem", "select"}

@@ -134,6 +134,10 @@ def _apply_to_bools(op: str, args: tuple[Expr, ...]) -> Expr:
         return apply({"eq": "bit_xor", "lt": "bit_and", "le": "bit_or"}[op], negated(args[0]), args[1])
     if op == "bit_not" and args[0].op == "bit_not":
         return args[0].args[0]
+    if op == "bit_xor" and FALSE in args:
+        return args[1] if args[0] is FALSE else args[0]
+    if op == "bit_and" and (args[0].op, args[1].op) == ("lt", "ne") and args[0].args == args[1].args:
+        return args[0]  # The lesser of two numbers differs from the other.
     if op in ("bit_and", "bit_or"):
         identity, absorbing = (TRUE, FALSE) if op == "bit_and" else (FALSE, TRUE)
         for x, other in (args, args[::-1]):
@@ -146,7 +150,11 @@ def _apply_to_bools(op: str, args: tuple[Expr, ...]) -> Expr:
 
 def _apply_to_integers(op: str, args: tuple[Expr, ...]) -> Expr:
     dtype = args[-1].dtype
-    bounds = _exact_bounds(op, args)
+    if op == "sign" and args[0].op == "const":
+        return const(np.sign(args[0].value), dtype)
+    if op == "select" and (shifted := _floor_as_shift(*args)):
+        return shifted
+    bounds = (op == "select" and _bounds_of_wrap(*args)) or _exact_bounds(op, args)
     if op in COMPARISONS and (answer := _compare_by_bounds(op, *args)) is not None:
         return const(answer, BOOL)
     if expr.fits_in(bounds, dtype) and (simpler := _simplify_exact(op, args)):
@@ -163,6 +171,36 @@ def _apply_to_integers(op: str, args: tuple[Expr, ...]) -> Expr:
     if bounds is not None and bounds[0] == bounds[1] and expr.fits_in(bounds, dtype):
         return const(bounds[0], dtype)
     return expr.node(op, BOOL if op in COMPARISONS else dtype, args, None, bounds)
+
+
+def _floor_as_shift(condition: Expr, lower: Expr, quotient: Expr) -> Expr | None:
+    """Return a shift in place of a select that rounds a quotient by a power of two down. Or else None."""
+    if quotient.op != "div" or quotient.args[1].op != "const" or quotient.dtype.kind != "i":
+        return None
+    x, divisor = quotient.args
+    size, one = int(divisor.value), const(1, x.dtype)
+    if size < 2 or size.bit_count() != 1 or x.bounds is None or lower is not apply("sub", quotient, one):
+        return None
+    is_inexact = apply("ne", apply("rem", x, divisor), const(0, x.dtype))
+    if condition is not apply("bit_and", apply("ne", apply("sign", x), one), is_inexact):
+        return None
+    bits, (low, high) = const(size.bit_length() - 1, x.dtype), x.bounds
+    return expr.node("shift_right_arithmetic", x.dtype, (x, bits), None, (low // size, high // size))
+
+
+def _bounds_of_wrap(condition: Expr, shifted: Expr, x: Expr) -> Bounds | None:
+    """Return the bounds of `x + n if x < limit else x`, or None for any other select.
+
+    That is how JAX wraps a negative index or remainder, so these bounds remove the checks that follow.
+    """
+    if condition.op != "lt" or not all(map(expr.is_modest, (*condition.args, shifted, x))):
+        return None
+    index = Index.of(x)
+    shift, limit = Index.of(shifted) - index, Index.of(condition.args[1]) - Index.of(condition.args[0]) + index
+    if shift.terms or limit.terms:
+        return None
+    low, high = index.bounds
+    return min(low + shift.constant, limit.constant), max(limit.constant - 1 + shift.constant, high)
 
 
 def _simplify_exact(op: str, args: Sequence[Expr]) -> Expr | None:
