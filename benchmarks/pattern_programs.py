@@ -93,7 +93,7 @@ for spelling, step in SPELLINGS.items():
 
 @program("the gradient of a volume's roughness", 1.5)
 def roughness():
-    loss = lambda volume: sum(jnp.square(jnp.diff(volume, axis=axis)).sum() for axis in range(volume.ndim))
+    loss = lambda volume: sum((jnp.diff(volume, axis=axis) ** 2).sum() for axis in range(volume.ndim))
     return jax.grad(loss), (normal(192, 192, 192),)
 
 

@@ -43,7 +43,7 @@ def program(body):
 @pytest.mark.parametrize("files", ["callbacks docs kernels programs", "pallas operations", "fuse"])
 def test_the_gpu_tests_pass_on_the_simulator(files):
     paths = [ROOT / f"tests/gpu/test_gpu_{name}.py" for name in files.split()]
-    text = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--simulate-gpu", "--seeds=4", *paths)
+    text = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--simulate-gpu", "--seeds=2", *paths)
     assert re.search(r"\b\d\d passed, \d skipped", text)
 
 

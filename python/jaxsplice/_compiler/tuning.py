@@ -321,6 +321,8 @@ POLL_INTERVAL = 1 << 21
 BRIEF_LOOP = 1 << 25
 # The work that is assumed of a call. The runtime also times the calls that turn out to be slow.
 POLLED_CALL = 1 << 16
+# The work that is assumed of a row of a sparse array.
+POLLED_ROW = 1 << 10
 # Multiplications in one instruction of the micro-kernels.
 PRODUCTS_PER_INSTRUCTION = 16
 

@@ -19,9 +19,16 @@ from .. import ir, tuning
 
 def work_to_count(loop: ir.Loop) -> int | None:
     """Return what each trip adds to the counter, or None if the loop is brief."""
+    if _is_over_sparse_row(loop):
+        return None
     work, has_long_loop = _uncounted_work(loop.body)
     is_brief = not has_long_loop and _work_of_all_trips(loop, work) < tuning.BRIEF_LOOP
     return None if is_brief else min(max(work, 1), tuning.POLL_INTERVAL)
+
+
+def _is_over_sparse_row(s: ir.Statement) -> bool:
+    """Return whether a statement loops over one row of a sparse array. Counting would slow its few instructions."""
+    return isinstance(s, ir.Loop) and s.count is not None and s.count.bounds == ir.UNKNOWN_COUNT
 
 
 def _work_of_all_trips(loop: ir.Loop, trip_work: int) -> int:
@@ -33,7 +40,10 @@ def _uncounted_work(body: ir.Body) -> tuple[int, bool]:
     """Return the work that no loop in the body counts, and whether any loop in it is long."""
     total, has_long_loop = 0, False
     for s in body:
-        if isinstance(s, ir.Region):
+        if _is_over_sparse_row(s):
+            total += tuning.POLLED_ROW
+            has_long_loop = True
+        elif isinstance(s, ir.Region):
             work, is_long = _uncounted_work(s.body)
             if isinstance(s, ir.Loop):
                 work = _work_of_all_trips(s, work)

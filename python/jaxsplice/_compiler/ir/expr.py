@@ -45,7 +45,8 @@ COMPARISONS = ("eq", "ne", "lt", "le")
 _LANE_BY_LANE = {"fma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
 _LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
 Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
-UNKNOWN_COUNT = (0, 2**31 - 1)  # The estimates take a count with these bounds to be unknown, and not huge.
+# These bounds mark a count as the length of a row of a sparse array. The estimates take it to be unknown, and not huge.
+UNKNOWN_COUNT = (0, 2**31 - 2)
 _serials = itertools.count()
 
 
