@@ -148,8 +148,8 @@ def test_a_loop_of_partial_products_is_one_sum():
     with watching(pipeline, "schedule") as schedules, watching(options, "with_matmuls") as tilings:
         (piece,) = compile_all(call, a, b)
     assert [product.sizes[2] for product in all_of_type(ir.Matmul, piece.final)] == [Index(128)]
-    # The last tiling is of both the rows and the columns, so its one tile is the whole product.
-    assert_documents(matmuls, schedules[0][0], tilings[-1][1])
+    # The last tiling shares the rows among cores. The one before it has a single tile, which is the whole product.
+    assert_documents(matmuls, schedules[0][0], tilings[-2][1])
     assert_computes(call(a, b), jnp.matmul, a, b)
 
 
