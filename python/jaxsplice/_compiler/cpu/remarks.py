@@ -85,7 +85,7 @@ class Remarks:
         original, loops = self._originals.get(location, (None, ()))
         decisions = self._decisions[location]
         if original and (copy := _describe_copy(original)):
-            is_in_steps = any(not loop.independent for loop in loops)
+            is_in_steps = not all(map(_is_over_batch, loops))
             when = ", in every trip of a loop" if is_in_steps else ", for each element of a batch" if loops else ""
             return Remark(Kind.COPY, copy + when)
         if any(isinstance(s, ir.Matmul) for s in parts):
@@ -97,6 +97,12 @@ class Remarks:
         size = f"{' x '.join(map(str, extents))} elements: " if extents and max(extents) < ir.FAR else ""
         threads = "split over threads" if any(map(self._is_threaded.get, parts)) else _why_one_thread(decisions)
         return _Facts(size + vectors, _one_at_a_time(parts), threads)
+
+
+def _is_over_batch(loop: ir.Loop) -> bool:
+    """Return whether a loop is that of a vmap which runs each element on its own, and so none that the user wrote."""
+    location = loop.location
+    return bool(location and location.outer and _compat.name_of(location.source) == "jaxsplice_each")
 
 
 class _Facts(NamedTuple):
