@@ -29,7 +29,8 @@ from .._compiler import tuning
 from .._compiler.emit.cuda import TooManyArraysError
 from .._compiler.ir import Location
 from .._compiler.ir.location import is_in_library
-from .._compiler.lowering import RULES, Piece, last_uses
+from .._compiler.lowering import Piece, last_uses
+from .._compiler.lowering.registry import fuses
 from .._compiler.pipeline import TooSlowError
 from .._compiler.target import Gpu, Target
 from . import xla_cost
@@ -135,7 +136,7 @@ class Partition:
                 what = error.what if isinstance(error, TooManyArraysError) else ""
                 why = CutReason.UNSUPPORTED if what else CutReason.FASTER
                 # The whole run has one cause, which is reported at the equation with the most to compute.
-                largest = max(eqns, key=lambda eqn: (xla_cost.has_loop(eqn), not _fuses(eqn), nbytes(eqn.invars)))
+                largest = max(eqns, key=lambda eqn: (xla_cost.has_loop(eqn), not fuses(eqn), nbytes(eqn.invars)))
                 cause = scope.cut(largest, why, what)
                 reports = (cause if eqn is largest else scope.cut(eqn, why, what)._replace(cause=cause) for eqn in eqns)
                 return [self._leave_to_xla(eqn, cut, scope) for eqn, cut in zip(eqns, reports, strict=True)]
@@ -227,11 +228,6 @@ class Partition:
             # Only the code around a library call, or an inner loop, may still gain.
             return xla_cost.holds_library(eqn) or (self._on_gpu and xla_cost.holds_loop(eqn))
         return True
-
-
-def _fuses(eqn: Any) -> bool:
-    rule = RULES.get(_compat.name_of(eqn))
-    return rule is not None and rule.fuses
 
 
 def _large_constants(eqns: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -31,13 +31,18 @@ def prepare_scatters(body: ir.Body) -> ir.Body:
     return ir.transform_leaves(body, _prepared)
 
 
+def row_axes(scatter: ir.Map) -> list[ir.Axis]:
+    """Return the axes of a scatter that pick its indices. Its other axes are windows."""
+    picking = {v for term in scatter.stores[0].targets[0].terms if term.op != "var" for v in term.variables}
+    return [axis for axis in scatter.axes if axis[0] in picking]
+
+
 def _prepared(s: ir.Statement) -> ir.Body:
     if not isinstance(s, ir.Map) or not s.ordered or len(s.stores) != 1 or ir.is_opaque(s):
         return [s]
     (store,) = s.stores
-    picking = {v for term in store.targets[0].terms if term.op != "var" for v in term.variables}
-    rows = [axis for axis in s.axes if axis[0] in picking]
-    windows = s.defines - picking
+    rows = row_axes(s)
+    windows = s.defines - {v for v, _ in rows}
     shape = tuple(extent.most for _, extent in rows)
     updates = ir.Map(rows, []).points
     if updates <= tuning.SHORT_AXIS or any(extent.terms for _, extent in rows):

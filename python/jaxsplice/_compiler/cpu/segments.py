@@ -47,6 +47,7 @@ from ..analysis.cost import trips
 from ..ir import INT32, UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
 from ..ir.rewrite import with_new_axes
 from .counting import count_keys, element, place_items, starts_of
+from .scatters import row_axes
 
 _ANY_UPDATE = expr.var(INT32, UNKNOWN_COUNT)  # stands for an update's number, when two scatters' indices are compared
 
@@ -99,8 +100,7 @@ class _Scatter:
         if not isinstance(s, ir.Map) or not s.ordered or len(s.stores) != 1 or ir.is_opaque(s):
             return None
         (store,) = s.stores
-        picking = {v for index in store.point for term in index.terms if term.op != "var" for v in term.variables}
-        rows = [axis for axis in s.axes if axis[0] in picking]
+        rows = row_axes(s)
         variables = {v for v, _ in rows}
         keyed = [k for k, index in enumerate(store.point) if not variables.isdisjoint(index.variables)]
         deciding = [*(store.point[k].expr() for k in keyed), *filter(None, [store.mask])]
@@ -190,7 +190,7 @@ class _Scatter:
             sorts[indices] = self._sort(before)
         starts, order, keys = sorts[indices]
         store, (updates,), (ends,) = self._store, order.shape, starts.shape
-        row_at = lambda position: self._at_row(Index.of(expr.load(order, (position,), bounds=(0, updates - 1))))
+        row_at = lambda position: self._at_row(element(order, position, updates))
         sorted_parts = {x: Buffer("sorted", x.dtype, order.shape) for x in ([] if preparation else self._fixed_parts())}
         for x, part in sorted_parts.items():
             axes, (position,) = ir.new_axes(order.shape)

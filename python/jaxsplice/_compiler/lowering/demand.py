@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ... import _compat
 from .. import tuning
 from ..ir import FAR
-from .registry import RULES
+from .registry import fuses
 
 # These fuse, but read their operand at another point than that of their result.
 _MOVING = {"slice", "dynamic_slice", "gather", "split", "unstack", "rev", "transpose", "roll"}
@@ -43,15 +43,15 @@ class Demand:
 
     def _uses_by(self, i: int, eqn: Any) -> dict[_Use, int]:
         """Return the uses that an equation, which is the `i`th, makes of each of its operands."""
-        names = [_compat.name_of(inner) for inner in _compat.all_equations([eqn])]
-        if not all(name in RULES and RULES[name].fuses for name in names):
+        inside = list(_compat.all_equations([eqn]))
+        if not all(map(fuses, inside)):
             return {_Use(i): FAR}
         uses: dict[_Use, int] = {}
         for k, v in enumerate(eqn.outvars):
             reached = self._uses.get(v, {})
             if self.cost_limit(v) == tuning.RECOMPUTED_COST:  # It is expected to be stored, which makes this a sink.
                 uses[_Use(i)] = _size(v)
-            elif len(reached) > 1 or not _MOVING.isdisjoint(names):
+            elif len(reached) > 1 or not _MOVING.isdisjoint(map(_compat.name_of, inside)):
                 sink, *others = {use.sink for use in reached} or [i]
                 uses[_Use(i if others else sink, (i, k))] = min(sum(reached.values()), _size(v))
             else:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ... import _compat
 from .. import tuning
 from .builder import Builder
-from .registry import RULES
+from .registry import fuses
 from .updates import IDENTITIES, VIEWS
 
 _UPDATES = ("dynamic_update_slice", "scatter")
@@ -102,12 +102,12 @@ def reads_first(b: Builder, eqns: Sequence[Any], outputs: Sequence[Any]) -> Sequ
             continue
         read = [root for v in large for root in (roots.get(v, v), sources.get(v))]
         last_reader |= dict.fromkeys(read, eqn)
-        if (name := _compat.name_of(eqn)) in RULES and RULES[name].fuses and not _compat.is_call(eqn):
+        if fuses(eqn) and not _compat.is_call(eqn):
             sources |= dict.fromkeys(eqn.outvars, sources.get(large[0], roots.get(large[0], large[0])))
         for k, (position, is_updated) in origins(b, eqn).items():
             if _is_large(v := eqn.invars[position]) and is_updated:
                 updaters[roots.get(v, v)].append(eqn)
-            elif _is_large(v) and name in _SAME_ELEMENTS:
+            elif _is_large(v) and _compat.name_of(eqn) in _SAME_ELEMENTS:
                 roots[eqn.outvars[k]] = roots.get(v, v)
     returned = {roots.get(v, v) for v in _compat.variables(outputs)}
     order = list(eqns)

@@ -114,6 +114,12 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
+def fuses(eqn: Any) -> bool:
+    """Return whether an equation's primitive has a rule, and that rule's results stay lazy."""
+    name = _compat.name_of(eqn)
+    return name in RULES and RULES[name].fuses
+
+
 def rule(names: str, group: str, **properties: Any) -> Callable[[Lower], Lower]:
     """Register the decorated function as the `lower` of some primitives.
 
