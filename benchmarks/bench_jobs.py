@@ -4,13 +4,15 @@ import statistics
 from collections.abc import Iterator
 
 import further_job_programs
+import jax
 import job_programs
 from duels import duel, memory_row
 from harness import Row, costs, faster
 
 
 def rows() -> Iterator[Row]:
-    for title, jobs in ("the jobs", job_programs.JOBS), ("the further jobs", further_job_programs.JOBS):
+    older = further_job_programs.JOBS_FOR_OLDER_JAX if jax.__version_info__ < (0, 12) else ()
+    for title, jobs in ("the jobs", job_programs.JOBS), ("the further jobs", (*further_job_programs.JOBS, *older)):
         ratios = []
         for job in jobs:
             ours, peer = duel(job, job in job_programs.CHAOTIC)

@@ -159,6 +159,43 @@ def dynamax_hmm():
     return lambda p, y: model.fit_em(p, properties, y, num_iters=3, verbose=False)[1], (start, 2 * _normal(2000, 16))
 
 
+def jax2d_walkers():
+    """Jax2D: 16 worlds of 8 boxes and 8 wheels, with a motor between each pair, for 20 steps."""
+    from jax2d import engine, scene, sim_state
+
+    sizes = sim_state.StaticSimParams()
+    physics, world = engine.PhysicsEngine(sizes), engine.create_empty_sim(sizes)
+    for k in range(8):
+        place = jnp.array([0.7 + 1.1 * (k % 4), 0.45 + 0.6 * (k // 4)])
+        world, (_, box) = scene.add_rectangle_to_scene(world, sizes, place, jnp.array([0.6, 0.2]))
+        world, (_, wheel) = scene.add_circle_to_scene(world, sizes, place + jnp.array([0.3, 0]), 0.2)
+        world, _ = scene.add_revolute_joint_to_scene(world, sizes, box, wheel, jnp.array([0.3, 0]), jnp.zeros(2), True)
+
+    def rollout(actions):
+        step = lambda state, action: (physics.step(state, sim_state.SimParams(), action)[0], None)
+        return lax.scan(step, world, actions)[0].circle.position
+
+    return jax.vmap(rollout), (_normal(16, 20, 24),)
+
+
+def jax_md_liquid():
+    """JAX MD: 1,000 Lennard-Jones particles with a neighbour list and a Nose-Hoover thermostat, for 100 steps."""
+    from jax_md import energy, simulate, space
+
+    displacement, shift = space.periodic(11.5)
+    lists, potential = energy.lennard_jones_neighbor_list(displacement, 11.5, dr_threshold=0.3)
+    start, advance = simulate.nvt_nose_hoover(potential, shift, 0.002, 1.0)
+
+    def step(_, carry):
+        state = advance(carry[0], neighbor=carry[1])
+        return state, carry[1].update(state.position)
+
+    positions = jnp.asarray(np.indices((10, 10, 10)).reshape(3, -1).T * 1.15 + 0.5, float)
+    neighbours = lists.allocate(positions, extra_capacity=20)
+    state = start(jax.random.key(0), positions, neighbor=neighbours)
+    return lambda *carry: lax.fori_loop(0, 100, step, carry)[0].position, (state, neighbours)
+
+
 JOBS = (
     blackjax_logistic,
     dynamax_hmm,
@@ -170,3 +207,5 @@ JOBS = (
     jraph_molecules,
     equinox_attention,
 )
+# These two libraries do not run on JAX 0.12.
+JOBS_FOR_OLDER_JAX = (jax2d_walkers, jax_md_liquid)

@@ -12,10 +12,12 @@ from fuse_support import assert_computes, check, operations
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.sparse.linalg import spsolve
+from pass_support import compile_fused, watching
 from support import ROOT, close, f32, fails, random, run_python
 
 import jaxsplice as js
 from jaxsplice import thunks
+from jaxsplice._compiler import ir, pipeline
 
 XS = random(5, 8)
 
@@ -151,3 +153,44 @@ def test_the_golden_export_with_a_routine(tmp_path):
     (tmp_path / "f").write_bytes(gzip.decompress((ROOT / "tests/golden/v1/routine-x86_64.gz").read_bytes()))
     js.register_callback("golden.sin", np.sin)
     assert_computes(js.export.load(tmp_path / "f", trust=True)(XS), deep(lambda x: jnp.sin(jnp.sin(x))), XS)
+
+
+def _filtered(clean):
+    """A batch of filters, each of which passes its matrix through `clean` in every step."""
+
+    def one(matrix, x):
+        def step(carry, _):
+            matrix, x = carry
+            x = jnp.tanh(matrix @ x)
+            return (clean(0.9 * matrix + 0.1 * jnp.outer(x, x)), x), None
+
+        return lax.scan(step, (matrix, x), length=40)[0]
+
+    return jax.vmap(one), (np.tile(np.eye(8, dtype="f"), (70, 1, 1)), random(70, 8))
+
+
+def _clip_spectrum(matrix):
+    values, vectors = jnp.linalg.eigh(matrix)
+    return (vectors * values.clip(0.1, 2)) @ vectors.T
+
+
+@pytest.mark.parametrize("callee", ["LAPACK", "a kernel"])
+def test_a_call_in_a_batch_leaves_the_time_loop_inside_the_lanes_and_threads(lib, callee):
+    center_row = lambda matrix: matrix.at[0].set(lib.center(matrix[0], scale=1.0))
+    f, args = _filtered(_clip_spectrum if callee == "LAPACK" else center_row)
+    with watching(pipeline, "vectorise") as calls:
+        compile_fused(f, *args)
+    ((scheduled, _),) = calls
+    (outer,) = (s for s in scheduled if ir.has_call([s]))
+    loops = [s for s in ir.nested([outer]) if isinstance(s, ir.Loop) and ir.has_call([s])]
+    assert loops[-1].count.most == 40
+    # LAPACK takes so long that lanes would gain nothing, and the kernel so little that threads would not.
+    assert outer.threaded if callee == "LAPACK" else any(loop.variable.lane for loop in loops)
+    np.testing.assert_allclose(js.fuse(f)(*args)[0], jax.jit(f)(*args)[0], atol=1e-4)
+
+
+def test_lapack_is_called_for_each_matrix_of_a_batch_with_two_axes():
+    matrices = random(3, 5, 6, 4)
+    u, s, vt = js.fuse(lambda x: jnp.linalg.svd(x, full_matrices=False), strict=True)(matrices)
+    np.testing.assert_allclose(s, np.linalg.svd(matrices.astype(float), compute_uv=False), atol=1e-5)
+    np.testing.assert_allclose((u * s[..., None, :]) @ vt, matrices, atol=1e-5)

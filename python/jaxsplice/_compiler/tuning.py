@@ -108,6 +108,13 @@ UNROLLED_FACTORS = 12
 UNROLLED_COMPLEX = 6
 # Rows of a real matrix, up to which loops in generated code beat LAPACK at Cholesky, LU and triangular solves.
 ROLLED_FACTORS = 64
+# Rows of a matrix, up to which LAPACK is called for each of a batch, so that our threads share them. LAPACK has threads
+# of its own for a larger one.
+SEPARATE_MATRICES = 128
+# Elements of a kernel's array for one element of a batch, from which a loop calls the kernel for each of them.
+SEPARATE_ROWS = 8
+# Operations that LAPACK takes to start, and for each of `rows * columns * min(rows, columns)`.
+LAPACK_START, LAPACK_OPERATIONS = 2000, 8
 # Elements of the largest unrolled matrix, and rows up to which a pivot is found and swapped with selects, in registers.
 SMALL_MATRIX, UNROLLED_PIVOT_ROWS = 4 * UNROLLED_FACTORS**2, 2 * UNROLLED_FACTORS
 # Rows of a matrix whose sweep of Jacobi rotations is unrolled.

@@ -5,6 +5,7 @@ linked, those steps become a thunk that the generated code calls.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._callbacks import foreign
 from .._callbacks.host_op import HostOp
 from .._callbacks.op import CallbackOp
 from .._callbacks.streaming import ChannelOp
-from .._compiler import ir
+from .._compiler import ir, tuning
 from .._compiler.ir import Buffer, Index
 from .._compiler.ir.location import current_line
 from .._compiler.ir.remarks import Kind, Remark
@@ -32,8 +33,11 @@ from .._steps.steps import Block, Step, Use, launch_step
 from .route import result_avals, zeros
 
 PRINTS = ("debug_print", "debug_callback", "jaxsplice_debug_call", "jaxsplice_pinned_debug_call")
+_LAPACK = ("lapack_", "blas_")  # how the names of its handlers start
 _GROUP = "Calls, outside Pallas kernels"
 _MakeSteps = Callable[[list[View], list[View]], Block]  # takes the views of the operands, and those of the results
+# Emits a call on some operands, and returns its results. The second argument gives their shapes and dtypes.
+_Call = Callable[[Sequence[LazyArray], Sequence[Any]], list[LazyArray]]
 
 
 def emit_call(
@@ -42,11 +46,12 @@ def emit_call(
     results: Sequence[Any],
     make_steps: _MakeSteps,
     aliases: Mapping[int, int] | None = None,
+    operations: int = 0,
 ) -> list[LazyArray]:
     """Emit a call of the steps that `make_steps` returns, and return the call's results.
 
     Each of `results` has a shape and a dtype. `aliases` maps the index of a result to that of the operand whose memory
-    it takes over.
+    it takes over. `operations` is as in ir.Call.
     """
     aliases = aliases or {}
     values: list[Any] = list(operands)
@@ -73,7 +78,7 @@ def emit_call(
         arguments.append(ir.Argument(buffer, is_read=False, is_written=True))
     callee = steps.Callee(block, list(passed.values()))
     name, remark = _describe_callee(block)
-    b.body.append(ir.Call(callee, arguments, has_effect=bool(steps.effects(block)), name=name, remark=remark))
+    b.body.append(ir.Call(callee, arguments, bool(steps.effects(block)), name, operations, remark))
     return [Ref.dense(buffer).read() for buffer in outputs]
 
 
@@ -84,7 +89,7 @@ def _describe_callee(block: Block) -> tuple[str, Remark]:
             return op.name, Remark(Kind.KERNEL, f"calls the kernel {op.name}")
         case [steps.Callback(name)]:
             return name, Remark(Kind.CALLBACK, f"calls the Python callback {name}")
-        case [steps.Handler(name)] if name.startswith(("lapack_", "blas_")):
+        case [steps.Handler(name)] if name.startswith(_LAPACK):
             return name, Remark(Kind.LAPACK, f"calls LAPACK's {name.split('_')[1]}")
         case [steps.Handler(name)]:
             return name, Remark(Kind.KERNEL, f"calls the FFI handler {name}")
@@ -179,23 +184,34 @@ def _lower_callback(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArra
     return emit_call(b, operands, result_avals(eqn), make_steps, aliases)
 
 
+def _for_each_row(
+    b: Builder, operands: Sequence[LazyArray], is_mapped: Sequence[bool], results: Sequence[Any], call: _Call
+) -> list[LazyArray]:
+    """Emit an independent loop over the first axis of a batch, with a `call` for each row, and return the results."""
+    refs = [b.temporary(x.shape, x.dtype, fixed=True) for x in results]
+    with b.loop(results[0].shape[0], independent=True) as row:
+        row_of = lambda x: x.part(0, row if x.shape[0] > 1 else Index(), [])  # a single row is broadcast
+        rows = [row_of(x) if has_rows else x for x, has_rows in zip(operands, is_mapped, strict=True)]
+        targets = [ref.part(0, row, []) for ref in refs]
+        for target, value in zip(targets, call(rows, targets), strict=True):
+            b.store([(target, value)])
+    return [ref.read() for ref in refs]
+
+
 def _call_kernel(
     b: Builder, op: _kernels.KernelOp, operands: Sequence[LazyArray], results: Sequence[Any]
 ) -> list[LazyArray]:
     """Emit a launch of a kernel, and return its results. Each of `results` has a shape and a dtype."""
     batch_rank = len(results[0].shape) - len(op.signature.results[0])
-    # A loop over the batch can be sharded over devices, and a single call cannot.
-    if batch_rank and b.may_shard(results[0].shape[0]):
-        refs = [b.temporary(x.shape, x.dtype, fixed=True) for x in results]
-        with b.loop(results[0].shape[0], independent=True) as row:
-            rows = list(operands)
-            for k, (x, core) in enumerate(zip(operands, op.signature.operands, strict=True)):
-                if len(x.shape) - len(core) == batch_rank:
-                    rows[k] = x.part(0, row if x.shape[0] > 1 else Index(), [])  # a single row is broadcast
-            targets = [ref.part(0, row, []) for ref in refs]
-            for target, value in zip(targets, _call_kernel(b, op, rows, targets), strict=True):
-                b.store([(target, value)])
-        return [ref.read() for ref in refs]
+    # A loop over the batch can be sharded over devices, or join the loop of the code around it. A single call cannot.
+    # The runtime's own loop is faster for a kernel of a few numbers, and keeps the order for one that has a state.
+    batch_size = max(math.prod(results[0].shape[:batch_rank]), 1)
+    row_size = max(math.prod(x.shape) for x in (*operands, *results)) // batch_size
+    may_join = b.is_nested and row_size >= tuning.SEPARATE_ROWS and not (op.serial or op.states)
+    if batch_rank and results[0].shape[0] and (may_join or b.may_shard(results[0].shape[0])):
+        cores = zip(operands, op.signature.operands, strict=True)
+        is_mapped = [len(x.shape) - len(core) == batch_rank for x, core in cores]
+        return _for_each_row(b, operands, is_mapped, results, functools.partial(_call_kernel, b, op))
     # An operand that is updated in place becomes a result, so it needs the whole batch.
     shapes = {k: result.shape for k, result in zip(op.in_place, results, strict=False)}
     operands = [x.broadcast(shapes[k]) if k in shapes else x for k, x in enumerate(operands)]
@@ -253,17 +269,28 @@ def _check_ffi_call(setting: Setting, eqn: Any) -> Plan | None:
 
 @rule("ffi_call", _GROUP, plan=_check_ffi_call)
 def _lower_ffi_call(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArray]:
-    results = result_avals(eqn)
+    return _call_handler(b, eqn, operands, result_avals(eqn))
+
+
+def _call_handler(b: Builder, eqn: Any, operands: Sequence[LazyArray], results: Sequence[Any]) -> list[LazyArray]:
+    """Emit a call of an equation's FFI handler. The arrays may lack some leading axes of the equation's own."""
+    operations = 0
+    if eqn.params["target_name"].startswith(_LAPACK) and len(operands[0].shape) >= 2:
+        *batch, rows, columns = operands[0].shape
+        have_batch = all(tuple(x.shape[: len(batch)]) == tuple(batch) for x in (*operands, *results))
+        if batch and have_batch and operands[0].size and max(rows, columns) <= tuning.SEPARATE_MATRICES:
+            call_row = functools.partial(_call_handler, b, eqn)
+            return _for_each_row(b, operands, [True] * len(operands), results, call_row)
+        operations = tuning.LAPACK_START + tuning.LAPACK_OPERATIONS * operands[0].size * min(rows, columns)
     attributes = handlers.encode(_compat.ffi_attributes(eqn))
     call = _one_step(steps.Handler(eqn.params["target_name"], attributes, _compat.outward_effects(eqn)))
 
-    # A layout lists axes from minor to major. Each array is stored transposed to suit its layout.
-    operand_orders = [list(layout)[::-1] for layout in eqn.params["input_layouts"]]
-    result_orders = [list(layout)[::-1] for layout in eqn.params["output_layouts"]]
+    # Each array is stored transposed to suit its layout.
+    operand_orders = list(map(_stored_order, eqn.params["input_layouts"], operands))
+    result_orders = list(map(_stored_order, eqn.params["output_layouts"], results))
     stored_operands = [x.transpose(order) for x, order in zip(operands, operand_orders, strict=True)]
     stored_avals = [
-        aval.update(shape=[aval.shape[k] for k in order], sharding=None)
-        for aval, order in zip(results, result_orders, strict=True)
+        _compat.Aval(tuple(x.shape[k] for k in order), x.dtype) for x, order in zip(results, result_orders, strict=True)
     ]
 
     def make_steps(inputs: list[View], outputs: list[View]) -> Block:
@@ -274,5 +301,11 @@ def _lower_ffi_call(b: Builder, eqn: Any, *operands: LazyArray) -> list[LazyArra
         )
 
     aliases = {result: operand for operand, result in eqn.params["input_output_aliases"]}
-    stored_results = emit_call(b, stored_operands, stored_avals, make_steps, aliases)
+    stored_results = emit_call(b, stored_operands, stored_avals, make_steps, aliases, operations)
     return [x.transpose(np.argsort(order).tolist()) for x, order in zip(stored_results, result_orders, strict=True)]
+
+
+def _stored_order(layout: Sequence[int], x: Any) -> list[int]:
+    """Return the axes of `x` from major to minor. `layout` goes the other way, and may have further leading axes."""
+    dropped = len(layout) - len(x.shape)
+    return [k - dropped for k in reversed(layout) if k >= dropped]

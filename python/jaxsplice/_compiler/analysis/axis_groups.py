@@ -11,8 +11,12 @@ because both index the only dimension of `tmp`:
 
 The groups come from a union-find. Its keys are the variables and the stripes of the buffers, and each access links its
 variable to its stripe. Two groups that have a statement in common are never joined.
+
+A Call has no axes, so lowering puts an independent loop around the calls for a batch. The variable of such a *loop of
+calls* can be in a group too, as an axis of every statement inside the loop.
 """
 
+import collections
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -45,6 +49,24 @@ def free_axes(s: ir.Statement) -> list[ir.Axis]:
     return list(s.axes if isinstance(s, ir.Reduce) else s.all_axes)
 
 
+def is_loop_of_calls(s: ir.Statement) -> bool:
+    """Return whether a statement is an independent loop with calls in it, of which none has an effect."""
+    if not (isinstance(s, ir.Loop) and s.independent and s.count and not s.count.terms):
+        return False
+    calls = [inner for inner in ir.leaves(s.body) if isinstance(inner, ir.Call)]
+    return bool(calls) and not any(call.has_effect for call in calls)
+
+
+def axes_with_loops_of_calls(body: ir.Body) -> _AxesOf:
+    """Return a function that gives the axes of the loops of calls around a statement, and then its own free axes."""
+    around = collections.defaultdict[ir.Statement, list[ir.Axis]](list)
+    for loop in ir.nested(body):
+        if isinstance(loop, ir.Loop) and loop.count and is_loop_of_calls(loop):
+            for s in ir.nested([loop]):
+                around[s].append((loop.variable, loop.count))
+    return lambda s: [*around.get(s, ()), *free_axes(s)]
+
+
 class AxisGroups:
     """Finds the axis groups of one body. `axes_of` gives the axes of a statement that may be in a group.
 
@@ -52,7 +74,7 @@ class AxisGroups:
     """
 
     def __init__(self, body: ir.Body, axes_of: _AxesOf = free_axes, whole_only: bool = False) -> None:
-        self._axes_of = axes_of
+        self.axes_of = axes_of
         self._written = ir.written(body)
         self._changing = {v for s in body if not isinstance(s, ir.Let) for v in s.defines}
         self._group_of: dict[Hashable, AxisGroup] = {}  # by a variable or a _BufferKey
@@ -98,7 +120,7 @@ class AxisGroups:
 
     def variable_of(self, group: AxisGroup, s: ir.Statement) -> Expr | None:
         """Return the statement's variable in the group, or None if the statement is not in the group."""
-        return next((v for v, _ in self._axes_of(s) if v in group.variables), None)
+        return next((v for v, _ in self.axes_of(s) if v in group.variables), None)
 
     def separation(
         self, group: AxisGroup, watched: Collection[Buffer] = (), exempt: Collection[Buffer] = ()

@@ -38,7 +38,8 @@ def work(body: Iterable[ir.Statement], is_counted: Callable[[ir.Statement], bool
     Only the statements for which `is_counted` holds are counted, which by default is all of them.
     """
     leaves = ((s, times) for s, times in executions(body) if not isinstance(s, ir.Region))
-    return sum(times * s.points * len(s.nodes) for s, times in leaves if is_counted(s))
+    operations = lambda s: len(s.nodes) + (s.operations if isinstance(s, ir.Call) else 0)
+    return sum(times * s.points * operations(s) for s, times in leaves if is_counted(s))
 
 
 def instructions(x: Expr, of_target: Mapping[str, int], default: int = 1) -> int:

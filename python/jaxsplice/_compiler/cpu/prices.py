@@ -217,8 +217,8 @@ def _temporary_cycles(buffer: Buffer, target: Cpu, lanes: InLanes) -> float:
 
 
 def _call_cycles(s: ir.Call) -> float:
-    """Return a guess from the sizes of the arguments, since the compiler knows nothing of the callee."""
-    return tuning.CALL + tuning.SCATTERED * sum(x.buffer.size for x in s.arguments)
+    """Return a guess from the sizes of the arguments, since the compiler knows little or nothing of the callee."""
+    return tuning.CALL + s.operations + tuning.SCATTERED * sum(x.buffer.size for x in s.arguments)
 
 
 def _matmul_cycles(s: ir.Matmul, target: Cpu) -> float:

@@ -119,6 +119,8 @@ class Rewriter:
                 if condition.op == "const":
                     return self.body(s.body) if condition is TRUE else []
                 return [ir.If(condition, self.body(s.body))]
+            case ir.Loop() if isinstance(self._values.get(s.variable), Index):  # as an axis is dropped
+                return self.body(s.body)
             case ir.Loop():
                 count = s.count and self.index(s.count)
                 return [s.replace(variable=self.expr(s.variable), count=count, body=self.body(s.body))]

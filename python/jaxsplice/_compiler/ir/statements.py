@@ -303,6 +303,7 @@ class Call(Statement):
     arguments: Sequence[Argument]
     has_effect: bool
     name: str = ""  # for listings
+    operations: int = 0  # roughly how many the callee does, if that is known
     remark: Remark = Remark(Kind.KERNEL, "calls other code")  # noqa: RUF009 (it is a tuple)
 
     @property

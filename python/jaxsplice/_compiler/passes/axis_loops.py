@@ -23,7 +23,8 @@ nest, by the groups that its whole body keeps to.
 
 A run ends wherever one trip would need another's elements, and at a Break, which would leave the wrong loop. It also
 ends at a Call, a Matmul or an atomic store, whose accesses do not show all that they touch. A Call takes whole arrays,
-so it cannot be cut into trips; it is inside an independent loop only if lowering made that loop.
+so it cannot be cut into trips. But if lowering has made a loop of calls over the group, the run takes in that loop's
+body, so a call for each element of a batch does not break up the batch's loop.
 
 A run without loops inside it ends once it reads very many arrays. Two large statements that have nothing to do with
 each other do not share a loop that would take one of them down its columns.
@@ -33,10 +34,10 @@ many calls of functions such as `exp` that even a partly filled vector pays, or 
 """
 
 import functools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 
 from .. import ir, tuning
-from ..analysis.axis_groups import AxisGroup, AxisGroups
+from ..analysis.axis_groups import AxisGroup, AxisGroups, axes_with_loops_of_calls, is_loop_of_calls
 from ..analysis.cost import work
 from ..ir import Access, Buffer, Index, Rewriter, expr
 from .coalescing import coalesce
@@ -51,7 +52,7 @@ def make_axis_loops(body: ir.Body, local: Set[Buffer], is_outermost: bool, keeps
     """
     given = {s for s in body if isinstance(s, ir.Loop) and s.independent}
     kept = {s for s in body if keeps_loops and isinstance(s, ir.Loop) and not s.independent}
-    groups = AxisGroups(body)
+    groups = AxisGroups(body, axes_with_loops_of_calls(body))
     shared = ir.written(body) - local
     finished = set[ir.Statement](kept)
     for group in _best_first(groups):
@@ -74,14 +75,30 @@ def _best_first(groups: AxisGroups) -> list[AxisGroup]:
     """Return the groups, with those of the most statements first, and among equals those of the outermost axes."""
 
     def rank(group: AxisGroup) -> tuple[int, int]:
-        positions = ([v for v, _ in s.all_axes].index(groups.variable_of(group, s)) for s in group.statements)  # type: ignore[arg-type]
+        positions = ([v for v, _ in groups.axes_of(s)].index(groups.variable_of(group, s)) for s in group.statements)  # type: ignore[arg-type]
         return -len(group.statements), min(positions)
 
     return sorted(groups.all, key=rank)
 
 
 def _is_member(s: ir.Statement, group: AxisGroup) -> bool:
-    return not group.variables.keys().isdisjoint(s.defines)
+    return s in group.statements or not group.variables.keys().isdisjoint(s.defines)
+
+
+def _without_calls_along(group: AxisGroup, s: ir.Statement) -> Iterator[ir.Statement]:
+    """Yield a statement and those inside it, except for the Calls that are made once for each trip along the group."""
+    return (inner for inner in ir.nested([s]) if not (isinstance(inner, ir.Call) and inner in group.statements))
+
+
+def _private_to_loops_of_calls(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
+    """Return the buffers of which each trip of a loop of calls has its own copy."""
+    private = set[Buffer]()
+    for s, inner_local in ir.with_locals(body, local):
+        if is_loop_of_calls(s):
+            private |= inner_local
+        elif isinstance(s, ir.Region):
+            private |= _private_to_loops_of_calls(s.body, inner_local)
+    return private
 
 
 def _run_crosswise(a: ir.Statement, b: ir.Statement, group: AxisGroup) -> bool:
@@ -135,13 +152,15 @@ class _Run:
         self.start = self.end = start
         self.before: ir.Body = []
         self.inside: ir.Body = []
-        self._separation = groups.separation(group)
+        has_calls = any(isinstance(s, ir.Call) for s in group.statements)
+        self._separation = groups.separation(group, exempt=_private_to_loops_of_calls(body, local) if has_calls else ())
         member_writes = {buffer for s in body[start:end] if _is_member(s, group) for buffer in s.writes}
         has_loop = any(isinstance(s, ir.Region) for s in body[start:end])
         # These sets describe the statements that are inside so far.
         touched, written, defined = set[Buffer](), set[Buffer](), set[expr.Expr]()
         for s in body[start:end]:
-            if isinstance(s, ir.Break) or ir.has_call([s]):
+            opaque = list(filter(ir.is_opaque, _without_calls_along(group, s)))
+            if isinstance(s, ir.Break) or ir.has_call(opaque):
                 break
             if not has_loop and len(touched) - len(written) > tuning.MAX_LOOP_INPUTS:
                 break
@@ -151,7 +170,7 @@ class _Run:
             can_hoist = is_unrelated and s.variables.isdisjoint(defined)
             if can_hoist and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
                 self.before.append(s)
-            elif not any(map(ir.is_opaque, ir.nested([s]))) and self._separation.try_add(s):
+            elif not opaque and self._separation.try_add(s):
                 self.inside.append(s)
                 touched |= s.buffers
                 written |= s.writes
@@ -257,7 +276,7 @@ def _deepened(outer: ir.Loop, local: Set[Buffer]) -> ir.Loop:
 def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None:
     """Return the nest with one more axis of its innermost body as a loop, or None if no axis will do."""
     body = nest[-1].body
-    groups = AxisGroups(body)
+    groups = AxisGroups(body, axes_with_loops_of_calls(body))
     lets = {s.variable for s in body if isinstance(s, ir.Let)}
     for group in _best_first(groups)[: tuning.NEST_TRIALS]:
         run = _Run(body, local, groups, group, 0, len(body))
