@@ -1,6 +1,9 @@
 """Code that XLA did not compile, inside jitted JAX programs."""
 
-from ._base import extension  # noqa: F401 (it finds or builds _native, so it comes first)
+from ._tools.run import launch  # noqa: F401 (under `python -m jaxsplice run`, it starts the script at once)
+
+# isort: split
+from ._base import extension  # noqa: F401 (it finds or builds _native, which all the rest needs)
 
 # isort: split
 from ._base import versions  # noqa: F401 (it warns before an untested JAX can break an import)
@@ -29,6 +32,7 @@ from ._callbacks.streaming import recv, send
 from ._derivatives import linear, with_derivatives
 from ._existing import native_op
 from ._fuse import fuse
+from ._switch import enable
 from ._tools.describe import describe
 from ._tools.profile import Profile, profile
 
@@ -53,6 +57,7 @@ __all__ = [
     "debug_callback",
     "debug_print",
     "describe",
+    "enable",
     "export",
     "fuse",
     "host_device",

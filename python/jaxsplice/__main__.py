@@ -9,14 +9,20 @@ from ._base import locations
 from ._base.errors import Error
 from ._toolchain import cache
 from ._tools import doctor, inspect
+from ._tools.run import launch
 
 
 def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m jaxsplice", description="Checks and locates jaxsplice's parts.")
+    if sys.argv[1:2] == ["run"]:
+        launch.main(sys.argv[2:])
+    parser = argparse.ArgumentParser(
+        prog="python -m jaxsplice", description="Runs a script, or checks an installation."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--include-dir", action="store_true", help="print the folder that holds jaxsplice/kernel.h")
     parser.add_argument("--cmake-dir", action="store_true", help="print the folder for CMake's jaxsplice_DIR")
     commands = parser.add_subparsers(dest="command")
+    commands.add_parser("run", help=launch.SUMMARY)
     commands.add_parser("doctor", help="show versions and compilers, and what is missing")
     cache_parser = commands.add_parser("cache", help="show the cache of built kernels")
     cache_parser.add_argument("--clear", action="store_true", help="empty it first")

@@ -9,7 +9,7 @@ from support import ROOT, run_python
 PACKAGE = ROOT / "python/jaxsplice"
 COMPILER = PACKAGE / "_compiler"
 SHARED = {"_base", "_native", "_wrapper"}
-FRONT_ENDS = {"_fuse", "_pallas", "_programs", "_standalone"}
+FRONT_ENDS = {"_fuse", "_pallas", "_programs", "_standalone", "_switch"}
 
 
 def arrows(heading):

@@ -363,7 +363,7 @@ def test_a_failure_while_sampling_leaves_nothing_behind(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(sampling, "repeat", fail)
         js.profile(jnp.sin, X)
-    assert js.profile(jnp.sin, X).lines and observing.current.get() is None
+    assert js.profile(jnp.sin, X).lines and observing.current() is None
     signal.raise_signal(signal.SIGURG)
     assert signal.signal(signal.SIGURG, previous) and received
 

@@ -34,28 +34,33 @@ class Observer:
         return [thing for thing in self.reported if isinstance(thing, kind)]
 
 
-current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+_in_block: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+everywhere: Observer | None = None  # This one watches all threads, outside the blocks that have their own.
+
+
+def current() -> Observer | None:
+    return _in_block.get() or everywhere
 
 
 @contextlib.contextmanager
 def observed(observer: Observer) -> Iterator[Observer]:
-    token = current.set(observer)
+    token = _in_block.set(observer)
     try:
         yield observer
     finally:
-        current.reset(token)
+        _in_block.reset(token)
 
 
 def report(thing: object) -> None:
     """Show the observer something that has been made."""
-    if observer := current.get():
+    if observer := current():
         observer.reported.append(thing)
 
 
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
     """Count the time of a block, or of a decorated function, towards the stage with this name."""
-    if (observer := current.get()) is None:
+    if (observer := current()) is None:
         yield
         return
     started, counted_before = time.perf_counter(), sum(observer.seconds.values())

@@ -7,7 +7,7 @@ from .optional import Missing
 from .parsing import parse_signature
 from .pinning import ModuleOp, emit_once
 from .primitive import bind, equation
-from .registration import TARGET, TARGETS, register
+from .registration import TARGET, TARGETS, checked_platforms, register
 from .signature import Signature
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "ShapedOp",
     "Signature",
     "bind",
+    "checked_platforms",
     "emit",
     "emit_once",
     "equation",

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import jax
@@ -56,3 +57,11 @@ def register(*platforms: str) -> None:
     """For these platforms, or else for all."""
     for platform in platforms or PLATFORMS:
         PLATFORMS[platform]()
+
+
+def checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
+    """Return the user's choice of platforms in a fixed order, or raise a ValueError."""
+    names = [platforms] if isinstance(platforms, str) else platforms
+    if not isinstance(names, Collection) or not names or not all(name in PLATFORMS for name in names):
+        raise ValueError(f'platforms must list "cpu", "cuda" or both, but it is {platforms!r}')
+    return tuple(name for name in PLATFORMS if name in names)

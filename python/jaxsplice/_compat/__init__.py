@@ -32,6 +32,7 @@ from .effects import (
 )
 from .expanding import KEPT, Lowered, lower_alone, spell_out, untyped_tracing
 from .exports import parsed_export, with_effects
+from .intercepting import Interception, Request, as_one_call, has_users_code, is_defined_by_jax
 from .jaxprs import (
     CALLS,
     DECOMPOSED,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from .. import _toolchain
 from .._base import observing, progress
-from . import ir
+from . import caching, ir
 from .cpu.edges import peel_edges
 from .cpu.panels import pack_panels
 from .cpu.remarks import Remarks, with_own_locations
@@ -26,7 +26,7 @@ from .gpu.launches import into_launches
 from .ir import Buffer, Program
 from .ir.printer import to_text
 from .ir.remarks import Explanation
-from .ir.schedule import describe_schedule
+from .ir.schedule import FASTEST, chooser, describe_schedule
 from .ir.verifier import verify
 from .passes.contraction import contract_products
 from .passes.copies import remove_copies
@@ -77,11 +77,17 @@ def compile_program(
     For a GPU, it raises TooSlowError, before most of the work, if the code is expected to take over `most_seconds`.
     """
     with progress.shown(lambda: f"generating the code of {program.name}"):
-        stages = _simplify(program, debug)
         if isinstance(target, Gpu):
-            return _for_gpu(stages, most_seconds)
-        source = _for_cpu(stages, target, given_bytes=None)
+            return _for_gpu(_simplify(program, debug), most_seconds)
+        generate = lambda: _for_cpu(_simplify(program, debug), target, given_bytes=None)
+        source = generate() if debug or _are_passes_watched() else caching.remembered(program, target, generate)
     return replace(source, retarget=lambda other: _for_cpu(_simplify(program, False), other, source.given_bytes))
+
+
+def _are_passes_watched() -> bool:
+    """Return whether a tool, a debugger or a test wants more of the passes than the usual text."""
+    is_tested = os.environ.get("JAXSPLICE_VERIFY") or chooser.get() is not FASTEST
+    return bool(is_tested or observing.current() or _is_for_debugger())
 
 
 def _simplify(program: Program, debug: bool) -> _Stages:
@@ -114,7 +120,7 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
     # What is left of the scatters has its arithmetic moved to statements that the schedule can give vectors.
     s.after("preparing scatters", prepare_scatters(s.body))
     # Nothing above depends on which CPU it is, so code for any of them takes the constants that this program reads.
-    if observer := observing.current.get():
+    if observer := observing.current():
         s.body = with_own_locations(s.body)
     simplified = replace(s.program, body=s.body)
 
@@ -136,7 +142,8 @@ def _for_cpu(s: _Stages, target: Cpu, given_bytes: int | None) -> Source:
 
     # Lifetimes are final, so buffers get their memory. Then values are numbered, and the code is cut into functions.
     labels = _explain(observer, simplified, decisions, s.body) if observer else None
-    source = to_source(simplified, s.body, target, given_bytes, labels or _usual_labels())
+    usual_labels = SourceLabels() if _is_for_debugger() else Labels()
+    source = to_source(simplified, s.body, target, given_bytes, labels or usual_labels)
     s.show("The C++", source)
     return source
 
@@ -152,9 +159,8 @@ def _explain(
     return None
 
 
-def _usual_labels() -> Labels:
-    is_for_debugger = any(flag.startswith("-g") and flag != "-g0" for flag in _toolchain.flags_for_generated_code())
-    return SourceLabels() if is_for_debugger else Labels()
+def _is_for_debugger() -> bool:
+    return any(flag.startswith("-g") and flag != "-g0" for flag in _toolchain.flags_for_generated_code())
 
 
 def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
@@ -170,7 +176,7 @@ def _for_gpu(s: _Stages, most_seconds: float) -> CudaSource:
     kernels = [to_kernel(launch, choice.team) for launch, (choice, _) in zip(launches, timed, strict=True)]
     s.after("making kernels", [loop for kernel in kernels for loop in kernel.as_loops], is_final=True)
     source = to_cuda(s.program, kernels)
-    if observing.current.get():
+    if observing.current():
         work = [x for launch, (choice, _) in zip(launches, timed, strict=True) for x in launch_work(launch, choice)]
         observing.report(Explanation(s.program.name, work))
     s.show("The CUDA", source)

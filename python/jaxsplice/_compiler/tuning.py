@@ -13,9 +13,15 @@ follows them.
 LARGE_ARRAY = 1 << 15
 # Multiplications, from which XLA's library wins at a matrix product whose three sizes are all long.
 LARGE_PRODUCT = 1 << 21
-# That library is up to a fifth faster, but nothing fuses with it. So a product with fewer multiplications than the
-# first figure is XLA's only if there are so many of them for each element that the other equations compute.
-HUGE_PRODUCT, PRODUCTS_PER_ELEMENT = 1 << 27, 32
+# Multiplications, from which a product is XLA's whatever is around it.
+HUGE_PRODUCT = 1 << 27
+# Seconds on a CPU under XLA: for each equation that runs, each element of its result, and each multiplication of a
+# large product. They are rounded from the `jobs` group.
+XLA_SECONDS = 5e-8, 13e-11, 10e-12
+# The same for generated code. XLA's library is up to a fifth faster at the products, but nothing fuses with it.
+FUSED_SECONDS = 5e-9, 6.6e-11, 12e-12
+# Trips that are assumed of one of JAX's own rejection samplers.
+SAMPLER_TRIPS = 2
 # Equations on large arrays, beyond which what fusing gains outweighs XLA's lead at one that crosses an array's rows.
 XLA_CROSSING_EQUATIONS = 12
 # Points, from which XLA's library wins at an FFT however small the batch is.
@@ -45,6 +51,21 @@ MODULE_CONSTANT_BYTES, CAPTURED_CONSTANT_BYTES = 1 << 16, 1024
 SHARDING_TRIALS = 24
 # Bytes that a fusion of XLA's moves for each byte of its results. It is taken to read as much as it writes.
 XLA_TRAFFIC = 2
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What js.enable fuses. Nothing tells how often a function will be called, so those figures are guesses. The `scripts`
+# group checks them.
+
+# Calls that are assumed of a loop outside any jit, of a jitted function, and of one whose results fit its operands.
+LOOSE_LOOP_CALLS, JITTED_CALLS, STEP_CALLS = 2, 1000, 10_000
+# Trips that are assumed of a jitted function's outermost loop, if only the data knows how many it makes.
+MAIN_LOOP_TRIPS = 500
+# Seconds by which building takes longer than XLA's compiling: to start with, and for each equation.
+BUILD_SECONDS, BUILD_SECONDS_PER_EQUATION = 0.3, 2e-4
+# Equations in one call, below which XLA makes a few fusions of a function, and little is left to gain.
+FEW_EQUATIONS = 24
+# The share of a function's time that must be saved.
+LEAST_GAIN = 0.1
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Lowering. A lazy array's cost is in operations for each element. The `fuse` and `compiler` groups check these.

@@ -1,18 +1,20 @@
 """This is js.fuse itself, which turns a Python function into a call of the primitive in primitive.py."""
 
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from .. import _compat
+from .. import _call, _compat
 from .._base.errors import FallbackWarning, UnsupportedError
-from .._call.registration import PLATFORMS
 from .._callbacks.adapter import name_of
 from .._wrapper import Wrapper
 from .primitive import fuse_p
+
+_JIT_OPTIONS = inspect.signature(jax.jit).parameters.keys()
 
 
 class Fused(Wrapper):
@@ -40,10 +42,12 @@ def fuse(
     strict: bool = False,
     platforms: Sequence[str] = ("cpu",),
     debug: bool = False,
+    **jit_options: Any,
 ) -> Any:
     """Compiles a JAX function into one native call. It is used as `jax.jit` is, also as a decorator.
 
-    The result's derivatives and batched forms are fused too.
+    The result's derivatives and batched forms are fused too. It has jit's `lower`, `trace`, `eval_shape` and
+    `clear_cache`.
 
     Args:
       static_argnums: as for `jax.jit`.
@@ -54,13 +58,20 @@ def fuse(
         the extra `cuda13` or `cuda12`.
       debug: whether to print each stage of the compiler when the function is compiled: the equations of each piece,
         the IR after each pass with your source lines beside it, the schedule, and the C++ or CUDA.
+      jit_options: any other option of `jax.jit`, such as `donate_argnums` or `out_shardings`.
 
     Raises:
       UnsupportedError: with `strict`, when the function is compiled, if part of it would be left to XLA.
     """
-    options: dict[str, Any] = {"strict": bool(strict), "platforms": _checked_platforms(platforms), "debug": bool(debug)}
+    options: dict[str, Any] = {
+        "strict": bool(strict),
+        "platforms": _call.checked_platforms(platforms),
+        "debug": bool(debug),
+    }
+    if unknown := sorted(jit_options.keys() - _JIT_OPTIONS):
+        raise TypeError(f"neither fuse nor jax.jit has the option {unknown[0]!r}")
     if f is None:
-        return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, **options)
+        return lambda f: fuse(f, static_argnums, static_argnames, **options, **jit_options)
     if not callable(f):
         raise TypeError(f"fuse takes a function first, but got {type(f).__name__}. Pass its options by keyword")
     name = name_of(f).rpartition(".")[2]
@@ -72,22 +83,14 @@ def fuse(
         function.__name__ = name
         return functools.wraps(f, updated=())(function)
 
-    # This jit only traces. It keeps the arguments' names for JAX's errors, and `f` need not be hashable.
-    traced = jax.jit(like_f(lambda *args, **kwargs: f(*args, **kwargs)), **static)
-
     def fused(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return f(*args, **kwargs)
+        # This jit only traces. It keeps the arguments' names for JAX's errors, and `f` need not be hashable.
+        traced = jax.jit(like_f(lambda *args, **kwargs: f(*args, **kwargs)), **static)
         return _call_fused(_compat.named_like(lambda: traced(*args, **kwargs), f), name, **options)
 
-    return Fused(jax.jit(like_f(fused), **static), fuse, f, **options, **static)
-
-
-def _checked_platforms(platforms: Sequence[str]) -> tuple[str, ...]:
-    names = [platforms] if isinstance(platforms, str) else platforms
-    if not isinstance(names, Collection) or not names or not all(name in PLATFORMS for name in names):
-        raise ValueError(f'platforms must list "cpu", "cuda" or both, but it is {platforms!r}')
-    return tuple(name for name in PLATFORMS if name in names)
+    return Fused(jax.jit(like_f(fused), **static, **jit_options), fuse, f, **options, **static, **jit_options)
 
 
 def _call_fused(function: Callable[[], Any], name: str, strict: bool, **options: Any) -> Any:

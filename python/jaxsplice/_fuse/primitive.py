@@ -42,7 +42,7 @@ def _run(*operands: Any, **params: Any) -> Any:
 
 
 def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) -> Any:
-    platform, observer = _compat.platform_of(ctx), observing.current.get()
+    platform, observer = _compat.platform_of(ctx), observing.current()
     if platform not in params["platforms"] or (observer and observer.leaves_all_to_xla):
         return _lower_in_xla(ctx, *operands, **params)
     # A fused function or a Pallas call inside this one is compiled as part of it, so its `debug` holds for the whole.
@@ -53,6 +53,7 @@ def _lower_fused(ctx: _compat.LoweringContext, *operands: Any, **params: Any) ->
     observing.report(partition)
     if params["strict"]:
         _require_one_module(partition)
+    partition.log()
     # A function and its derivative often have the same cuts, and one warning is enough for a program.
     reported = _compat.notes(ctx, "lines that were left to XLA")
     partition.warn([cut for cut in partition.cuts if cut.source not in reported])

@@ -6,6 +6,7 @@ A jaxpr meets the files in this order:
     dividing.py      divides the equations into pieces and cuts
     cuts.py          reports what is left to XLA, and why
     xla_cost.py      says which equations XLA runs faster
+    work.py          counts the work in equations, and estimates their time on a CPU for both sides
     route.py         asks the rules whether they take an equation, and later lowers a piece and generates its code
     reachability.py  says whether a branch that a rule refuses can ever run
     calls.py         has the rules for kernels, callbacks and FFI handlers, which generated code calls as thunks

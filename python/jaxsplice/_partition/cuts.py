@@ -16,7 +16,7 @@ class CutReason(enum.Enum):
     FASTER = "XLA is faster at it"
     DEVICES = "it involves other devices"
     CALL = "generated code for a GPU cannot call it"
-    SPREAD = "XLA may spread it over several GPUs"
+    SPREAD = "XLA may spread it over several devices"
 
 
 class Cut(NamedTuple):

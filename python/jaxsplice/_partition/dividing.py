@@ -15,6 +15,7 @@ and the equations inside it are divided in the same way.
 """
 
 import itertools
+import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -23,7 +24,9 @@ from typing import Any, NamedTuple
 from jax.extend.core import primitives
 
 from .. import _compat
+from .._base import collector
 from .._base.errors import FallbackWarning
+from .._base.log import logger
 from .._callbacks.foreign import with_our_pure_callbacks
 from .._compiler import tuning
 from .._compiler.emit.cuda import TooManyArraysError
@@ -80,13 +83,22 @@ class Partition:
 
     Afterwards `jaxpr` computes what `closed` does, with one equation for each of the `pieces`, and `cuts` reports what
     is left to XLA. With `for_speed`, that includes what XLA is faster at. XLA may spread the jaxpr over `devices`.
+    Unless it `may_spread` pieces too, only what is inside a shard_map is then compiled.
     """
 
     def __init__(
-        self, name: str, closed: Any, target: Target, devices: int = 1, for_speed: bool = False, debug: bool = False
+        self,
+        name: str,
+        closed: Any,
+        target: Target,
+        devices: int = 1,
+        for_speed: bool = False,
+        debug: bool = False,
+        may_spread: bool = True,
     ) -> None:
         self.name = name
         self._on_gpu = isinstance(target, Gpu)
+        self._may_spread = may_spread and not self._on_gpu
         self._route = Route(target, debug, replaces_xla=self._on_gpu)
         self.pieces = Pieces(self._route)
         self.cuts: list[Cut] = []
@@ -95,11 +107,23 @@ class Partition:
         if symbolic := next(filter(_has_symbolic_size, _compat.all_equations(self.jaxpr.eqns)), None):
             self.cuts.append(scope.cut(symbolic, CutReason.UNSUPPORTED, "all of it, for a symbolic shape"))
         else:
-            self.jaxpr = self._divide(self.jaxpr, scope)
+            with collector.paused():
+                self.jaxpr = self._divide(self.jaxpr, scope)
         if self._on_gpu:
             self.jaxpr = with_our_pure_callbacks(self.jaxpr)
         for cut in self.cuts if debug else ():
             print(f"Left to XLA in {name}: {cut}: {cut.why.value}")
+
+    def log(self) -> None:
+        """Tell the logger what was fused, and what was left and why."""
+        if not logger.isEnabledFor(logging.INFO):
+            return
+        count = self.pieces.count
+        outcome = (
+            f"fused {self.name} into {count} piece{'' if count == 1 else 's'}" if count else f"left {self.name} to XLA"
+        )
+        causes = dict.fromkeys(f"{cut}: {cut.why.value}" for cut in self.cuts if cut.cause is None)
+        logger.info("%s%s", outcome, "".join(f"\n  XLA keeps {cause}" for cause in causes))
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""
@@ -187,7 +211,7 @@ class Partition:
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
             if collective := _find_collective(eqn):
                 cuts[i] = scope.cut(collective, CutReason.DEVICES)
-            elif self._on_gpu and scope.devices > 1:
+            elif scope.devices > 1 and not self._may_spread:
                 cuts[i] = scope.cut(eqn, CutReason.SPREAD)
             elif i in faster:
                 cuts[i] = cut_for_speed(eqn, faster[i], scope.location)

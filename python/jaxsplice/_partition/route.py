@@ -25,7 +25,7 @@ import numpy as np
 from jax.extend.core import DropVar
 
 from .. import _compat
-from .._base import observing
+from .._base import collector, observing
 from .._compiler import pipeline
 from .._compiler.ir import Buffer, Location, Program, expr, located, location
 from .._compiler.lowering.builder import Builder
@@ -104,10 +104,12 @@ class Route:
             self._plans[body.jaxpr] = functools.partial(_unreachable, refusal.what)
 
     @observing.stage("lowering")
+    @collector.paused()
     def lower(self, piece: Piece, devices: int = 1) -> Lowered:
         """Lower a piece to the IR. `plan` must already have returned None for each of its equations."""
         return lower_piece(piece, self._plans, devices)
 
+    @collector.paused()
     def generate(self, program: Program, views: Mapping[Buffer, View], most_seconds: float = math.inf) -> Step:
         """Return a step that runs the program's generated code on the `views` of its buffers.
 

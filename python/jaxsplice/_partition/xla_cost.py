@@ -16,13 +16,12 @@ from .._compiler.gpu.prices import WARP
 from .._compiler.lowering import RULES, InXla
 from .._compiler.lowering.definitions.factors import is_small
 from .._compiler.lowering.rules.defined import is_rolled
+from .work import FREE, count_work, is_large_product, product_sizes
 
 _SOLVERS_WITHOUT_RULES = ("qr", "eig")
 _LOOPS = ("scan", "while", "jaxsplice_each", "pallas_call")
 _OPAQUE = ("jaxsplice_each", "pallas_call")  # XLA would take one element at a time in there, or could not run it
 _GPU_OPERATIONS_PER_SECOND = tuning.SCHEDULERS * WARP * tuning.GPU_CYCLES_PER_SECOND
-# These do not count as work in plain array code.
-_FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
 
 
 def faster_in_xla(eqns: Sequence[Any], on_gpu: bool) -> dict[int, list[Any]]:
@@ -30,11 +29,11 @@ def faster_in_xla(eqns: Sequence[Any], on_gpu: bool) -> dict[int, list[Any]]:
 
     They are the library calls, and each run of plain array code next to those. A loop, a branch or a call is among them
     if it holds a library call. With no library call, plain code goes to XLA only if it crosses a large array's rows.
-    On a CPU, XLA's lead at those is small, so they are compiled after all if much other work can then fuse with them.
+    On a CPU, XLA's lead at those is small, so it gets products only if work.py estimates that it is faster in all.
 
     A cause is the library call, or the equation that crosses rows, after any loops, branches and calls that it is in.
     """
-    has_library = on_gpu or _gains_from_libraries([inner for eqn in eqns for inner in _flattened(eqn)])
+    has_library = on_gpu or _gains_from_libraries(eqns)
     libraries = {i: cause for i, eqn in enumerate(eqns) if has_library and (cause := _find(_library_wins, [eqn]))}
     faster = dict(libraries)
     for is_library, group in itertools.groupby(range(len(eqns)), lambda i: i in libraries):
@@ -50,28 +49,19 @@ def faster_in_xla(eqns: Sequence[Any], on_gpu: bool) -> dict[int, list[Any]]:
 
 def _work(eqns: Iterable[Any]) -> list[Any]:
     """Return the equations that take time themselves."""
-    return [eqn for eqn in eqns if _compat.name_of(eqn) not in _FREE and not _compat.is_call(eqn)]
+    return [eqn for eqn in eqns if _compat.name_of(eqn) not in FREE and not _compat.is_call(eqn)]
 
 
 def _gains_from_libraries(eqns: Sequence[Any]) -> bool:
     """Return whether XLA's libraries save more time on these equations than is lost by cutting the code around them."""
-    libraries = list(filter(_library_wins, eqns))
-    if any(_compat.name_of(eqn) != "dot_general" for eqn in libraries):
+    libraries = [inner for eqn in eqns for inner in _flattened(eqn) if _library_wins(inner)]
+    if not libraries or any(_compat.name_of(eqn) != "dot_general" for eqn in libraries):
+        return bool(libraries)
+    if max(math.prod(product_sizes(eqn)) for eqn in libraries) >= tuning.HUGE_PRODUCT:
         return True
-    multiplications = [math.prod(_product_sizes(eqn)) for eqn in libraries]
-    others = (eqn for eqn in _work(eqns) if not _library_wins(eqn) and not any(_compat.jaxprs_in(eqn)))
-    elements = sum(math.prod(shape) for eqn in others for shape in _shapes(eqn)[len(eqn.invars) :])
-    is_huge = max(multiplications, default=0) >= tuning.HUGE_PRODUCT
-    return is_huge or sum(multiplications) >= tuning.PRODUCTS_PER_ELEMENT * elements
-
-
-def _product_sizes(eqn: Any) -> tuple[int, int, int, int]:
-    """Return the batch, the rows, the columns and the depth of a dot_general."""
-    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-    left, right, _ = _shapes(eqn)
-    depth, batch_size = (math.prod(left[k] for k in axes) for axes in (summed, batch))
-    rows, columns = (math.prod(shape) // max(depth * batch_size, 1) for shape in (left, right))
-    return batch_size, rows, columns, depth
+    # Small equations become pieces either way, so their overhead does not count.
+    work = count_work(eqns)._replace(executed=0)
+    return work.xla_seconds <= work.fused_seconds
 
 
 def _find(is_wanted: Callable[[Any], bool], eqns: Sequence[Any]) -> list[Any]:
@@ -107,8 +97,7 @@ def _is_large(eqn: Any) -> bool:
 def _library_wins(eqn: Any) -> bool:
     name = _compat.name_of(eqn)
     if name == "dot_general":
-        sizes = _product_sizes(eqn)
-        return math.prod(sizes) >= tuning.LARGE_PRODUCT and min(sizes[1:]) >= tuning.XLA_LONG_AXIS
+        return is_large_product(eqn)
     if _in_xla(eqn) is InXla.SOLVER and name != "tridiagonal_solve":
         return _is_large(eqn) and not is_small(_shapes(eqn)[0]) and not is_rolled(eqn)
     if name == "conv_general_dilated":

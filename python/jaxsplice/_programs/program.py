@@ -35,7 +35,7 @@ class Recording:
     def spliced(self, target: Target) -> Block:
         """Return the steps for a target, with each JAX function among them replaced by the steps that run it."""
         # An observer has to see the code being generated, and may want other code than everyone else.
-        observer = observing.current.get()
+        observer = observing.current()
         cache = self._observed.setdefault(observer, {}) if observer else self._spliced
         if target not in cache:
             block = splicing.splice(self.steps, target)

@@ -1,7 +1,7 @@
 """Compilers, targets and the build cache. Nothing here imports JAX."""
 
-from .build import build, build_with_inputs, still_builds
-from .cache import cached_file
+from .build import build, build_with_inputs, has_compiler, still_builds
+from .cache import cached_file, remembered
 from .recipe import Recipe, flags_for_generated_code
 from .snapshot import Snapshot
 from .statics import shared_variables, stateful_calls, visible_variables
@@ -19,8 +19,10 @@ __all__ = [
     "check_runs_here",
     "cpu_model",
     "flags_for_generated_code",
+    "has_compiler",
     "host_gpus",
     "host_target",
+    "remembered",
     "shared_variables",
     "stateful_calls",
     "still_builds",

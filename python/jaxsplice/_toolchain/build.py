@@ -16,7 +16,7 @@ from . import cache, declarations, fortran, inputs, nvcc, processes, texts, zigl
 from .compiler import Compiler, find_compiler, no_compiler
 from .recipe import ENVIRONMENT, Recipe, is_fortran
 from .runners import Argument
-from .target import cpu_model
+from .target import cpu_model, host_target
 
 
 def build(recipe: Recipe) -> bytes:
@@ -55,6 +55,14 @@ def build_with_inputs(recipe: Recipe) -> tuple[bytes, inputs.Inputs]:
     if not used.changed_since(started):
         cache.store(recipe_key, tools_key, used, fingerprint, library)
     return library, used
+
+
+def has_compiler() -> bool:
+    """Return whether there is a compiler for generated code."""
+    try:
+        return bool(find_compiler() or ziglang.bare_compiler(host_target().triple))
+    except CompileError:
+        return False
 
 
 def still_builds(recipe: Recipe, digest: bytes) -> bool:

@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     LAPACK = "LAPACK"
     XLA = "XLA's part"
     DISPATCH = "JAX's dispatch"
+    BUILDING = "building"
+    REST = "Python and XLA"
 
 
 class Remark(NamedTuple):

@@ -1,6 +1,7 @@
 """Describes the schedule of a nest as a value, and has the hook by which a test picks a schedule."""
 
 import contextvars
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,4 +52,5 @@ def describe_schedule(choices: Iterable[Choice]) -> str:
 
 # A chooser picks one of the legal choices for a nest, which come with the fastest first. Tests set one to try the rest.
 Chooser = Callable[[Sequence[Choice]], Choice]
-chooser: contextvars.ContextVar[Chooser] = contextvars.ContextVar("chooser", default=lambda legal: legal[0])
+FASTEST: Chooser = operator.itemgetter(0)
+chooser: contextvars.ContextVar[Chooser] = contextvars.ContextVar("chooser", default=FASTEST)

@@ -6,6 +6,7 @@ sampling.py   runs the fused function under the native sampler, and shares its t
 addresses.py  reads from an image's debug data which place an instruction belongs to
 xla_part.py   shares the time outside generated code among XLA's operations
 report.py     is the Profile that the user gets
+whole_run.py  is the profile of a whole process, for `run --profile`
 table.py      writes it for a terminal
 page.py       writes it for a browser
 """

@@ -23,14 +23,14 @@ from . import table
 from .lines import totals
 
 if TYPE_CHECKING:
-    from .report import Profile
+    from .report import Costs
 
 _MOST_LINES = 20
 _NARROWEST_BOX = 0.002  # as a share of the graph's width
 _CONTEXT_LINES = 4  # that are shown before and after each line that takes time
 
 
-def document(profile: Profile) -> str:
+def document(profile: Costs) -> str:
     return f"""\
 <!DOCTYPE html>
 <html lang="en">
@@ -46,7 +46,7 @@ def document(profile: Profile) -> str:
 """
 
 
-def fragment(profile: Profile) -> str:
+def fragment(profile: Costs) -> str:
     return "\n".join(_Page(profile).parts())
 
 
@@ -55,7 +55,7 @@ def _text(text: str) -> str:
 
 
 class _Page:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Costs) -> None:
         self._profile = profile
         self._own = {line.frame[:2]: line for line in profile.lines}
         # The seconds of each line of the user's, with what it calls. A recursive line counts once.
@@ -71,7 +71,7 @@ class _Page:
 
     def parts(self) -> Iterator[str]:
         profile = self._profile
-        headline, *sentences = table.summary(profile)
+        headline, *sentences = profile.summary()
         style = importlib.resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
         yield f'<div class="jaxsplice-profile"><style>\n{style}</style>'
         yield f"<h2>{_text(headline)}</h2>"

@@ -5,7 +5,8 @@ something that it had called. So the shares add up to the time that the user wai
 """
 
 import collections
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ... import _native
@@ -35,11 +36,17 @@ def sample(run: Callable[[], Any], expected_seconds: float, places: AddressMap) 
     finally:
         ticks = sampler.stop()
     total = sum(tick_seconds for tick_seconds, _ in ticks)
-    shares: dict[Place, float] = collections.defaultdict(float)
+    shares = {place: x / total for place, x in seconds_by_place(ticks, places).items()}
+    return Sampled(shares, max(1 - sum(shares.values()), 0), seconds)
+
+
+def seconds_by_place(ticks: Sequence[tuple[float, Any]], places: AddressMap) -> dict[Place, float]:
+    seconds: dict[Place, float] = collections.defaultdict(float)
+    place_of = functools.cache(places.place_of)
     for tick_seconds, samples in ticks:
-        found = [place for address, mark in samples if (place := places.place_of(address, mark))]
+        found = [place for address, mark in samples if (place := place_of(address, mark))]
         # A thread that is waiting for others to finish adds nothing to their time.
         working = [place for place in found if place.remark.kind is not Kind.THREADS] or found
         for place in working:
-            shares[place] += tick_seconds / total / len(working)
-    return Sampled(shares, max(1 - sum(shares.values()), 0), seconds)
+            seconds[place] += tick_seconds / len(working)
+    return seconds

@@ -1,0 +1,67 @@
+"""Python imports this at the start of each process under `python -m jaxsplice run`. See ../launch.py.
+
+It imports nothing of JAX's or ours until the process has imported JAX itself.
+"""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+import time
+from typing import Any
+
+_STARTED = time.perf_counter()
+
+
+class _Watcher:
+    """A finder that finds nothing itself, but turns the switch on when JAX has been imported."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in ("jax", "jaxsplice"):
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_turn_on(module: Any) -> None:
+                execute(module)
+                self._turn_on()
+
+            spec.loader.exec_module = execute_and_turn_on
+        return spec
+
+    def _turn_on(self) -> None:
+        import jaxsplice
+
+        # If jaxsplice is what imports JAX, it is not ready yet, and the end of its own import comes here again.
+        if not hasattr(jaxsplice, "enable") or self not in sys.meta_path:
+            return
+        sys.meta_path.remove(self)
+        jaxsplice.enable()
+        if self._settings["is_verbose"]:
+            from jaxsplice._base import log
+
+            log.show()
+        if self._settings["profile"] and self._settings["process"] == os.getpid():
+            from jaxsplice._tools.profile import whole_run
+
+            whole_run.record(self._settings["profile"], _STARTED)
+
+
+def _start() -> None:
+    settings = json.loads(os.environ.get("JAXSPLICE_RUN", "{}"))
+    if settings.get("prefix") == sys.prefix:  # A Python of another environment may not have jaxsplice.
+        sys.meta_path.insert(0, _Watcher(settings))
+    # This file hides any other of its name, such as Debian's, so that one is run from here.
+    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    if (hidden := importlib.machinery.PathFinder.find_spec(__name__)) and hidden.loader:
+        sys.modules[__name__] = importlib.util.module_from_spec(hidden)
+        hidden.loader.exec_module(sys.modules[__name__])
+
+
+_start()
