@@ -22,6 +22,8 @@ GROUPS = (
     "libraries",
     "jobs",
     "large_jobs",
+    "starts",
+    "scripts",
     "native",
     "patterns",
     "classics",

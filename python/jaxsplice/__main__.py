@@ -15,9 +15,7 @@ from ._tools.run import launch
 def _main() -> int:
     if sys.argv[1:2] == ["run"]:
         launch.main(sys.argv[2:])
-    parser = argparse.ArgumentParser(
-        prog="python -m jaxsplice", description="Runs a script, or checks an installation."
-    )
+    parser = argparse.ArgumentParser(prog="python -m jaxsplice", description="Runs a script, or checks jaxsplice.")
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--include-dir", action="store_true", help="print the folder that holds jaxsplice/kernel.h")
     parser.add_argument("--cmake-dir", action="store_true", help="print the folder for CMake's jaxsplice_DIR")

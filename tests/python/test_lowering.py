@@ -98,9 +98,17 @@ def test_an_update_of_a_live_array_makes_a_copy(name):
     assert written_shapes(lowered(function, floats(100), ints())).count((100,)) >= 3  # before, after and the result
 
 
-def test_a_donated_operand_is_updated_in_place():
+@pytest.mark.parametrize(
+    "update",
+    [
+        put_one,
+        lambda x, i: lax.cond(i > 2, lambda a, _: put_one(a, i), lambda _, b: b, x, x),
+        lambda x, i: lax.fori_loop(0, 5, lambda k, x: put_one(x, i + k), x),
+    ],
+)
+def test_a_donated_operand_is_updated_in_place(update):
     size = tuning.DONATED_BYTES // 4
-    program = compile_fused(put_one, floats(size), ints()).lowered
+    program = compile_fused(update, floats(size), ints()).lowered
     assert count_passes(program.body, size) == 0
     assert [buffer.name for buffer in program.written] == ["in"]
 

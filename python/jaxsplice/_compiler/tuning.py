@@ -187,7 +187,8 @@ MIN_FUNCTION = 125
 # The instructions that a line counts as there: a call, one of the micro-kernels, a scattered load, and a vector store.
 CALL_WEIGHT, MATMUL_WEIGHT, SPREAD_LOAD_WEIGHT, VECTOR_STORE_WEIGHT = 4, 30, 8, 2
 # Instructions of a file, which g++ takes about as long for as it does to start, and the most files.
-FILE_WEIGHT, MAX_FILES = 2500, 8
+# There is at most one for each core, since each reads the headers again.
+FILE_WEIGHT, MAX_FILES = 600, 8
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Passes for any target. The `fuse`, `compiler` and `variations` groups check these.

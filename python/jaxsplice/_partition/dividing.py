@@ -42,14 +42,13 @@ from .giving_up import with_second_attempt
 from .pieces import Pieces
 from .reachability import Nesting
 from .route import Route
+from .work import partly_updated
 from .xla_cost import nbytes
 
 # The jaxprs inside these primitives can be divided.
 _CONTAINERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
 # XLA does these for nothing, as part of whatever uses their results.
 _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
-# A primitive whose name starts with one of these changes part of its first operand.
-_UPDATES = ("dynamic_update_slice", "scatter")
 
 
 class _Scope(NamedTuple):
@@ -184,7 +183,7 @@ class Partition:
         constants = {v: folded[v] for v in free if v in folded}
         # An effect must happen once, and not once on each device.
         devices = 1 if any(eqn.effects for eqn in eqns) else scope.devices
-        donated = {v for v in _partly_updated(eqns) if nbytes([v]) >= tuning.DONATED_BYTES and devices == 1}
+        donated = {v for v in partly_updated(eqns) if nbytes([v]) >= tuning.DONATED_BYTES and devices == 1}
         written = _compat.written_refs(eqns)
         piece = Piece(
             self.name, scope.location, eqns, inputs, outputs, constants, written, donated, _large_constants(eqns)
@@ -284,18 +283,3 @@ def _has_symbolic_size(eqn: Any) -> bool:
     sizes = [size for v in (*eqn.invars, *eqn.outvars) for size in getattr(v.aval, "shape", ())]
     sizes += [eqn.params.get(key, 0) for key in ("length", "dim", "size")]
     return not _compat.is_static_shape(sizes)
-
-
-def _partly_updated(eqns: Sequence[Any]) -> set[Any]:
-    """Return the variables of which these equations, or the functions that they call, change a part."""
-    updated = []
-    for eqn in eqns:
-        if _compat.name_of(eqn).startswith(_UPDATES):
-            updated.append(eqn.invars[0])
-        elif _compat.is_call(eqn):
-            for jaxpr in _compat.jaxprs_in(eqn):
-                updated_inside = _partly_updated(jaxpr.eqns)
-                # The two lists may differ in length, and it is their ends that match.
-                pairs = zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
-                updated += [operand for operand, parameter in pairs if parameter in updated_inside]
-    return set(_compat.variables(updated))

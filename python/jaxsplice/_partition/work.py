@@ -4,6 +4,7 @@ The estimates come before any lowering, and use nothing that is measured at run 
 decided by them is the same in every run. They are right to within a few times.
 """
 
+import collections
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from .._compiler import tuning
 
 # These equations take no time of their own.
 FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
+# A primitive whose name starts with one of these changes part of its first operand.
+_UPDATES = ("dynamic_update_slice", "scatter")
 # These are compiled by jaxsplice in any case.
 _COMPILED = ("jaxsplice_fuse", "pallas_call")
 
@@ -63,9 +66,7 @@ def count_work(eqns: Iterable[Any], unknown_trips: int = tuning.UNKNOWN_TRIPS, s
         inside = _total(of_jaxpr(body, guess if _compat.is_call(eqn) else tuning.UNKNOWN_TRIPS) for body in bodies)
         if name == "cond":  # Each branch is taken to be as likely as any other.
             return inside.repeated(1 / len(bodies))
-        if name == "while":
-            return inside.repeated(_while_trips(eqn, guess))
-        return inside.repeated(eqn.params.get("length", eqn.params.get("size", 1)))
+        return inside.repeated(_trips(eqn, guess))
 
     return _total(of_equation(eqn, unknown_trips) for eqn in eqns)
 
@@ -81,13 +82,41 @@ def _plain_work(eqn: Any) -> Work:
     if name == "dot_general" and is_large_product(eqn):
         return Work(1, 1, multiplications=math.prod(product_sizes(eqn)))
     # An update is in place, and a reduction reads more than it writes.
-    is_update = name.startswith(("dynamic_update_slice", "scatter"))
-    touched = eqn.invars[1:] if is_update else eqn.invars if name.startswith(("reduce", "dot")) else eqn.outvars
+    if name.startswith(_UPDATES):
+        touched = eqn.invars[1:]
+    else:
+        touched = eqn.invars if name.startswith(("reduce", "dot")) else eqn.outvars
     return Work(1, 1, elements=sum(math.prod(getattr(v.aval, "shape", ())) for v in touched))
 
 
-def _while_trips(eqn: Any, guess: int) -> int:
-    """Return the limit of a loop that only counts up to a literal, and otherwise a guess."""
+def partly_updated(eqns: Iterable[Any]) -> dict[Any, float]:
+    """Return the variables of which the equations change a part, each with about how many elements that is.
+
+    An array that a loop changes much of is left out, because the loop may gain more from a copy with its own layout.
+    """
+    updated = collections.defaultdict[Any, float](float)
+    for eqn in eqns:
+        name = _compat.name_of(eqn)
+        if name.startswith(_UPDATES) and not isinstance(eqn.invars[0], Literal):
+            updated[eqn.invars[0]] += _plain_work(eqn).elements
+        is_loop = name in ("scan", "while")
+        for jaxpr in _compat.jaxprs_in(eqn) if is_loop or name == "cond" or _compat.is_call(eqn) else ():
+            inside = partly_updated(jaxpr.eqns)
+            # The two lists may differ in length, and it is their ends that match.
+            for operand, parameter in zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False):
+                is_updated = parameter in inside and operand.aval.shape == parameter.aval.shape
+                if is_updated and not isinstance(operand, Literal):
+                    elements = inside[parameter] * _trips(eqn, tuning.UNKNOWN_TRIPS)
+                    if not is_loop or elements <= tuning.SMALL_PART * operand.aval.size:
+                        updated[operand] += elements
+    return updated
+
+
+def _trips(eqn: Any, guess: int) -> int:
+    """Return how often an equation runs its body. That is a guess for a `while`, unless it counts up to a literal."""
+    if _compat.name_of(eqn) != "while":
+        count = eqn.params.get("length", eqn.params.get("size", 1))
+        return count if isinstance(count, int) else guess
     test = _compat.open_jaxpr(eqn.params["cond_jaxpr"])[0]
     if [inner.primitive.name for inner in test.eqns] in (["lt"], ["le"]):
         limit = test.eqns[0].invars[1]

@@ -14,7 +14,9 @@ from .._partition.work import count_work
 
 def is_eager_operation(jaxpr: Any) -> bool:
     """Return whether a program is one of JAX's own functions or primitives, with nobody else's code inside."""
-    return _compat.is_defined_by_jax(jaxpr) and not _compat.has_users_code(jaxpr.eqns)
+    # The outermost equations may have the lines of the code that JAX is differentiating.
+    inner = (inner for eqn in jaxpr.eqns for body in _compat.jaxprs_in(eqn) for inner in body.eqns)
+    return _compat.is_defined_by_jax(jaxpr) and not _compat.has_users_code(inner)
 
 
 def why_not_worth_it(jaxpr: Any) -> str | None:
@@ -36,6 +38,6 @@ def why_not_worth_it(jaxpr: Any) -> str | None:
 
 
 def _is_step(jaxpr: Any) -> bool:
-    """Return whether most results have an operand's type, as in a step of a simulator, a sampler or an optimiser."""
+    """Return whether some results could be the next call's operands, as in a simulator, a sampler or an optimiser."""
     types = lambda avals: collections.Counter((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in avals)
-    return 2 * (types(jaxpr.in_avals) & types(jaxpr.out_avals)).total() >= max(len(jaxpr.out_avals), 1)
+    return (types(jaxpr.in_avals) & types(jaxpr.out_avals)).total() >= (2 if len(jaxpr.out_avals) > 2 else 1)

@@ -126,14 +126,15 @@ def _compile(
                 arguments = [*nvcc.arguments(recipe, source, texts.text_of(source), work / f"{i}.cu")]
             commands.append(arguments)
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
-            scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
+            if i == 0 or recipe.rewritten is None:  # All files of generated code include the same headers.
+                scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
         built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"", "")
         for source, done in zip(sources, compiles, strict=True):
             if source.suffix == ".cu":
                 nvcc.check_calls(source, done.result().stderr.decode(errors="replace"))
         notes = built.notes + b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
-    for source, arguments, text in zip(sources, commands, preprocessed, strict=True):
+    for source, arguments, text in zip(sources, commands, preprocessed, strict=False):
         if built.prototypes and source.suffix not in (".c", ".cu"):
             declarations.check(compiler, arguments, text, built.prototypes, work / "declarations.cpp")
     output, listed = work / "kernels.so", ", ".join(map(str, recipe.sources or sources))

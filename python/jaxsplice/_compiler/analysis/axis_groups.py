@@ -43,6 +43,10 @@ class AxisGroup:
     statements: set[ir.Statement] = field(default_factory=set)
     keys: list[Hashable] = field(default_factory=list)  # the keys of the union-find that lead to this group
 
+    def has_member(self, s: ir.Statement) -> bool:
+        """Return whether a statement, or one inside it, has one of the group's axes."""
+        return s in self.statements or not self.variables.keys().isdisjoint(s.defines)
+
 
 def free_axes(s: ir.Statement) -> list[ir.Axis]:
     """Return the axes of a statement that it does not reduce over."""
@@ -78,6 +82,7 @@ class AxisGroups:
         self._written = ir.written(body)
         self._changing = {v for s in body if not isinstance(s, ir.Let) for v in s.defines}
         self._group_of: dict[Hashable, AxisGroup] = {}  # by a variable or a _BufferKey
+        self._known_stripes: dict[tuple[ir.Point, Expr], list[Stripe]] = {}
         links: list[tuple[Expr, _BufferKey]] = []
         for s in ir.nested(body):
             for variable, extent in axes_of(s):
@@ -95,8 +100,11 @@ class AxisGroups:
 
     def _stripes(self, access: Access, variable: Expr) -> list[Stripe]:
         """Return the stripes that are one element wide, since a loop over the group can drop such a dimension."""
-        is_invariant = lambda x: x.variables.isdisjoint(self._changing) and x.reads.isdisjoint(self._written)
-        return [stripe for stripe in stripes_of(access.point, variable, is_invariant) if stripe.stride == 1]
+        if (found := self._known_stripes.get((access.point, variable))) is None:
+            is_invariant = lambda x: x.variables.isdisjoint(self._changing) and x.reads.isdisjoint(self._written)
+            found = [stripe for stripe in stripes_of(access.point, variable, is_invariant) if stripe.stride == 1]
+            self._known_stripes[access.point, variable] = found
+        return found
 
     def _join(self, group: AxisGroup, key: Hashable) -> None:
         """Add the key to the group. If another group has the key, merge the two, unless they share a statement."""
@@ -126,12 +134,7 @@ class AxisGroups:
         self, group: AxisGroup, watched: Collection[Buffer] = (), exempt: Collection[Buffer] = ()
     ) -> Separation:
         """Return an empty Separation, which tests whether the trips along the group are independent."""
-
-        def find_stripes(s: ir.Statement, access: Access) -> list[Stripe] | None:
-            variable = self.variable_of(group, s)
-            return self._stripes(access, variable) if variable else None
-
-        return Separation(find_stripes, watched, exempt)
+        return Separation(lambda s: self.variable_of(group, s), group.has_member, self._stripes, watched, exempt)
 
 
 def _whole_dimension(buffer: Buffer, dimension: int) -> _BufferKey:

@@ -66,7 +66,8 @@ def are_trips_disjoint(points: Sequence[Point], variable: Expr) -> bool:
 class Separation:
     """Takes in statements one by one, for as long as the trips along one axis keep to elements of their own.
 
-    `find_stripes` gives the stripes of one access of a statement, or None if the statement is not on the axis. The
+    `variable_of` gives a statement's variable for the axis, or None if the statement is not on the axis. `touches_axis`
+    says whether a statement or any inside it is on the axis. `find_stripes` gives the stripes of an access. The
     `watched` buffers need stripes even if they are only read. The `exempt` buffers need none even if they are written.
     Sharding watches the inputs that it cuts, and exempts its sums.
 
@@ -76,11 +77,14 @@ class Separation:
 
     def __init__(
         self,
-        find_stripes: Callable[[ir.Statement, Access], list[Stripe] | None],
+        variable_of: Callable[[ir.Statement], Expr | None],
+        touches_axis: Callable[[ir.Statement], bool],
+        find_stripes: Callable[[Access, Expr], list[Stripe]],
         watched: Collection[Buffer] = (),
         exempt: Collection[Buffer] = (),
     ) -> None:
-        self._find_stripes, self._exempt = find_stripes, exempt
+        self._variable_of, self._touches_axis, self._find_stripes = variable_of, touches_axis, find_stripes
+        self._exempt = exempt
         # These are the stripes of each buffer that all of its accesses so far have kept to.
         self.stripes: dict[Buffer, list[Stripe]] = {}
         # These buffers must have a stripe: the watched ones, and those that statements on the axis write.
@@ -92,17 +96,21 @@ class Separation:
         """Take in one more statement and return True. If the trips would then meet, change nothing and return False."""
         stripes: dict[Buffer, list[Stripe]] = {}
         divided, common = set[Buffer](), set[Buffer]()
-        for s in ir.nested([statement]):
-            stored = {target.buffer for store in s.own_stores for target in store.targets}
-            for access in s.accesses:
-                buffer = access.buffer
-                of_access = self._find_stripes(s, access)
-                is_on_axis = of_access is not None
-                earlier = stripes.get(buffer, self.stripes.get(buffer))
-                own = of_access or []  # an access from off the axis keeps to no stripe
-                stripes[buffer] = own if earlier is None else _in_common(earlier, own)
-                if buffer in stored and buffer not in self._exempt:
-                    (divided if is_on_axis else common).add(buffer)
+        pending = [statement]
+        for s in pending:
+            if isinstance(s, ir.Region) and self._touches_axis(s):
+                pending += s.body
+                buffers, stored = {access.buffer for access in s.accesses}, frozenset[Buffer]()
+            else:
+                buffers, stored = set(s.buffers), s.writes
+            if variable := self._touches_axis(s) and self._variable_of(s):
+                for access in s.accesses:
+                    own = self._find_stripes(access, variable)
+                    earlier = stripes.get(access.buffer, self.stripes.get(access.buffer))
+                    stripes[access.buffer] = own if earlier in (None, own) else _in_common(earlier or [], own)
+            else:  # An access from off the axis keeps to no stripe.
+                stripes |= {buffer: [] for buffer in buffers}
+            (divided if variable else common).update(stored.difference(self._exempt))
         if any(not stripes[buffer] for buffer in stripes if buffer in divided or buffer in self.divided):
             return False
         self.stripes |= stripes

@@ -4,6 +4,7 @@ A routine is the functions that hold its code, and an *entry* that the runtime c
 memory for temporaries. That is an array that the caller gives, if it is large enough, or else the stack or the heap.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -132,7 +133,7 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     names = [f"{source.name}_{i}" if len(sources) > 1 else source.name for i, source in enumerate(sources)]
     functions = [(i, function) for i, source in enumerate(sources) for function in source.functions]
     total_weight = sum(function.weight for _, function in functions)
-    count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES)
+    count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES, len(os.sched_getaffinity(0)))
     declarations = [f"namespace k{i} {{ {_signature(function)}; }}\n" for i, function in functions] if count > 1 else []
     head = _HEAD + ("#include <jaxsplice/detail/mark.h>\n" if any(source.has_places for source in sources) else "")
     files = [[head, *declarations] for _ in range(count)]

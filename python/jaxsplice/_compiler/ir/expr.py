@@ -204,11 +204,16 @@ def node(op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any = None, bou
 
 
 def const(value: Any, dtype: Any) -> Expr:
+    return _integer_constant(value, dtype) if type(value) is int else _constant(value, dtype)
+
+
+def _constant(value: Any, dtype: Any) -> Expr:
     array = np.asarray(value).astype(dtype)
     bounds = (int(array), int(array)) if array.dtype.kind in "iu" else None
     return node("const", array.dtype, (), array.tobytes(), bounds)
 
 
+_integer_constant = functools.lru_cache(1024)(_constant)
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 
@@ -376,16 +381,19 @@ def mask_of(load: Expr) -> Expr | None:
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
     """Yield each expression under the roots once, after its arguments. Skip, and do not enter, those in `known`."""
     seen: set[Expr] = set()
-    # An expression is pushed twice: first to push its arguments, and then, marked as ready, to be yielded after them.
-    stack = [(root, False) for root in reversed(list(roots))]
+    # Each entry has an expression, and those of its arguments that are still to be visited.
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        x, is_ready = stack.pop()
-        if is_ready:
-            yield x
-        elif x not in seen and x not in known:
-            seen.add(x)
-            stack.append((x, True))
-            stack += [(arg, False) for arg in reversed(x.args)]
+        for x in stack[-1][1]:
+            if x not in seen and x not in known:
+                seen.add(x)
+                if x.args:
+                    stack.append((x, iter(x.args)))
+                    break
+                yield x
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                yield finished
 
 
 class Index:
@@ -443,8 +451,8 @@ class Index:
     def bounds(self) -> Bounds:
         low = high = self.constant
         for term, factor in self.terms.items():
-            ends = [factor * end for end in term.bounds or ()]
-            low, high = low + min(ends), high + max(ends)
+            least, most = term.bounds if factor > 0 else term.bounds[::-1]  # type: ignore[index, misc]
+            low, high = low + factor * least, high + factor * most
         return low, high
 
     @property
@@ -534,10 +542,14 @@ def is_modest(x: Expr) -> bool:
 
 def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
     """Return the row-major offset of a point in an array of this shape."""
-    offset = Index()
+    constant, terms = 0, dict[Expr, int]()
     for index, size in zip(indices, shape, strict=True):
-        offset = offset * size + index
-    return offset
+        constant = constant * size + index.constant
+        for term in terms:
+            terms[term] *= size
+        for term, factor in index.terms.items():
+            terms[term] = terms.get(term, 0) + factor
+    return Index(constant, terms)
 
 
 def unflatten(offset: Index, shape: Sequence[int]) -> Point:

@@ -35,12 +35,16 @@ class Rewriter:
     ) -> None:
         self._values, self._move, self._replace = values, move, replace
         self._done: dict[Expr, Expr] = {}  # the copy of each expression that has been rewritten
+        self._indices: dict[tuple[object, ...], Index] = {}  # and that of each index
 
     def index(self, index: Index) -> Index:
-        result = Index(index.constant)
-        for term, factor in index.terms.items():
-            value = self._values.get(term)
-            result += (value if isinstance(value, Index) else Index.of(self.expr(term))) * factor
+        key = index.constant, *index.terms.items()  # Equal indices may have their terms in different orders.
+        if (result := self._indices.get(key)) is None:
+            result = Index(index.constant)
+            for term, factor in index.terms.items():
+                value = self._values.get(term)
+                result += (value if isinstance(value, Index) else Index.of(self.expr(term))) * factor
+            self._indices[key] = result
         return result
 
     def access(self, access: Access) -> Access:

@@ -126,6 +126,11 @@ class Statement:
         used = frozenset().union(*(x.variables for x in self.roots), *(s.variables for s in self._children))
         return used - self.defines
 
+    @cached_property
+    def opaque(self) -> list[Statement]:
+        """These are the statements, of this one and those inside it, for which `is_opaque` holds."""
+        return [self] if is_opaque(self) else [inner for s in self._children for inner in s.opaque]
+
     @property
     def points(self) -> int:
         """This is the greatest number of points that the axes can have. It is 1 without axes."""
@@ -347,7 +352,7 @@ def transform_leaves(body: Iterable[Statement], rewrite: Callable[[Statement], B
 
 
 def has_call(body: Iterable[Statement]) -> bool:
-    return any(isinstance(s, Call) for s in nested(body))
+    return any(isinstance(inner, Call) for s in body for inner in s.opaque)
 
 
 def has_loop(body: Iterable[Statement]) -> bool:

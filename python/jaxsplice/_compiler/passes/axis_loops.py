@@ -34,7 +34,7 @@ many calls of functions such as `exp` that even a partly filled vector pays, or 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 
 from .. import ir, tuning
 from ..analysis.axis_groups import AxisGroup, AxisGroups, axes_with_loops_of_calls, is_loop_of_calls
@@ -81,15 +81,6 @@ def _best_first(groups: AxisGroups) -> list[AxisGroup]:
     return sorted(groups.all, key=rank)
 
 
-def _is_member(s: ir.Statement, group: AxisGroup) -> bool:
-    return s in group.statements or not group.variables.keys().isdisjoint(s.defines)
-
-
-def _without_calls_along(group: AxisGroup, s: ir.Statement) -> Iterator[ir.Statement]:
-    """Yield a statement and those inside it, except for the Calls that are made once for each trip along the group."""
-    return (inner for inner in ir.nested([s]) if not (isinstance(inner, ir.Call) and inner in group.statements))
-
-
 def _private_to_loops_of_calls(body: ir.Body, local: Set[Buffer]) -> set[Buffer]:
     """Return the buffers of which each trip of a loop of calls has its own copy."""
     private = set[Buffer]()
@@ -104,7 +95,7 @@ def _private_to_loops_of_calls(body: ir.Body, local: Set[Buffer]) -> set[Buffer]
 def _run_crosswise(a: ir.Statement, b: ir.Statement, group: AxisGroup) -> bool:
     """Return whether the group runs along the rows of one large Map's result, and down the columns of the other's."""
     are_large = all(
-        isinstance(s, ir.Map) and len(s.axes) > 1 and s.points >= tuning.CROSSWISE_POINTS and _is_member(s, group)
+        isinstance(s, ir.Map) and len(s.axes) > 1 and s.points >= tuning.CROSSWISE_POINTS and group.has_member(s)
         for s in (a, b)
     )
     return are_large and (a.all_axes[-1][0] in group.variables) != (b.all_axes[-1][0] in group.variables)
@@ -123,7 +114,7 @@ def _with_loops_over(
     No run takes in a `finished` statement, and each new loop is added to that set.
     """
     start = 0
-    while members := [k for k in range(start, len(body)) if body[k] not in finished and _is_member(body[k], group)]:
+    while members := [k for k in range(start, len(body)) if body[k] not in finished and group.has_member(body[k])]:
         run = _longest_run(body, functools.partial(_Run, body, local, groups, group), members, start, finished)
         if run is None:
             start = members[0] + 1
@@ -154,12 +145,12 @@ class _Run:
         self.inside: ir.Body = []
         has_calls = any(isinstance(s, ir.Call) for s in group.statements)
         self._separation = groups.separation(group, exempt=_private_to_loops_of_calls(body, local) if has_calls else ())
-        member_writes = {buffer for s in body[start:end] if _is_member(s, group) for buffer in s.writes}
+        member_writes = {buffer for s in body[start:end] if group.has_member(s) for buffer in s.writes}
         has_loop = any(isinstance(s, ir.Region) for s in body[start:end])
         # These sets describe the statements that are inside so far.
         touched, written, defined = set[Buffer](), set[Buffer](), set[expr.Expr]()
         for s in body[start:end]:
-            opaque = list(filter(ir.is_opaque, _without_calls_along(group, s)))
+            opaque = [x for x in s.opaque if not (isinstance(x, ir.Call) and x in group.statements)]
             if isinstance(s, ir.Break) or ir.has_call(opaque):
                 break
             if not has_loop and len(touched) - len(written) > tuning.MAX_LOOP_INPUTS:
@@ -168,7 +159,7 @@ class _Run:
             if is_unrelated and any(_run_crosswise(s, other, group) for other in self.inside[-1:]):
                 break
             can_hoist = is_unrelated and s.variables.isdisjoint(defined)
-            if can_hoist and not _is_member(s, group) and s.writes.isdisjoint(member_writes):
+            if can_hoist and not group.has_member(s) and s.writes.isdisjoint(member_writes):
                 self.before.append(s)
             elif not opaque and self._separation.try_add(s):
                 self.inside.append(s)
@@ -187,11 +178,11 @@ class _Run:
 
     @property
     def has_members(self) -> bool:
-        return any(_is_member(s, self.group) for s in self.inside)
+        return any(self.group.has_member(s) for s in self.inside)
 
     def repeats_little(self, statements: ir.Body, sharing: float = 1) -> bool:
         """Return whether each trip can afford the statements' common work, if `sharing` lanes do it once for all."""
-        common = work(statements, lambda s: not _is_member(s, self.group))
+        common = work(statements, lambda s: not self.group.has_member(s))
         per_trip = (work(statements) - common) / max(self.group.extent.most, 1)
         return common / sharing <= tuning.FREE_REPEATED_WORK + tuning.REPEATED_WORK * per_trip
 

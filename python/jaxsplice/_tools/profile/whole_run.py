@@ -44,9 +44,9 @@ def record(path: str, started: float) -> None:
         name = os.path.basename(sys.argv[0])
         costs = sampling.seconds_by_place(ticks, AddressMap(observer.found(_module.Image), observer.places or {}))
         costs = {place._replace(stack=place.stack or (Frame("", 0, name),)): x for place, x in costs.items()}
-        building = (Frame("", 0, "building"),)
+        building = (Frame("<building>", 0, "building"),)
         costs |= {Place(building, Remark(Kind.BUILDING, stage)): x for stage, x in observer.seconds.items()}
-        rest = Place((Frame("", 0, "the rest"),), Remark(Kind.REST, "Python, tracing, and what was left to XLA"))
+        rest = Place((Frame("<rest>", 0, "the rest"),), Remark(Kind.REST, "Python, tracing, and what was left to XLA"))
         costs[rest] = seconds - sum(costs.values())
         fused = [partition.name for partition in observer.found(Partition) if partition.pieces.count]
         _Run(name=name, fused_seconds=seconds, costs=costs, fused_names=fused).save(path)

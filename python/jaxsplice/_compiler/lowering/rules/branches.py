@@ -59,10 +59,13 @@ def _cond(b: Builder, eqn: Any, index: LazyArray, *operands: Any) -> list[Any]:
     # The list starts with a place for the index, so that its positions are those of the equation's operands.
     values = [None, *capture(b, eqn, operands, repeated=False)]
     reused = _choose_reused(b, eqn, values)
+    # An array may be passed several times, such as once for each branch. All of those read the memory that is taken.
+    twins = {j: k for k in reused.values() for j, x in enumerate(values) if x is values[k]}
+    values = [None if twins.get(j, j) != j else x for j, x in enumerate(values)]
     taken, values = take_operands(b, eqn, values, reused.values())
     refs = dict(zip(reused, taken, strict=True))  # by the result's position
-    for position, ref in zip(reused.values(), taken, strict=True):
-        values[position] = ref.read()
+    in_memory = {position: ref.read() for position, ref in zip(reused.values(), taken, strict=True)}
+    values = [in_memory[twins[j]] if j in twins else x for j, x in enumerate(values)]
 
     bodies, outcomes = [], []
     for branch in branches:
@@ -71,7 +74,7 @@ def _cond(b: Builder, eqn: Any, index: LazyArray, *operands: Any) -> list[Any]:
         bodies.append(body)
 
     # These are the arrays that are the same after the branch as before it.
-    unchanged = [x for k, x in enumerate(values) if isinstance(x, LazyArray | Patched) and k not in reused.values()]
+    unchanged = [x for k, x in enumerate(values) if isinstance(x, LazyArray | Patched) and k not in twins]
     results: dict[int, Array] = {}
     for k, v in enumerate(eqn.outvars):
         if k not in refs:
