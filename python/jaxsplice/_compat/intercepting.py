@@ -54,9 +54,9 @@ class Interception:
 
     def uninstall(self) -> None:
         """Put JAX's own function back. If someone else has wrapped ours since, ours has to stay."""
-        if mlir.lower_jaxpr_to_module is self._wrapper:
-            mlir.lower_jaxpr_to_module = self._wrapper.__wrapped__
-            self._wrapper = None
+        wrapper = self._wrapper
+        if wrapper and wrapper == mlir.lower_jaxpr_to_module:
+            mlir.lower_jaxpr_to_module, self._wrapper = wrapper.__wrapped__, None
 
 
 def as_one_call(closed: Any, primitive: Any, **params: Any) -> Any:

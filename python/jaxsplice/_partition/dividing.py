@@ -47,6 +47,7 @@ from .xla_cost import nbytes
 
 # The jaxprs inside these primitives can be divided.
 _CONTAINERS = f"cond while scan shard_map jaxsplice_each {_compat.CALLS}".split()
+_LOGGED_CUTS = 3  # for each reason
 # XLA does these for nothing, as part of whatever uses their results.
 _VIEWS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
 
@@ -121,8 +122,12 @@ class Partition:
         outcome = (
             f"fused {self.name} into {count} piece{'' if count == 1 else 's'}" if count else f"left {self.name} to XLA"
         )
-        causes = dict.fromkeys(f"{cut}: {cut.why.value}" for cut in self.cuts if cut.cause is None)
-        logger.info("%s%s", outcome, "".join(f"\n  XLA keeps {cause}" for cause in causes))
+        rows = [outcome]
+        for why in dict.fromkeys(cut.why for cut in self.cuts):
+            causes = list(dict.fromkeys(str(cut.cause or cut) for cut in self.cuts if cut.why is why))
+            more = f"; and {len(causes) - _LOGGED_CUTS} more" if len(causes) > _LOGGED_CUTS else ""
+            rows.append(f"  XLA keeps {'; '.join(causes[:_LOGGED_CUTS])}{more}: {why.value}")
+        logger.info("%s", "\n".join(rows))
 
     def warn(self, cuts: Sequence[Cut]) -> None:
         """Give one FallbackWarning that lists the unsupported cuts among `cuts`, if there are any."""

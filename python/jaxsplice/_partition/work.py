@@ -120,7 +120,7 @@ def _trips(eqn: Any, guess: int) -> int:
     test = _compat.open_jaxpr(eqn.params["cond_jaxpr"])[0]
     if [inner.primitive.name for inner in test.eqns] in (["lt"], ["le"]):
         limit = test.eqns[0].invars[1]
-        if isinstance(limit, Literal) and limit.aval.dtype.kind in "iu" and not limit.aval.shape:
+        if limit.aval.dtype.kind in "iu" and not limit.aval.shape and isinstance(limit, Literal):
             return max(int(limit.val), 1)
     has_key = any(_compat.is_key(v.aval) for v in eqn.outvars)
     return tuning.SAMPLER_TRIPS if has_key and not _compat.has_users_code(eqn.params["body_jaxpr"].eqns) else guess

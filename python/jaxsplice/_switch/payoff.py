@@ -21,7 +21,8 @@ def is_eager_operation(jaxpr: Any) -> bool:
 
 def why_not_worth_it(jaxpr: Any) -> str | None:
     """Return the reason to leave a program to XLA, or None if it should be fused."""
-    is_loose_loop = _compat.is_defined_by_jax(jaxpr) and len(jaxpr.eqns) == 1 and not _compat.is_call(jaxpr.eqns[0])
+    is_one_primitive = _compat.is_defined_by_jax(jaxpr) and len(jaxpr.eqns) == 1
+    is_loose_loop = is_one_primitive and _compat.name_of(jaxpr.eqns[0]) in ("scan", "while", "cond")
     work = count_work(
         jaxpr.eqns, tuning.UNKNOWN_TRIPS if is_loose_loop else tuning.MAIN_LOOP_TRIPS, skips_compiled=True
     )

@@ -49,7 +49,7 @@ class _Reader:
 
     def describe(self, x: Any) -> Any:
         """Return a value as nested lists of plain values."""
-        kind = type(x)
+        kind: Any = type(x)
         if kind in _PLAIN:
             return x
         if kind is Expr or kind is Buffer or kind in self._callee_types:

@@ -71,7 +71,7 @@ class _Page:
 
     def parts(self) -> Iterator[str]:
         profile = self._profile
-        headline, *sentences = profile.summary()
+        headline, *sentences = profile.summary
         style = importlib.resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
         yield f'<div class="jaxsplice-profile"><style>\n{style}</style>'
         yield f"<h2>{_text(headline)}</h2>"

@@ -24,6 +24,7 @@ class Costs(abc.ABC):
     fused_seconds: float
     costs: Mapping[Place, float]  # those seconds, by place
     lines: list[Line] = field(init=False)
+    summary: list[str] = field(init=False)
     sources: dict[str, list[str]] = field(init=False)  # read now, as the user is about to edit them
 
     def __post_init__(self) -> None:
@@ -31,9 +32,10 @@ class Costs(abc.ABC):
         self.lines = by_line(self.costs)
         files = {frame.file for place in self.costs for frame in place.stack}
         self.sources = {file: list(linecache.getlines(file)) for file in files}
+        self.summary = list(self._summarise())
 
     @abc.abstractmethod
-    def summary(self) -> Iterator[str]:
+    def _summarise(self) -> Iterator[str]:
         """Yield the sentences that lead the report."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -83,7 +85,7 @@ class Profile(Costs):
         """The time under `jax.jit` over the fused time."""
         return self.jit_seconds / self.fused_seconds
 
-    def summary(self) -> Iterator[str]:
+    def _summarise(self) -> Iterator[str]:
         speedup = self.speedup
         ratio = max(speedup, 1 / speedup)
         verdict = (

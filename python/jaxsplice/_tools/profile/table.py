@@ -23,7 +23,7 @@ _MARGIN = " " * 17  # as wide as the columns for the share and the time
 
 
 def to_text(profile: Costs) -> str:
-    rows = [textwrap.fill(sentence, _WIDTH, subsequent_indent="  ") for sentence in profile.summary()]
+    rows = [textwrap.fill(sentence, _WIDTH, subsequent_indent="  ") for sentence in profile.summary]
     rows += ["", "share      time  line"]
     shown = [line for line in profile.lines[:_MOST_LINES] if line.seconds >= SMALLEST_SHARE * profile.fused_seconds]
     for line in shown:

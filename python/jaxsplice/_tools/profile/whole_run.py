@@ -25,7 +25,7 @@ _PERIOD_SECONDS = 5e-3  # The samples of an hour then take about 100 MB at the e
 class _Run(Costs):
     fused_names: list[str]
 
-    def summary(self) -> Iterator[str]:
+    def _summarise(self) -> Iterator[str]:
         yield printable(f"{self.name} took {duration(self.fused_seconds)} under jaxsplice.")
         names = f": {', '.join(dict.fromkeys(self.fused_names))}" if self.fused_names else ""
         yield printable(f"It fused {counted(len(self.fused_names), 'function')}{names}.")
