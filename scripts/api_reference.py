@@ -28,7 +28,7 @@ def public(module: Any = jaxsplice, prefix: str = "js") -> Iterator[tuple[str, A
             yield from public(item, name)
         elif inspect.isclass(item):
             # Only Profile inherits methods that are meant for users.
-            bases = reversed(item.__mro__) if item is js.Profile else [item]
+            bases = reversed(item.__mro__) if item is jaxsplice.Profile else [item]
             for key, member in {key: x for base in bases for key, x in vars(base).items()}.items():
                 is_code = inspect.isfunction(member) or isinstance(member, property)
                 if is_code and (key == "__call__" or not key.startswith("_")):

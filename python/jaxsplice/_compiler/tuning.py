@@ -282,9 +282,11 @@ SPARE_VALUES = 2
 SLOWEST_LANE = 0.07
 # The share of trips that are assumed to enter a branch whose condition is an equality.
 RARE_BRANCH = 0.1
-# The share of the time that each line of code adds, which settles a tie in favour of the shorter code.
+# The share of the program's time that each line of code counts as, for the time that it takes to build.
 COST_PER_LINE = 1e-4
-# Lines beyond which that share stops growing.
+# The greatest share of its time that a nest without a loop is expected to save by more registers for each value.
+MOST_REGISTER_GAIN = 0.5
+# Lines beyond which the cost of code stops growing.
 MAX_PRICED_LINES = 100
 # For a vector access to a small temporary that is masked, and one that is not contiguous, counted in plain loads.
 MASKED_ACCESS, SPREAD_ACCESS = 3, 16

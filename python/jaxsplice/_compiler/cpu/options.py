@@ -18,6 +18,9 @@ And this is the same, peeled:
         lanes lane < min((i*-32 + 1001), 32)
           out[i*32 + lane] <- neg(in[i*32 + lane])
 
+Further registers for each value, and peeling, repeat the body's code, which takes time to build. So they must save a
+share of the whole program's time, and a nest that hardly counts gets neither.
+
 A long body is never peeled. A body gets no lanes if it has an atomic store or calls the micro-kernels, if the length of
 an axis would differ between the lanes, or if the lanes' temporaries would be too large.
 """
@@ -62,10 +65,11 @@ class Nest:
     """A nest is a run of independent loops directly inside each other, whose counts do not depend on each other.
 
     Its methods name a loop by its position `k`. The loop whose results are closest together in memory comes last.
+    `program_cycles` is the whole program's time, divided by how often the nest runs.
     """
 
-    def __init__(self, outermost: ir.Loop, local: Set[Buffer], target: Cpu) -> None:
-        self._local, self._target = local, target
+    def __init__(self, outermost: ir.Loop, local: Set[Buffer], target: Cpu, program_cycles: float) -> None:
+        self._local, self._target, self._program_cycles = local, target, program_cycles
         self._loops, self._body = flatten_nest(outermost, local)
         self._extents = tuple(count.most for _, count in self._loops)
         self._shared = ir.written(self._body) - local  # what the nest writes for the code around it
@@ -101,12 +105,18 @@ class Nest:
         staged = reduce_conditions(stage_inputs(self._body, variable))
         local = {*self._local, *ir.written(staged)} - self._shared
         lines = size_in_lines(staged)
+        has_loop = ir.has_loop(self._body)
+        copy_share = tuning.COST_PER_LINE * min(lines, tuning.MAX_PRICED_LINES)
+        # A loop may gain several times from more registers, which must not depend on a guess of the rest's time.
+        copy_cycles = 0 if has_loop else copy_share * self._program_cycles
+        least_cycles = math.inf  # of the whole nest, in the options so far
         # More registers give the core independent work while it waits for a result, as it must most of all in a loop.
-        for registers in tuning.LANE_REGISTERS_IN_LOOP if ir.has_loop(self._body) else tuning.LANE_REGISTERS:
+        for registers in tuning.LANE_REGISTERS_IN_LOOP if has_loop else tuning.LANE_REGISTERS:
             split = Split(k, width * registers)
             is_half_idle = split.size // 2 >= count.most
             is_too_long = lines * registers > tuning.MAX_LANE_LINES
-            if registers > 1 and (is_half_idle or is_too_long):
+            cannot_repay = (registers - 1) * copy_cycles > tuning.MOST_REGISTER_GAIN * least_cycles
+            if registers > 1 and (is_half_idle or is_too_long or cannot_repay):
                 break
             lane = expr.lane_counter(Lanes(split.size, width, itemsize))
             loops, trips, body = _split_loop(self._loops, split, lane, staged)
@@ -121,13 +131,15 @@ class Nest:
                 return
             self.why_no_lanes = "they were estimated to be slower"
             time = prices.estimate(body, self._target, prices.InLanes(lane, divergence, local))
-            cycles = time.overlapped + 1
-            cycles *= 1 + tuning.COST_PER_LINE * registers * min(lines, tuning.MAX_PRICED_LINES)
+            tasks = max(nest_trips(loops), 1)
+            cycles = (time.overlapped + 1) * (1 + copy_share * registers) + (registers - 1) * copy_cycles / tasks
+            least_cycles = min(least_cycles, tasks * cycles)
             over_lanes = ir.Loop(lane, trips, body, independent=True)
             is_masked = bool(trips.terms)
             masking = tuning.MASKING if is_masked else 1
             yield Option(Choice(self._extents, split), loops, [over_lanes], cycles * masking)
             if is_masked and lines <= tuning.MAX_PEELED_LINES:
+                cycles += registers * copy_cycles / tasks
                 yield Option(Choice(self._extents, split, peels=True), loops, _peeled(over_lanes, local), cycles)
 
     def _in_tiles(self) -> Iterator[Option]:

@@ -73,6 +73,21 @@ def estimate(body: ir.Body, target: Cpu, lanes: InLanes | None = None, loop_vari
     return Time(busy, chain)
 
 
+def rough_cycles(body: ir.Body, target: Cpu, in_lanes: bool = False) -> float:
+    """Return a quick, low estimate for a body without a schedule, as if every axis and independent loop had vectors."""
+    lanes, cycles = target.lanes(4), 0.0
+    for s in body:
+        if isinstance(s, ir.Loop):
+            gets_lanes = s.independent and not in_lanes
+            rounds = math.ceil(trips(s.count) / lanes) if gets_lanes else trips(s.count)
+            cycles += rounds * rough_cycles(s.body, target, in_lanes or gets_lanes)
+        elif isinstance(s, ir.If):
+            cycles += tuning.RARE_BRANCH * rough_cycles(s.body, target, in_lanes)
+        else:
+            cycles += tuning.ISSUE * len(s.nodes) * (s.points if in_lanes else math.ceil(s.points / lanes))
+    return cycles
+
+
 def widest_itemsize(nodes: list[Expr]) -> int:
     """Return the bytes of the widest value that would be in a vector, but at least four. An index takes four there."""
     is_index = lambda x: x.dtype == expr.INT64 and x.op in ("var", "index", "const", "convert")

@@ -39,6 +39,7 @@ from ..passes.conditions import reduce_conditions
 from ..passes.layouts import with_free_layout
 from ..passes.scalars import is_unrollable
 from ..target import Cpu
+from . import prices
 from .matmuls import with_matmuls
 from .options import Nest, Option
 from .swaps import Swap, find_swaps, join_swapped
@@ -55,6 +56,7 @@ class _Context:
     keeps_loops: bool = False
     # How often the sequential loops around the body repeat it. The threads are woken only once for all those times.
     repeats: int = 1
+    runs: int = 1  # how often the body runs in one call, on all threads together
 
 
 class Decision(NamedTuple):
@@ -67,19 +69,22 @@ class Decision(NamedTuple):
 
 
 _OUTERMOST = _Context(is_outermost=True, may_thread=True, may_tile=True)
-_AMONG_LANES = _Context(is_outermost=False, may_thread=False, may_tile=False)
+# The loops among lanes are not counted, so a body there is taken to run often.
+_AMONG_LANES = _Context(is_outermost=False, may_thread=False, may_tile=False, runs=expr.FAR)
 
 
 def schedule(body: ir.Body, local: Set[Buffer], target: Cpu) -> tuple[ir.Body, list[Decision]]:
     """Return the scheduled body, and the decision on each nest. Outer nests come before inner ones."""
-    scheduler = _Scheduler(target, fixed=ir.written(body) - with_free_layout(body, local))
+    fixed = ir.written(body) - with_free_layout(body, local)
+    scheduler = _Scheduler(target, prices.rough_cycles(body, target), fixed)
     body = functools.reduce(join_swapped, scheduler.swaps, scheduler.schedule_body(body, local, _OUTERMOST))
     return reduce_conditions(body), scheduler.decisions
 
 
 class _Scheduler:
-    def __init__(self, target: Cpu, fixed: set[Buffer]) -> None:
+    def __init__(self, target: Cpu, cycles: float, fixed: set[Buffer]) -> None:
         self._target = target
+        self._cycles = cycles  # of the whole program
         self._fixed = fixed  # the buffers that cannot take part in a further swap
         self.swaps: list[Swap] = []
         self.decisions: list[Decision] = []
@@ -99,8 +104,8 @@ class _Scheduler:
                 # A tile would only turn these loops into axes again.
                 result += self._schedule_nest(nest, inner_local, dataclasses.replace(context, may_tile=False))
             elif isinstance(s, ir.Region):
-                repeats = context.repeats * (max(trips(s.count), 1) if isinstance(s, ir.Loop) else 1)
-                inside = dataclasses.replace(context, repeats=repeats)
+                times = max(trips(s.count), 1) if isinstance(s, ir.Loop) else 1
+                inside = dataclasses.replace(context, repeats=context.repeats * times, runs=context.runs * times)
                 result.append(s.replace(body=self._schedule_with_swaps(s.body, inner_local, inside)))
             else:
                 result.append(s)
@@ -121,7 +126,7 @@ class _Scheduler:
 
     def _schedule_nest(self, outermost: ir.Loop, local: Set[Buffer], context: _Context) -> ir.Body:
         with located(outermost.location):
-            nest = Nest(outermost, local, self._target)
+            nest = Nest(outermost, local, self._target, self._cycles / context.runs)
             option = self._choose(nest, context)
         choice = option.choice
         self.decisions.append(Decision(outermost, choice, nest.why_no_lanes, context.may_thread and not choice.threads))
@@ -138,6 +143,7 @@ class _Scheduler:
                 may_tile=context.may_tile and not choice.tiles,
                 keeps_loops=option.streams,
                 repeats=1 if choice.threads else context.repeats,
+                runs=context.runs * max(nest_trips(option.loops), 1),
             )
             body = self.schedule_body(option.body, inner_local, inside)
         loops = [(variable, count) for variable, count in option.loops if count != Index(1)]
