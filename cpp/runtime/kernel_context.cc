@@ -23,9 +23,8 @@ void KernelContext::on_parallel_for(jaxsplice_context* self, int64_t count,
   KernelRun& run = context->run_;
   const Doing sharing(run.activity(), __builtin_return_address(0));
   Executor& executor = run.execution.executor;
-  const int threads = executor.num_threads();
-  if (count == 1 || threads == 1 || run.threads_busy)
-    return context->run_range(body, data, 0, count);
+  const int threads = count == 1 || run.threads_busy ? 1 : executor.num_threads();
+  if (threads == 1) return context->run_range(body, data, 0, count);
   struct Job {
     KernelContext* context;
     Chunks chunks;

@@ -103,7 +103,7 @@ def test_what_cannot_repay_its_build_builds_nothing(said, monkeypatch):
         jax.jit(lambda x: jnp.sin(x).sum() * 2)(large)
         assert "too few operations" in said()
         jax.jit(lambda key: jax.random.gamma(key, 3.0) + 1).lower(key)
-        assert "left <lambda> to XLA" in said()
+        assert "left lambda to XLA" in said()
         recurrence(W, XS)  # a loop outside any jit
         assert "calls to repay the build" in said()
         jax.jit(lambda x: lax.fori_loop(0, 30, lambda _, x: x @ x, x)).lower(large)
@@ -140,7 +140,7 @@ def test_a_failure_warns_once_and_leaves_the_function_to_xla(fault, monkeypatch,
         assert not _toolchain.has_compiler()
     with js.enable(), pytest.warns(js.FallbackWarning, match="ZeroDivisionError|no-such-compiler") as caught:
         close([fresh()(W, XS), fresh()(W, XS)], [reference()] * 2, 1e-3)
-    assert len(caught) == 1 and said().count("left <lambda> to XLA") == 2
+    assert len(caught) == 1 and said().count("left lambda to XLA") == 2
 
 
 def test_a_programs_own_error_is_raised_as_it_is():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from support import run
 
 SCRIPT = """
 import multiprocessing, os, sys
@@ -59,3 +60,10 @@ def test_a_module_that_imports_jaxsplice_first(tmp_path):
 def test_bad_command_lines(words, message, tmp_path):
     done = launch(*words, folder=tmp_path)
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_the_scripts_files_may_have_the_names_of_standard_modules(tmp_path):
+    (tmp_path / "statistics.py").write_text("import jax, graphlib; print('ran once', graphlib.whose)")
+    (tmp_path / "graphlib.py").write_text("whose = 'mine'")
+    command = [sys.executable, "-m", "jaxsplice", "run", tmp_path / "statistics.py"]
+    assert run(*command) == "ran once mine\n"

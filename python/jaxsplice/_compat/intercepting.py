@@ -41,7 +41,7 @@ class Interception:
         def wrapper(module_name: str, jaxpr: Any, **options: Any) -> Any:
             parameters = options["lowering_parameters"]
             request = Request(
-                module_name.removeprefix("jit(").removesuffix(")"),
+                module_name.removeprefix("jit(").removesuffix(")").strip("<>"),
                 jaxpr,
                 tuple(options["platforms"]),
                 is_to_run=not (parameters.for_export or parameters.override_lowering_rules),

@@ -123,8 +123,9 @@ class Partition:
             f"fused {self.name} into {count} piece{'' if count == 1 else 's'}" if count else f"left {self.name} to XLA"
         )
         rows = [outcome]
-        for why in dict.fromkeys(cut.why for cut in self.cuts):
-            causes = list(dict.fromkeys(str(cut.cause or cut) for cut in self.cuts if cut.why is why))
+        cuts = [cut for cut in self.cuts if cut.what != "the primitive shard_map"]  # whose body is fused
+        for why in dict.fromkeys(cut.why for cut in cuts):
+            causes = list(dict.fromkeys(str(cut.cause or cut) for cut in cuts if cut.why is why))
             more = f"; and {len(causes) - _LOGGED_CUTS} more" if len(causes) > _LOGGED_CUTS else ""
             rows.append(f"  XLA keeps {'; '.join(causes[:_LOGGED_CUTS])}{more}: {why.value}")
         logger.info("%s", "\n".join(rows))

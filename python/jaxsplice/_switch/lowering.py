@@ -63,12 +63,13 @@ def _why_left(request: _compat.Request) -> str | None:
 
 def _report_failure(name: str, error: Exception) -> None:
     cause = str(error).partition("\n")[0] if isinstance(error, CompileError) else f"{type(error).__name__}: {error}"
-    logger.info("left %s to XLA: building it failed: %s", name, cause, exc_info=error)
+    logger.info("left %s to XLA: building it failed: %s", name, cause)
+    logger.debug("the failure in full:", exc_info=error)
     if not _has_failed.is_set():
         _has_failed.set()
         warnings.warn(
             f"jaxsplice could not build {name}, and leaves it to XLA: {cause.rstrip('.:')}. The results are right, but "
-            "may come more slowly. The logger 'jaxsplice' has the details, and any further failures",
+            "may come more slowly. The logger 'jaxsplice' has any further failures, and at DEBUG their details",
             FallbackWarning,
             stacklevel=1,
         )
@@ -77,7 +78,7 @@ def _report_failure(name: str, error: Exception) -> None:
 def _lower_whole(ctx: _compat.LoweringContext, *operands: Any, call_jaxpr: Any, name: str) -> Any:
     target, devices = host(_compat.platform_of(ctx)), _compat.automatic_devices(ctx)
     # A spread piece may give its results another sharding than XLA would, which the program could see.
-    partition = Partition(name.strip("<>"), call_jaxpr, target, devices, for_speed=True, may_spread=False)
+    partition = Partition(name, call_jaxpr, target, devices, for_speed=True, may_spread=False)
     observing.report(partition)
     results = mlir.lower_fun(lambda *values: _compat.evaluate(partition.jaxpr, values))(ctx, *operands)
     partition.log()

@@ -7,6 +7,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+# An import at exit would make Python forget that Ctrl-C had ended the script, and change its exit status.
+import elftools.elf.elffile  # noqa: F401
+
 from ... import _module, _native
 from ..._base import observing
 from ..._compat import Frame

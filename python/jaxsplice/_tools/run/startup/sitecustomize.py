@@ -3,15 +3,41 @@
 It imports nothing of JAX's or ours until the process has imported JAX itself.
 """
 
+import atexit
+import contextlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 _STARTED = time.perf_counter()
+
+
+@contextlib.contextmanager
+def _standard_library_first() -> Iterator[None]:
+    """Keep our imports apart from the script's files that have a standard module's name, such as statistics.py."""
+    standard = os.path.dirname(os.__file__)
+
+    def is_the_scripts(name: str) -> bool:
+        top = name.partition(".")[0]
+        spec = importlib.machinery.PathFinder.find_spec(top) if top in sys.stdlib_module_names else None
+        return bool(spec and spec.origin and spec.origin.endswith(".py") and not spec.origin.startswith(standard))
+
+    imported = sys.modules.keys() & sys.stdlib_module_names
+    hidden = {name: sys.modules.pop(name) for name in filter(is_the_scripts, imported)}
+    before = set(sys.modules)
+    sys.path.insert(0, standard)
+    try:
+        yield
+    finally:
+        sys.path.remove(standard)
+        for name in filter(is_the_scripts, sys.modules.keys() - before):
+            del sys.modules[name]
+        sys.modules.update(hidden)
 
 
 class _Watcher:
@@ -19,6 +45,13 @@ class _Watcher:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
+        self._is_profiled = settings["profile"] and settings["process"] == os.getpid()
+        if self._is_profiled:
+            atexit.register(self._explain_missing_profile)
+
+    def _explain_missing_profile(self) -> None:
+        if self in sys.meta_path and self._settings["process"] == os.getpid():
+            print("jaxsplice: wrote no profile, because the script's own process never imported JAX", file=sys.stderr)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in ("jax", "jaxsplice"):
@@ -35,6 +68,7 @@ class _Watcher:
             spec.loader.exec_module = execute_and_turn_on
         return spec
 
+    @_standard_library_first()
     def _turn_on(self) -> None:
         import jaxsplice
 
@@ -47,7 +81,7 @@ class _Watcher:
             from jaxsplice._base import log
 
             log.show()
-        if self._settings["profile"] and self._settings["process"] == os.getpid():
+        if self._is_profiled:
             from jaxsplice._tools.profile import whole_run
 
             whole_run.record(self._settings["profile"], _STARTED)
