@@ -31,7 +31,7 @@ def step(field, state, paths):
     return eqx.apply_updates(field, updates), state, value
 
 
-STEPS = 3000
+STEPS = 6000
 field = eqx.nn.MLP(2, 2, 32, 2, jax.nn.softplus, key=jax.random.key(0))
 optimiser = optax.adam(optax.cosine_decay_schedule(5e-3, STEPS))
 state = optimiser.init(eqx.filter(field, eqx.is_inexact_array))

@@ -15,7 +15,7 @@ rng = np.random.default_rng(0)
 worlds = jax.vmap(lambda qvel: start.replace(qvel=qvel))(rng.normal(0, 0.1, (WORLDS, spec.nv)).astype(np.float32))
 step = jax.jit(jax.vmap(mjx.step, (None, 0)))
 heights = []
-for _ in range(4000):
+for _ in range(7000):
     worlds = step(model, worlds.replace(ctrl=rng.uniform(-0.3, 0.3, (WORLDS, spec.nu)).astype(np.float32)))
     heights.append(np.asarray(worlds.qpos)[:, 2].mean())
 print(np.mean(heights))

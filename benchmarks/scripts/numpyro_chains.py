@@ -26,6 +26,6 @@ rng = np.random.default_rng(0)
 group, dose, features = rng.integers(0, GROUPS, ROWS), rng.normal(size=ROWS), rng.normal(size=(ROWS, 8))
 response = rng.normal(1, 0.7, GROUPS)[group] + rng.normal(-0.5, 0.3, GROUPS)[group] * dose
 response += features @ rng.normal(size=8) + rng.normal(0, 0.8, ROWS)
-mcmc = MCMC(NUTS(model), num_warmup=2000, num_samples=8000, num_chains=4, chain_method="sequential")
+mcmc = MCMC(NUTS(model), num_warmup=2000, num_samples=10_000, num_chains=4, chain_method="sequential")
 mcmc.run(jax.random.key(0), group, dose, features, response)
 print(mcmc.get_samples()["noise"].mean())

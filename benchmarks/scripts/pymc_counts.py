@@ -13,5 +13,5 @@ with pm.Model():
     level = pm.Normal("level", pm.Normal("mean", 0, 2), pm.HalfNormal("spread", 1), shape=GROUPS)
     weights, dispersion = pm.Normal("weights", 0, 1, shape=8), pm.Exponential("dispersion", 1)
     pm.NegativeBinomial("counts", mu=pm.math.exp(level[group] + features @ weights), alpha=dispersion, observed=counts)
-    trace = pm.sample(6000, tune=2000, chains=2, nuts_sampler="numpyro", random_seed=0)
+    trace = pm.sample(15_000, tune=3000, chains=2, nuts_sampler="numpyro", random_seed=0)
 print(float(trace.posterior["dispersion"].mean()))

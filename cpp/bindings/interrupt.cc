@@ -28,6 +28,13 @@ int deliver(void*) {
   return -1;
 }
 
+int trace(PyObject*, PyFrameObject* frame, int event, PyObject*) {
+  const int status = deliver(nullptr);
+  // Python has already added this frame to the exception that the interrupt replaces.
+  if (status != 0 && event == PyTrace_EXCEPTION) PyTraceBack_Here(frame);
+  return status;
+}
+
 // The computation is running inside a call from the main thread. If that call returns, Python runs
 // the pending call at once. If it raises, only a trace function sees the exception before the
 // caller's `except` does, and what a trace function raises takes its place.
@@ -37,8 +44,7 @@ void interrupt_this_thread() {
   PyThreadState* state = PyThreadState_Get();
   earlier_tracer = state->c_tracefunc;
   earlier_tracer_object = Py_XNewRef(state->c_traceobj);
-  PyEval_SetTrace([](PyObject*, PyFrameObject*, int, PyObject*) { return deliver(nullptr); },
-                  nullptr);
+  PyEval_SetTrace(trace, nullptr);
   Py_AddPendingCall(deliver, nullptr);
 }
 

@@ -16,19 +16,14 @@ collect_ignore = [] if importlib.util.find_spec("jax.experimental.pallas.triton"
 # What is most likely to differ between versions of JAX.
 ON_EVERY_JAX = (
     "test_api",
-    "test_channels",
-    "test_check_op",
-    "test_derivatives",
-    "test_shards",
-    "test_states",
     "test_effects",
+    "test_enable",
     "test_fuse_transforms",
     "test_host_op",
     "test_jax",
     "test_kernel_transforms",
     "test_pure_callback",
     "test_repairs",
-    "test_states",
 )
 
 

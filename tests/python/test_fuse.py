@@ -310,7 +310,8 @@ def test_ctrl_c_stops_a_long_loop():
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:
                 f(x).block_until_ready()
-            except KeyboardInterrupt:
+            except KeyboardInterrupt as interrupt:
+                assert interrupt.__traceback__
                 print("stopped", f(0 * x).sum())
     """
     assert run_python(code, timeout=60) == "stopped 0.0\n" * 5
