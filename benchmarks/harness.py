@@ -101,7 +101,7 @@ class Row:
 
     def __str__(self) -> str:
         ours, peer, *_ = *(self.sizes or map(_duration, self.times)), "", ""
-        return (_columns(self.name, ours, peer, self.result, self.target) + ("" if self.met else "MISSED")).rstrip()
+        return (_columns(self.name, ours, peer, self.result, self.target) + ("" if self.met else " MISSED")).rstrip()
 
 
 def faster(name: str, ours: float, peer: float, target: float | None = None) -> Row:
