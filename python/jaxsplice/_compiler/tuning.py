@@ -186,7 +186,9 @@ LONG_FUNCTION, FUNCTION_WEIGHT = 1200, 500
 MIN_FUNCTION = 125
 # The instructions that a line counts as there: a call, one of the micro-kernels, a scattered load, and a vector store.
 CALL_WEIGHT, MATMUL_WEIGHT, SPREAD_LOAD_WEIGHT, VECTOR_STORE_WEIGHT = 4, 30, 8, 2
-# Instructions of a file, which g++ takes about as long for as it does to start, and the most files.
+# The instructions that g++ takes as long for as it does for a loop or a branch. This only balances the files.
+BLOCK_WEIGHT = 20
+# Instructions of a file, for which g++ takes about twice as long as it does to start, and the most files.
 # There is at most one for each core, since each reads the headers again.
 FILE_WEIGHT, MAX_FILES = 600, 8
 

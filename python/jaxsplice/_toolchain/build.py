@@ -111,8 +111,9 @@ def _compile(
     if gfortran:
         sources.append(fortran.write_allocator(work))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
-    compiles, scans = list[Future[Any]](), list[Future[Any]]()
+    compiles = list[Future[Any]]()
     commands: list[list[Argument]] = []
+    to_scan: list[tuple[Compiler, list[Argument], str]] = []
     status = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
     with progress.shown(status), processes.pool() as pool:
         for i, source in enumerate(sources):
@@ -127,7 +128,9 @@ def _compile(
             commands.append(arguments)
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
             if i == 0 or recipe.rewritten is None:  # All files of generated code include the same headers.
-                scans.append(pool.submit(tool.run, [*arguments, "-E"], failure))
+                to_scan.append((tool, [*arguments, "-E"], failure))
+        # These are short, so they come last, for the core that is free first.
+        scans = [pool.submit(tool.run, arguments, failure) for tool, arguments, failure in to_scan]
         built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"", "")
         for source, done in zip(sources, compiles, strict=True):
             if source.suffix == ".cu":

@@ -28,7 +28,7 @@ class Function:
     name: str
     parameters: str
     body: str
-    weight: int
+    weight: int  # in proportion to the time that it takes to build
     directive: str | None  # goes before the function's head; see places.py
 
 
@@ -145,7 +145,8 @@ class Functions:
         key = ", ".join(parameters), "".join(f"  {row}\n" for row in rows)
         if key not in self.defined:
             function_name = f"{self._labels.function_prefix(lines)}f{len(self.defined)}"
-            self.defined[key] = Function(function_name, *key, _weight(lines), directive)
+            blocks = sum(line.body is not None for line in all_lines(lines))
+            self.defined[key] = Function(function_name, *key, _weight(lines) + tuning.BLOCK_WEIGHT * blocks, directive)
         return call(self.defined[key].name, *(name.address or name for name in inputs), *shared_cells, *outputs)
 
 

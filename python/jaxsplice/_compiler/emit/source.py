@@ -128,7 +128,8 @@ def _heap_bytes(arena: Arena, given_bytes: int) -> int:
 def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     """Return the texts of the files, and the name that each source's kernel has in them.
 
-    Each function goes to the file that is lightest so far. The first file also gets all of the entries.
+    From the heaviest down, each function goes to the file that is lightest so far.
+    The first file also gets all of the entries.
     """
     names = [f"{source.name}_{i}" if len(sources) > 1 else source.name for i, source in enumerate(sources)]
     functions = [(i, function) for i, source in enumerate(sources) for function in source.functions]
@@ -137,11 +138,12 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     declarations = [f"namespace k{i} {{ {_signature(function)}; }}\n" for i, function in functions] if count > 1 else []
     head = _HEAD + ("#include <jaxsplice/detail/mark.h>\n" if any(source.has_places for source in sources) else "")
     files = [[head, *declarations] for _ in range(count)]
-    weights = [0] * count
-    for i, function in functions:
-        lightest = weights.index(min(weights))
+    weights, homes = [0] * count, {}
+    for i, function in sorted(functions, key=lambda pair: -pair[1].weight):
+        homes[i, function.name] = lightest = weights.index(min(weights))
         weights[lightest] += function.weight
-        files[lightest].append(f"namespace k{i} {{\n{_definition(function)}}}\n")
+    for i, function in functions:
+        files[homes[i, function.name]].append(f"namespace k{i} {{\n{_definition(function)}}}\n")
     for i, (name, source) in enumerate(zip(names, sources, strict=True)):
         files[0].append(
             f"namespace k{i} {{\n{source.entry}}}\n"

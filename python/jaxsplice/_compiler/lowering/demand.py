@@ -43,15 +43,14 @@ class Demand:
 
     def _uses_by(self, i: int, eqn: Any) -> dict[_Use, int]:
         """Return the uses that an equation, which is the `i`th, makes of each of its operands."""
-        inside = list(_compat.all_equations([eqn]))
-        if not all(map(fuses, inside)):
+        if not all(map(fuses, _compat.all_equations([eqn]))):
             return {_Use(i): FAR}
         uses: dict[_Use, int] = {}
         for k, v in enumerate(eqn.outvars):
             reached = self._uses.get(v, {})
             if self.cost_limit(v) == tuning.RECOMPUTED_COST:  # It is expected to be stored, which makes this a sink.
                 uses[_Use(i)] = _size(v)
-            elif len(reached) > 1 or not _MOVING.isdisjoint(map(_compat.name_of, inside)):
+            elif len(reached) > 1 or not _MOVING.isdisjoint(map(_compat.name_of, _compat.all_equations([eqn]))):
                 sink, *others = {use.sink for use in reached} or [i]
                 uses[_Use(i if others else sink, (i, k))] = min(sum(reached.values()), _size(v))
             else:
