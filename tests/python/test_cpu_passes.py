@@ -211,6 +211,25 @@ def test_the_axis_of_the_lanes_goes_last_in_a_temporary():
     assert listing(fitted).splitlines() == ["tmp[2, lane] <- 1.0", "out[lane] <- tmp[2, lane]"]
 
 
+@pytest.mark.parametrize("batch", [160, 171])
+def test_a_large_temporary_is_cut_into_a_block_for_each_group_of_lanes(batch):
+    def step(x, total):
+        shrink = lambda state: (0.9 * jnp.sin(state[0]), state[1] + jnp.outer(state[0], x))
+        y, part = lax.while_loop(lambda state: state[0] @ state[0] > 0.5 * x @ x, shrink, (x, jnp.zeros((9, 9))))
+        return y, total + part
+
+    def function(x):
+        start = x, jnp.zeros((batch, 9, 9))
+        return lax.while_loop(lambda state: state[0].max() > 0.01, lambda s: jax.vmap(step)(*s), start)[1].sum(0)
+
+    x = random(batch, 9)
+    with preferring(lambda choice: choice.lanes):
+        before, after = around("fit_rows", function, x)
+        check(function, x)
+    (old,), (new,) = ([b.shape for b in ir.written(body) if b.nbytes > 50_000] for body in (before, after))
+    assert old == (batch, 9, 9) and new == (-(-batch // new[-1]), 9, 9, new[-1])
+
+
 def only_loop(body):
     return [max(all_of_type(ir.Loop, body), key=lambda loop: loop.count.most == 20)]
 

@@ -290,8 +290,10 @@ COST_PER_LINE = 1e-4
 MOST_REGISTER_GAIN = 0.5
 # Lines beyond which the cost of code stops growing.
 MAX_PRICED_LINES = 100
-# For a vector access to a small temporary that is masked, and one that is not contiguous, counted in plain loads.
+# For a vector access to a temporary that is masked, and one that is not contiguous, counted in plain loads.
 MASKED_ACCESS, SPREAD_ACCESS = 3, 16
+# How many times cheaper blocks must make a large temporary's accesses. That count leaves out misses of the cache.
+BLOCK_GAIN = 2
 
 # ----------------------------------------------------------------------------------------------------------------------
 # A CPU's schedules. The `pallas`, `variations` and `fuse` groups check these.

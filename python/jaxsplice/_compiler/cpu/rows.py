@@ -1,4 +1,4 @@
-"""Fits small temporaries to the vectors that use them. The lanes' axis goes last, and rows are padded to whole vectors.
+"""Fits temporaries to the vectors that use them. The lanes' axis goes last, and rows are padded to whole vectors.
 
 Padding lets a row be stored without a mask. A processor hands a plain store straight to the loads that follow it, but
 they must wait for a masked one to reach the cache. This is a loop that adds `x[i]` to all of `x`. Where a line has
@@ -23,11 +23,15 @@ After, with both temporaries grown from 13 elements to 16, so that no store to t
     v = lt(lane3, 13)
     out[lane3] <- select(v, tmp[lane3], 0.0) if v
 
-The pass leaves alone a temporary that is larger than the first cache, or that a call or the micro-kernels use. It also
-keeps every mask that does anything but turn off the lanes past the end of a row.
+A temporary that is larger than the first cache is cut into *blocks* instead, one for each group of lanes. With 16 lanes
+along `i`, `tmp[i, j]` becomes `tmp[i // 16, j, i % 16]`. So each task keeps to memory of its own, and in order.
+
+The pass leaves alone a temporary that a call or the micro-kernels use. It also keeps every mask that does anything but
+turn off the lanes past the end of a row.
 """
 
 import collections
+import math
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
@@ -47,17 +51,22 @@ class _Use(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """`buffer` replaces a temporary, and has that temporary's `axis` as its last."""
+    """`buffer` replaces a temporary, and has that temporary's `axis` as its last, or a `block` of that axis."""
 
     buffer: Buffer
     axis: int
+    block: int | None = None
 
     def moved(self, access: Access) -> Access:
-        return Access(self.buffer, with_axis_last(access.point, self.axis))
+        point = with_axis_last(access.point, self.axis)
+        if self.block:
+            which, within = point[-1].divmod(self.block)
+            point = which, *point[:-1], within
+        return Access(self.buffer, point)
 
     def spares_mask(self, access: Access, mask: Expr | None) -> bool:
         """Return whether an access to the old temporary has a mask that the padding makes needless."""
-        return 0 < _unmasked_reach(access, mask, self.axis) <= self.buffer.shape[-1]
+        return not self.block and 0 < _unmasked_reach(access, mask, self.axis) <= self.buffer.shape[-1]
 
     def cost(self, use: _Use) -> int:
         """Return the cost of a use, counted in plain loads."""
@@ -67,16 +76,20 @@ class _Layout(NamedTuple):
             return use.times * tuning.MASKED_ACCESS
         return use.times
 
+    def total_cost(self, uses: list[_Use]) -> int:
+        return sum(map(self.cost, uses))
+
 
 def fit_rows(body: ir.Body, local: Set[Buffer], target: Cpu) -> ir.Body:
-    """Return a body that already has its vectors, with the cheapest layout for each small temporary."""
+    """Return a body that already has its vectors, with the cheapest layout for each temporary."""
     in_matmuls = {buffer for s in ir.leaves(body) if isinstance(s, ir.Matmul) for buffer in s.buffers}
-    small = {buffer for buffer in with_free_layout(body, local) - in_matmuls if buffer.nbytes <= target.l1_bytes}
+    free = with_free_layout(body, local) - in_matmuls
     uses_of: dict[Buffer, list[_Use]] = collections.defaultdict(list)
     for use in _uses(body):
-        if use.access.buffer in small and use.access.point:
+        if use.access.buffer in free and use.access.point:
             uses_of[use.access.buffer].append(use)
-    layouts = {buffer: layout for buffer, uses in uses_of.items() if (layout := _better_layout(buffer, uses))}
+    choose = lambda buffer: _better_layout if buffer.nbytes <= target.l1_bytes else _better_blocks
+    layouts = {buffer: layout for buffer, uses in uses_of.items() if (layout := choose(buffer)(buffer, uses))}
     return ir.transform(body, _Mover(layouts).statement) if layouts else body
 
 
@@ -112,12 +125,32 @@ def _better_layout(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
     if not any(term.lane for use in uses for term in use.access.terms):
         return None
     best = present = _Layout(buffer, len(buffer.shape) - 1)
-    total_cost = lambda layout: sum(map(layout.cost, uses))
     for axis, size in reversed(list(enumerate(buffer.shape))):
         padded = max(size, *(_unmasked_reach(use.access, use.mask, axis) for use in uses))
         shape = (*with_axis_last(buffer.shape, axis)[:-1], padded)
-        best = min(best, _Layout(buffer.reshaped(shape), axis), key=total_cost)
+        best = min(best, _Layout(buffer.reshaped(shape), axis), key=lambda layout: layout.total_cost(uses))
     return None if best is present else best
+
+
+def _better_blocks(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
+    """Try blocks for the lanes of each use that is spread, and return the cheapest layout if it gains a lot."""
+    candidates = {
+        (axis, term.data.count)
+        for use in uses
+        if use.access.is_spread
+        for axis, index in enumerate(use.access.point)
+        for term, factor in index.terms.items()
+        if term.lane is term and factor == 1 and term.data.count <= buffer.shape[axis]
+    }
+    best, least = None, _Layout(buffer, len(buffer.shape) - 1).total_cost(uses) / tuning.BLOCK_GAIN
+    for axis, block in sorted(candidates):
+        if buffer.has_dynamic_length or any(use.access.point[axis].bounds[0] < 0 for use in uses):
+            continue
+        *others, size = with_axis_last(buffer.shape, axis)
+        layout = _Layout(buffer.reshaped((math.ceil(size / block), *others, block)), axis, block)
+        if (cost := layout.total_cost(uses)) < least:
+            best, least = layout, cost
+    return best
 
 
 class _Mover:
