@@ -278,6 +278,8 @@ def _one_deeper(nest: list[ir.Loop], local: Set[Buffer]) -> list[ir.Loop] | None
             continue
         if not group.extent.variables.isdisjoint(lets) or not all(s.writes <= local for s in run.before):
             continue
+        if any(not s.reads.isdisjoint(ir.written(run.inside)) for s in run.before):
+            continue  # Each trip repeats those statements, which would then read what other trips have written.
         if group.extent.bounds[0] < 1 and ir.has_check(run.before):
             continue  # A loop without trips would skip the check, which may be what reports the bad length.
         inner = run.loop(body)  # even `run.before` goes inside, because a nest has nothing between its loops
