@@ -230,6 +230,21 @@ def test_a_large_temporary_is_cut_into_a_block_for_each_group_of_lanes(batch):
     assert old == (batch, 9, 9) and new == (-(-batch // new[-1]), 9, 9, new[-1])
 
 
+def test_rows_are_skewed_only_where_the_lanes_walk_down_columns():
+    def shapes_after(function, *args):
+        _, after = around("fit_rows", function, *args)
+        check(function, *args)
+        return [buffer.shape[-2:] for buffer in ir.written(after) if buffer.name == "tmp" and buffer.size >= 12 * 256]
+
+    def mixing(x, w):
+        step = lambda state: (state[0].at[state[1] % 12].set(jnp.tanh(w @ state[0])), state[1] + 1)
+        return lax.while_loop(lambda state: (state[1] < 30) & (state[0].max() > 0), step, (x, 0))[0].sum(0)
+
+    smoothing = lambda x: lax.fori_loop(0, 5, lambda _, x: x + jnp.roll(x, 1, 0) + jnp.roll(x, 1, 1), x).sum()
+    assert shapes_after(mixing, random(12, 256), random(12)) == [(12, 256 + 16)]
+    assert set(shapes_after(smoothing, random(12, 256))) == {(12, 256)}
+
+
 def only_loop(body):
     return [max(all_of_type(ir.Loop, body), key=lambda loop: loop.count.most == 20)]
 

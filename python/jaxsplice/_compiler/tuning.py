@@ -294,6 +294,9 @@ MAX_PRICED_LINES = 100
 MASKED_ACCESS, SPREAD_ACCESS = 3, 16
 # How many times cheaper blocks must make a large temporary's accesses. That count leaves out misses of the cache.
 BLOCK_GAIN = 2
+# A temporary's rows are made longer if they are a multiple of these bytes, and at least so many. A first cache has
+# 8 to 12 places for all of the lines that are a multiple of 4 KiB apart.
+CROWDING_BYTES, CROWDING_ROWS = 1024, 8
 
 # ----------------------------------------------------------------------------------------------------------------------
 # A CPU's schedules. The `pallas`, `variations` and `fuse` groups check these.

@@ -26,28 +26,34 @@ After, with both temporaries grown from 13 elements to 16, so that no store to t
 A temporary that is larger than the first cache is cut into *blocks* instead, one for each group of lanes. With 16 lanes
 along `i`, `tmp[i, j]` becomes `tmp[i // 16, j, i % 16]`. So each task keeps to memory of its own, and in order.
 
+Rows of 1,024 bytes, or of a multiple, are *skewed* by one more cache line if the code walks down their columns, as the
+lanes of a batch do. Otherwise a column's lines would compete for the same few places in the cache.
+
 The pass leaves alone a temporary that a call or the micro-kernels use. It also keeps every mask that does anything but
 turn off the lanes past the end of a row.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from .. import ir, tuning
-from ..analysis.cost import executions
+from ..analysis.cost import trips
 from ..ir import Access, Buffer, Expr, Index, Rewriter, apply, compare, expr
+from ..passes.allocation import ALIGNMENT
 from ..passes.layouts import with_axis_last, with_free_layout
 from ..target import Cpu
 
 
 class _Use(NamedTuple):
-    """A load or a store, which runs so many `times`."""
+    """A load or a store, which runs so many `times`, inside these `loops`, from the outermost inwards."""
 
     access: Access
     mask: Expr | None
     times: int
+    loops: tuple[ir.Loop, ...]
 
 
 class _Layout(NamedTuple):
@@ -88,15 +94,24 @@ def fit_rows(body: ir.Body, local: Set[Buffer], target: Cpu) -> ir.Body:
     for use in _uses(body):
         if use.access.buffer in free and use.access.point:
             uses_of[use.access.buffer].append(use)
-    choose = lambda buffer: _better_layout if buffer.nbytes <= target.l1_bytes else _better_blocks
-    layouts = {buffer: layout for buffer, uses in uses_of.items() if (layout := choose(buffer)(buffer, uses))}
+    layouts = {}
+    for buffer, uses in uses_of.items():
+        if not any(term.lane for use in uses for term in use.access.terms):
+            continue
+        present = _Layout(buffer, len(buffer.shape) - 1)
+        improve = _with_best_axis if buffer.nbytes <= target.l1_bytes else _in_best_blocks
+        if (layout := _skewed(improve(present, uses), uses)) is not present:
+            layouts[buffer] = layout
     return ir.transform(body, _Mover(layouts).statement) if layouts else body
 
 
-def _uses(body: ir.Body) -> Iterator[_Use]:
-    for s, times in executions(body):
-        yield from (_Use(x.data, expr.mask_of(x), times) for x in s.nodes if x.op == "load")
-        yield from (_Use(target, store.mask, times) for store in s.own_stores for target in store.targets)
+def _uses(body: ir.Body, loops: tuple[ir.Loop, ...] = ()) -> Iterator[_Use]:
+    times = math.prod(trips(loop.count) for loop in loops)
+    for s in body:
+        yield from (_Use(x.data, expr.mask_of(x), times, loops) for x in s.nodes if x.op == "load")
+        yield from (_Use(target, store.mask, times, loops) for store in s.own_stores for target in store.targets)
+        if isinstance(s, ir.Region):
+            yield from _uses(s.body, (*loops, s) if isinstance(s, ir.Loop) else loops)
 
 
 def _unmasked_reach(access: Access, mask: Expr | None, axis: int) -> int:
@@ -120,20 +135,19 @@ def _unmasked_reach(access: Access, mask: Expr | None, axis: int) -> int:
     return index.most + 1 if mask is compare("lt", place, Index.of(lanes_inside.expr())) else 0
 
 
-def _better_layout(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
-    """Try each axis as the last, padded, and return the cheapest layout, or None if none beats the present one."""
-    if not any(term.lane for use in uses for term in use.access.terms):
-        return None
-    best = present = _Layout(buffer, len(buffer.shape) - 1)
+def _with_best_axis(present: _Layout, uses: list[_Use]) -> _Layout:
+    """Try each axis as the last, padded, and return the cheapest layout, which may be the present one."""
+    best, buffer = present, present.buffer
     for axis, size in reversed(list(enumerate(buffer.shape))):
         padded = max(size, *(_unmasked_reach(use.access, use.mask, axis) for use in uses))
         shape = (*with_axis_last(buffer.shape, axis)[:-1], padded)
         best = min(best, _Layout(buffer.reshaped(shape), axis), key=lambda layout: layout.total_cost(uses))
-    return None if best is present else best
+    return best
 
 
-def _better_blocks(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
-    """Try blocks for the lanes of each use that is spread, and return the cheapest layout if it gains a lot."""
+def _in_best_blocks(present: _Layout, uses: list[_Use]) -> _Layout:
+    """Try blocks for the lanes of each use that is spread. Return the cheapest layout if it gains a lot."""
+    buffer = present.buffer
     candidates = {
         (axis, term.data.count)
         for use in uses
@@ -142,7 +156,7 @@ def _better_blocks(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
         for term, factor in index.terms.items()
         if term.lane is term and factor == 1 and term.data.count <= buffer.shape[axis]
     }
-    best, least = None, _Layout(buffer, len(buffer.shape) - 1).total_cost(uses) / tuning.BLOCK_GAIN
+    best, least = present, present.total_cost(uses) / tuning.BLOCK_GAIN
     for axis, block in sorted(candidates):
         if buffer.has_dynamic_length or any(use.access.point[axis].bounds[0] < 0 for use in uses):
             continue
@@ -151,6 +165,29 @@ def _better_blocks(buffer: Buffer, uses: list[_Use]) -> _Layout | None:
         if (cost := layout.total_cost(uses)) < least:
             best, least = layout, cost
     return best
+
+
+def _skewed(layout: _Layout, uses: list[_Use]) -> _Layout:
+    """Return the layout with one more cache line in each row, if a column would otherwise crowd a few cache sets."""
+    buffer = layout.buffer
+    *others, size = buffer.shape
+    if size * buffer.dtype.itemsize % tuning.CROWDING_BYTES or buffer.has_dynamic_length:
+        return layout
+    if min(math.prod(others), _tallest_column(layout, uses)) < tuning.CROWDING_ROWS:
+        return layout
+    longer = layout._replace(buffer=buffer.reshaped((*others, size + ALIGNMENT // buffer.dtype.itemsize)))
+    return longer if longer.total_cost(uses) <= layout.total_cost(uses) else layout
+
+
+def _tallest_column(layout: _Layout, uses: list[_Use]) -> int:
+    """Return about how many rows the code visits before it moves along the last axis."""
+    rows_at: dict[Index, dict[tuple[Index, ...], int]] = collections.defaultdict(dict)
+    for use in uses:
+        *row, column = layout.moved(use.access).point
+        inner = itertools.takewhile(lambda loop: loop.variable not in column.variables, reversed(use.loops))
+        counts = [trips(loop.count) for loop in inner if any(loop.variable in index.variables for index in row)]
+        rows_at[column][tuple(row)] = math.prod(counts)
+    return max(sum(rows.values()) for rows in rows_at.values())
 
 
 class _Mover:
