@@ -4,6 +4,7 @@ The numbers are integers, which wrap alike everywhere, so the results must be Nu
 """
 
 import contextlib
+import functools
 import math
 import os
 import random as chance
@@ -28,12 +29,27 @@ def random_shape(rng):
             return shape
 
 
+def updated(xp, x, index, value):
+    if xp is jnp:
+        return x.at[index].set(value)
+    x = x.copy()
+    x[index] = value
+    return x
+
+
+def repeated(xp, count, step, start):
+    if xp is jnp:
+        return lax.fori_loop(0, count, step, start)
+    return functools.reduce(lambda x, i: step(i, x), range(count), start)
+
+
 def random_reading(rng, shape):
     """Returns a function of `xp`, an array and the trip, whose result broadcasts to the array's shape."""
     axis, other = rng.randrange(len(shape)), rng.randrange(len(shape))
     size = shape[axis]
     k, order = rng.randrange(1, size), np.array(rng.sample(range(size), size))
-    part = lambda x, *ends: x[(slice(None),) * axis + (slice(*ends),)]
+    at = lambda index: (slice(None),) * axis + (index,)
+    part = lambda x, *ends: x[at(slice(*ends))]
     widths = [(k % 3, 0) if a == axis else (0, 0) for a in range(len(shape))]
     return rng.choice(
         [
@@ -52,6 +68,9 @@ def random_reading(rng, shape):
             lambda xp, x, i: xp.take_along_axis(x, x % size, axis),
             lambda xp, x, i: part(xp.pad(x, widths, "edge"), size),
             lambda xp, x, i: xp.concatenate([part(x, k), 3 * part(x, size - k)], axis),
+            lambda xp, x, i: updated(xp, x, at(slice(k, None)), part(x, size - k) + 1),
+            lambda xp, x, i: updated(xp, x, at(i % size), x[at(k)] - x[at(0)]),
+            lambda xp, x, i: updated(xp, x, at(order[:k]), part(x, k)),
             lambda xp, x, i: xp.swapaxes(x, axis, other).reshape(shape),
             lambda xp, x, i: x @ xp.resize(x, (shape[-1],) * 2) if shape[-1] <= 20 else x * x,
         ]
@@ -65,7 +84,16 @@ def random_term(rng, shape, depth):
         return lambda xp, arrays, i: arrays[which]
     left, right = (random_term(rng, shape, rng.randrange(depth)) for _ in range(2))
     read, join = random_reading(rng, shape), rng.choice(["add", "add", "subtract", "bitwise_xor", "maximum"])
-    return lambda xp, arrays, i: getattr(xp, join)(left(xp, arrays, i), read(xp, right(xp, arrays, i), i))
+    term = lambda xp, arrays, i: getattr(xp, join)(left(xp, arrays, i), read(xp, right(xp, arrays, i), i))
+
+    def in_a_branch(xp, arrays, i):
+        ways = (lambda: term(xp, arrays, i)), (lambda: arrays[0])
+        return lax.switch(arrays[1].ravel()[0] % 2, ways) if xp is jnp else ways[arrays[1].ravel()[0] % 2]()
+
+    def in_an_uneven_loop(xp, arrays, i):
+        return repeated(xp, arrays[1].ravel()[-1] % 3, lambda j, x: term(xp, (x, arrays[1]), j), arrays[0])
+
+    return rng.choice([term] * 8 + [in_a_branch, in_an_uneven_loop])
 
 
 def random_step(rng, shape):
@@ -73,14 +101,8 @@ def random_step(rng, shape):
     return lambda xp, arrays, i: (first(xp, arrays, i), second(xp, arrays[::-1], i))
 
 
-def by_numpy(step, arrays):
-    for i in range(TRIPS):
-        arrays = step(np, arrays, i)
-    return arrays
-
-
-def in_a_loop(step):
-    return lambda *arrays: lax.fori_loop(0, TRIPS, lambda i, arrays: step(jnp, arrays, i), arrays)
+def in_a_loop(step, xp=jnp):
+    return lambda *arrays: repeated(xp, TRIPS, lambda i, arrays: step(xp, arrays, i), arrays)
 
 
 def integers(seed, *shape):
@@ -102,10 +124,10 @@ def test_random_step(seed):
             fused, actual = js.fuse(lambda *xs: step(jnp, *xs), donate_argnums=0), tuple(map(jnp.array, arrays))
             for i in range(TRIPS):
                 actual = fused(actual, i)
-    np.testing.assert_array_equal(actual, by_numpy(step, arrays))
+    np.testing.assert_array_equal(actual, in_a_loop(step, np)(*arrays))
 
 
 def test_what_the_trips_of_an_inner_loop_share_is_read_before_any_of_them_writes():
     step = lambda xp, arrays, i: (arrays[0] + xp.roll(arrays[0], 1, 0) + xp.roll(arrays[0], 1, 1), arrays[1])
     arrays = integers(0, 12, 256)
-    np.testing.assert_array_equal(js.fuse(in_a_loop(step))(*arrays), by_numpy(step, arrays))
+    np.testing.assert_array_equal(js.fuse(in_a_loop(step))(*arrays), in_a_loop(step, np)(*arrays))

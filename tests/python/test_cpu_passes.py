@@ -240,9 +240,9 @@ def test_rows_are_skewed_only_where_the_lanes_walk_down_columns():
         step = lambda state: (state[0].at[state[1] % 12].set(jnp.tanh(w @ state[0])), state[1] + 1)
         return lax.while_loop(lambda state: (state[1] < 30) & (state[0].max() > 0), step, (x, 0))[0].sum(0)
 
-    smoothing = lambda x: lax.fori_loop(0, 5, lambda _, x: x + jnp.roll(x, 1, 0) + jnp.roll(x, 1, 1), x).sum()
+    smoothing = lambda x: lax.fori_loop(0, 5, lambda _, x: jnp.pad(x[2:, 2:] + x[:-2, :-2], 1), x).sum()
     assert shapes_after(mixing, random(12, 256), random(12)) == [(12, 256 + 16)]
-    assert set(shapes_after(smoothing, random(12, 256))) == {(12, 256)}
+    assert set(shapes_after(smoothing, random(64, 256))) == {(64, 256)}
 
 
 def only_loop(body):

@@ -148,8 +148,8 @@ def _compile(
     )
     if not output.is_file():
         raise CompileError(f"{compiler.command[0]} made no library. Check that it is a C++ compiler, and `flags`")
-    if text := (notes + linked.stderr).decode(errors="replace").strip():
-        warnings.warn(f"the compiler said:\n{text.replace(f'{work}/', '')}", stacklevel=6)
+    if said := (notes + linked.stderr).decode(errors="replace").strip():
+        warnings.warn(f"the compiler said:\n{said.replace(f'{work}/', '')}", stacklevel=6)
     return output.read_bytes(), inputs.collect(
         [*sources, *built.inputs], preprocessed, linked.stdout, recipe.search_dirs(), work
     )

@@ -34,7 +34,6 @@ turn off the lanes past the end of a row.
 """
 
 import collections
-import itertools
 import math
 from collections.abc import Iterator, Set
 from typing import NamedTuple
@@ -184,9 +183,13 @@ def _tallest_column(layout: _Layout, uses: list[_Use]) -> int:
     rows_at: dict[Index, dict[tuple[Index, ...], int]] = collections.defaultdict(dict)
     for use in uses:
         *row, column = layout.moved(use.access).point
-        inner = itertools.takewhile(lambda loop: loop.variable not in column.variables, reversed(use.loops))
-        counts = [trips(loop.count) for loop in inner if any(loop.variable in index.variables for index in row)]
-        rows_at[column][tuple(row)] = math.prod(counts)
+        count = 1
+        for loop in reversed(use.loops):
+            if loop.variable in column.variables:
+                break
+            if any(loop.variable in index.variables for index in row):
+                count *= trips(loop.count)
+        rows_at[column][tuple(row)] = count
     return max(sum(rows.values()) for rows in rows_at.values())
 
 
