@@ -134,7 +134,8 @@ def to_files(sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     names = [f"{source.name}_{i}" if len(sources) > 1 else source.name for i, source in enumerate(sources)]
     functions = [(i, function) for i, source in enumerate(sources) for function in source.functions]
     total_weight = sum(function.weight for _, function in functions)
-    count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES, len(os.sched_getaffinity(0)))
+    # The files are the cache's key, so they go by the machine's cores, and not by those that this process may use.
+    count = min(max(total_weight // tuning.FILE_WEIGHT, 1), tuning.MAX_FILES, os.cpu_count() or 1)
     declarations = [f"namespace k{i} {{ {_signature(function)}; }}\n" for i, function in functions] if count > 1 else []
     head = _HEAD + ("#include <jaxsplice/detail/mark.h>\n" if any(source.has_places for source in sources) else "")
     files = [[head, *declarations] for _ in range(count)]
