@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import zlib
@@ -9,6 +10,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAXSPLICE_VERIFY"] = "1"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# JAX's caches hold millions of objects. At Python's usual rate, looking for cycles slows the tests by a twentieth.
+gc.set_threshold(100_000)
 
 # JAX 0.12.2 removed Pallas's back end for Triton, with its atomics and its kernels.
 collect_ignore = [] if importlib.util.find_spec("jax.experimental.pallas.triton") else ["test_pallas_triton.py"]
@@ -18,6 +21,7 @@ ON_EVERY_JAX = (
     "test_api",
     "test_effects",
     "test_enable",
+    "test_fuse_transforms",
     "test_host_op",
     "test_jax",
     "test_kernel_transforms",
@@ -39,7 +43,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["JAXSPLICE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """The processes of one run share it, so that they build the fixtures' kernels once."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["JAXSPLICE_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
 
 
 @pytest.fixture(autouse=True)

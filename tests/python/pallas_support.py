@@ -129,20 +129,20 @@ def check_library_kernel(kernel, reference, *arrays, gradient=False):
             np.testing.assert_array_equal(again, before)
 
 
-def check_with_clang(check, count):
-    """Runs `check` for each seed below `count`. A warning from the compiler fails it."""
+def check_with_clang(check, seeds):
+    """Runs `check` for each seed. A warning from the compiler fails it."""
     with mock.patch.dict(os.environ, CXX="clang++"), warnings.catch_warnings(action="error", category=UserWarning):
-        for seed in range(count):
+        for seed in seeds:
             check(seed)
 
 
-def check_under_sanitizers(module, count):
-    """Runs a module's `check` for each seed below `count`, in a process whose kernels have ASan and UBSan."""
+def check_under_sanitizers(module, seeds):
+    """Runs a module's `check` for each seed, in a process whose kernels have ASan and UBSan."""
     env = {
         "CXX": "g++",
         "JAXSPLICE_GENERATED_CXXFLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")),
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
     }
-    code = f"from {module} import check; print(len([check(seed) for seed in range({count})]))"
-    assert run_python(code, env=env, cwd=os.path.dirname(__file__), timeout=300 * count) == f"{count}\n"
+    code = f"from {module} import check; print(len([check(seed) for seed in {seeds}]))"
+    assert run_python(code, env=env, cwd=os.path.dirname(__file__), timeout=300 * len(seeds)) == f"{len(seeds)}\n"

@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import math
 import os
 import re
 import socket
@@ -26,6 +27,12 @@ def f32(*shape):
 
 def random(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def seeds(usual_count, first=0):
+    """The seeds of a random test, at least one. JAXSPLICE_RANDOM_KERNELS scales their number, and 40 leaves it."""
+    scale = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", 40)) / 40
+    return range(first, first + max(1, math.floor(usual_count * scale)))
 
 
 def close(actual, expected, tolerance=1e-5):

@@ -11,11 +11,10 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from pallas_support import as_kernel
-from support import HEADER, f32, random
+from support import HEADER, f32, random, seeds
 
 import jaxsplice as js
 
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40")) // 2
 EPSILON = np.finfo(np.float32).eps
 
 
@@ -133,7 +132,7 @@ def random_function(rng, axes):
     return lambda x, y: [last(first(x, y, c), axis) for first, c, last, axis in chains]
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_random_floats(seed):
     """As one tile, or a row at each step of a grid, where steps may be joined or take lanes."""
     rng = np.random.default_rng([15, seed])

@@ -1,7 +1,6 @@
 """The derivatives of <cmath> and of random expressions, against JAX's and mpmath's."""
 
 import itertools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import mpmath
 import numpy as np
 import pytest
 from autodiff_support import HEADER, agree, gradient, loss, positive
+from support import seeds
 
 import jaxsplice as js
 
@@ -233,7 +233,7 @@ def random_function(seed, inputs):
     return js.cpp.load_inline(source).f, twin
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", 40)) // 10))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_expressions(seed):
     inputs = [3, 11][seed % 2]
     kernel, twin = random_function(seed, inputs)

@@ -6,7 +6,6 @@ The numbers are integers, which wrap alike everywhere, so the results must be Nu
 import contextlib
 import functools
 import math
-import os
 import random as chance
 
 import jax
@@ -15,10 +14,10 @@ import numpy as np
 import pytest
 from jax import lax
 from pallas_support import at_random
+from support import seeds
 
 import jaxsplice as js
 
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40"))
 TRIPS = 3
 
 
@@ -109,7 +108,7 @@ def integers(seed, *shape):
     return tuple(np.random.default_rng(seed).integers(-99, 99, (2, *shape), np.int32))
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 2))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_random_step(seed):
     rng = chance.Random(seed)
     shape, way = random_shape(rng), rng.choice(["loop", "loop", "batch", "donated"])

@@ -10,7 +10,7 @@ import test_math_bounds
 import test_pallas_joining
 import test_pallas_passes
 import test_pallas_random
-from support import run
+from support import run, seeds
 
 import jaxsplice as js
 from jaxsplice import _toolchain
@@ -59,7 +59,7 @@ def other_target(request, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 100 + test_pallas_random.COUNT // 20))
+@pytest.mark.parametrize("seed", seeds(2, first=100))
 def test_random_kernels(other_target, seed):
     test_pallas_random.check(seed)
     test_pallas_passes.test_random_kernel(seed)

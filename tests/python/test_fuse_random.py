@@ -3,7 +3,6 @@
 Branches and trip counts depend on integers alone, so rounding cannot send the two down different paths.
 """
 
-import os
 import random as chance
 
 import jax
@@ -12,11 +11,9 @@ import numpy as np
 import pytest
 from fuse_support import assert_computes
 from jax import lax
-from support import only_xla
+from support import only_xla, seeds
 
 import jaxsplice as js
-
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40"))
 
 
 class Programs:
@@ -131,6 +128,6 @@ def check(seed):
 
 
 @pytest.mark.filterwarnings("ignore::jaxsplice.FallbackWarning")
-@pytest.mark.parametrize("seed", range(COUNT // 2))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_random_program(seed):
     check(seed)

@@ -13,8 +13,8 @@ import pytest
 from fuse_support import check
 from jax import lax
 from special_values import COMPLEXES, DTYPES, FLOATS, INTEGERS, NARROW_FLOATS, is_inexact, special_values
+from support import seeds
 
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40"))
 FIRST = int(os.environ.get("JAXSPLICE_FIRST_SEED", "0"))
 # On both sides of the sizes at which the compiler changes its method: for Jacobi's rotations (4), unrolling (7, 16),
 # lanes (8, 16), LAPACK (12), runs of a sum (32, 64), sorting by rank (128), and FFTs (32, 128).
@@ -183,7 +183,7 @@ def without_nan(x):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.parametrize("seed", seeds(40, FIRST))
 def test_random_program(seed, x64):
     program = Program(seed)
     check(program, *program.inputs)

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from pallas_support import as_kernel, check_under_sanitizers, check_with_clang, masked_load, preferring
-from support import close, fails, random
-from test_pallas_random import COUNT, Program
+from support import close, fails, random, seeds
+from test_pallas_random import Program
 
 import jaxsplice as js
 
@@ -63,19 +63,19 @@ def check(seed):
     np.testing.assert_array_equal(random_kernel(compiled, seed), random_kernel(interpreted, seed))
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 3))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_kernel_in_lanes(seed):
     check(seed)
 
 
 @pytest.mark.slow
 def test_lanes_with_clang():
-    check_with_clang(check, COUNT // 10)
+    check_with_clang(check, seeds(4))
 
 
 @pytest.mark.slow
 def test_lanes_under_sanitizers():
-    check_under_sanitizers(__name__, COUNT // 20)
+    check_under_sanitizers(__name__, seeds(2))
 
 
 def branching_kernel(call, seed):
@@ -131,7 +131,7 @@ def branching_kernel(call, seed):
     return call(kernel, x[:, : shape[1]], grid=(steps, 3), **options)(x)
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 4))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_random_branches(seed, either):
     np.testing.assert_array_equal(branching_kernel(compiled, seed), branching_kernel(interpreted, seed))
 

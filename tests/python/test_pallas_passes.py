@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from pallas_support import as_kernel, assert_like, at_random, preferring
-from support import close, f32, fails, random
+from support import close, f32, fails, random, seeds
 
 import jaxsplice as js
 
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40")) // 2
 interpreted = functools.partial(pl.pallas_call, interpret=True)
 
 
@@ -78,7 +76,7 @@ def random_kernel(call, seed):
     return call(kernel, x, grid=grid, in_specs=[spec, pl.BlockSpec(), out], out_specs=out, **options)(x, weights, x - 1)
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_random_kernel(seed):
     with at_random(seed) if seed % 3 else contextlib.nullcontext():
         actual = random_kernel(js.pallas.pallas_call, seed)
@@ -197,7 +195,7 @@ EDGE_STEPS = (
 )
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 2))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_random_ragged_product(seed):
     with at_random(seed) if seed % 2 else contextlib.nullcontext():
         actual = ragged_product(js.pallas.pallas_call, seed)

@@ -5,7 +5,6 @@ JAXSPLICE_RANDOM_KERNELS sets how many. CONTRIBUTING.md says how to run them und
 
 import contextlib
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from pallas_support import at_random, check_under_sanitizers, check_with_clang
+from support import seeds
 
 import jaxsplice as js
-
-COUNT = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", "40"))
 
 
 class Program:
@@ -110,16 +108,16 @@ def check(seed):
         np.testing.assert_array_equal(run_random_kernel(js.pallas.pallas_call, seed), expected)
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_random_kernel(seed):
     check(seed)
 
 
 @pytest.mark.slow
 def test_random_kernels_with_clang():
-    check_with_clang(check, COUNT // 5)
+    check_with_clang(check, seeds(8))
 
 
 @pytest.mark.slow
 def test_random_kernels_under_sanitizers():
-    check_under_sanitizers(__name__, COUNT // 10)
+    check_under_sanitizers(__name__, seeds(4))

@@ -1,19 +1,16 @@
 """An update of a few elements costs the same however large its array is. Work is counted in the IR, with no clock."""
 
-import os
-
 import jax
 import loop_generator
 import numpy as np
 import pytest
 from pass_support import compile_fused
+from support import seeds
 
 import jaxsplice as js
 from jaxsplice._base import observing
 from jaxsplice._compiler import ir
 from jaxsplice._compiler.analysis.cost import work
-
-SEEDS = int(os.environ.get("JAXSPLICE_RANDOM_KERNELS", 40))
 
 
 def work_in_trips(body, trips):
@@ -23,7 +20,7 @@ def work_in_trips(body, trips):
     return sum(inside)
 
 
-@pytest.mark.parametrize("seed", range(2 * SEEDS))
+@pytest.mark.parametrize("seed", seeds(80))
 def test_the_work_of_a_trip_does_not_grow_with_the_array(seed):
     name, function = loop_generator.generate(seed)
     pieces = (compile_fused(function, *loop_generator.arguments(name, rows)) for rows in (2_000, 200_000))
@@ -31,7 +28,7 @@ def test_the_work_of_a_trip_does_not_grow_with_the_array(seed):
     assert large <= 1.5 * small, name
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_generated_loops_give_xlas_results(seed):
     name, function = loop_generator.generate(seed)
     args = loop_generator.arguments(name, 64)
