@@ -18,6 +18,7 @@ import jaxsplice as js
 from jaxsplice._base import progress
 from jaxsplice._compiler import ir, pipeline, target
 from jaxsplice._compiler.ir import expr
+from jaxsplice._compiler.ir.dtypes import FLOAT32
 from jaxsplice._compiler.ir.expr import Buffer, Index
 from jaxsplice._compiler.ir.schedule import Choice, Split
 from jaxsplice._compiler.ir.verifier import MalformedError, verify
@@ -159,9 +160,9 @@ def test_a_schedule_is_printed_and_can_be_forced(capsys):
     assert "\n100: 16 lanes along loop 0, threads\n" in capsys.readouterr().out
 
 
-SOURCE, RESULT, OTHER = (Buffer(name, expr.FLOAT32, (4,)) for name in ("in", "out", "tmp"))
+SOURCE, RESULT, OTHER = (Buffer(name, FLOAT32, (4,)) for name in ("in", "out", "tmp"))
 FIRST, COUNTER = (Index(0),), expr.counter(4)
-ONE = expr.const(1, expr.FLOAT32)
+ONE = expr.const(1, FLOAT32)
 with ir.located(ir.Location(None)):
     MALFORMED = {
         "outside its scope": [ir.assign(RESULT, ONE, (Index.of(COUNTER),))],

@@ -31,6 +31,7 @@ from jaxsplice._compiler.cpu import (
     vectorise,
 )
 from jaxsplice._compiler.ir import Buffer, Index, expr
+from jaxsplice._compiler.ir.dtypes import FLOAT32
 
 
 def around_schedule(function, *args):
@@ -203,7 +204,7 @@ def test_padding_spares_a_temporary_its_masks():
 
 
 def test_the_axis_of_the_lanes_goes_last_in_a_temporary():
-    tmp, out = Buffer("tmp", expr.FLOAT32, (8, 3)), Buffer("out", expr.FLOAT32, (8,))
+    tmp, out = Buffer("tmp", FLOAT32, (8, 3)), Buffer("out", FLOAT32, (8,))
     lane = Index.of(expr.lane_counter(ir.Lanes(8, 8, 4)))
     column = lane, Index(2)
     body = [ir.assign(tmp, expr.const(1, tmp.dtype), column), ir.assign(out, expr.load(tmp, column), (lane,))]

@@ -15,6 +15,7 @@ from jaxsplice._compiler.analysis.liveness import Life
 from jaxsplice._compiler.cpu import scheduler
 from jaxsplice._compiler.emit import source
 from jaxsplice._compiler.ir import Buffer, Index, apply, expr
+from jaxsplice._compiler.ir.dtypes import FLOAT32
 from jaxsplice._compiler.passes import (
     allocation,
     axis_loops,
@@ -82,7 +83,7 @@ def test_removing_dead_code():
 
 
 def test_removing_a_store_that_is_overwritten():
-    out = Buffer("out", expr.FLOAT32, ())
+    out = Buffer("out", FLOAT32, ())
     first, second = (ir.assign(out, expr.const(value, out.dtype)) for value in (1, 2))
     assert dead_code.remove_dead_code([first, second], [out]) == [second]
 
@@ -213,8 +214,8 @@ def test_items_with_separate_lives_share_memory():
 
 
 def test_buffers_with_separate_lives_share_memory():
-    x, a, b, c = (Buffer(name, expr.FLOAT32, (64,)) for name in ("in", "a", "b", "c"))
-    total, out = (Buffer(name, expr.FLOAT32, ()) for name in ("total", "out"))
+    x, a, b, c = (Buffer(name, FLOAT32, (64,)) for name in ("in", "a", "b", "c"))
+    total, out = (Buffer(name, FLOAT32, ()) for name in ("total", "out"))
     body = []
     for operand, result in [(x, a), (a, b), (b, c)]:
         axes, point = ir.new_axes(result.shape)

@@ -186,8 +186,8 @@ LONG_FUNCTION, FUNCTION_WEIGHT = 1200, 500
 MIN_FUNCTION = 125
 # The instructions that a line counts as there: a call, one of the micro-kernels, a scattered load, and a vector store.
 CALL_WEIGHT, MATMUL_WEIGHT, SPREAD_LOAD_WEIGHT, VECTOR_STORE_WEIGHT = 4, 30, 8, 2
-# The instructions that g++ takes as long for as it does for a loop or a branch. This only balances the files.
-BLOCK_WEIGHT = 20
+# The instructions that g++ takes as long for as it does for a loop or a branch. They count only in filling files.
+CONTROL_FLOW_WEIGHT = 20
 # Instructions of a file, for which g++ takes about twice as long as it does to start, and the most files.
 # There is at most one for each core, since each reads the headers again.
 FILE_WEIGHT, MAX_FILES = 600, 8
@@ -293,7 +293,7 @@ MAX_PRICED_LINES = 100
 # For a vector access to a temporary that is masked, and one that is not contiguous, counted in plain loads.
 MASKED_ACCESS, SPREAD_ACCESS = 3, 16
 # How many times cheaper blocks must make a large temporary's accesses. That count leaves out misses of the cache.
-BLOCK_GAIN = 2
+BLOCKED_LAYOUT_GAIN = 2
 # A temporary's rows are made longer if they are a multiple of these bytes, and at least so many. A first cache has
 # 8 to 12 places for all of the lines that are a multiple of 4 KiB apart.
 CROWDING_BYTES, CROWDING_ROWS = 1024, 8

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._compat import Aval
 from .._compiler.ir import INT64, Buffer, Index, apply, expr
+from .._compiler.ir.dtypes import BOOL
 from .._compiler.lowering import Builder, LazyArray, Ref, elementwise, uniform
 
 WORDS = 1 << 20
@@ -46,7 +47,7 @@ class Log:
         with b.when(apply("le", end, expr.const(WORDS, INT64))):
             b.store([(self._words(Index(_KEPT)), uniform(end))])
             for value in [uniform(expr.const(len(self._prints), INT64)), *values]:
-                bits = expr.BOOL if value.dtype == expr.BOOL else np.dtype(f"i{value.dtype.itemsize}")
+                bits = BOOL if value.dtype == BOOL else np.dtype(f"i{value.dtype.itemsize}")
                 widen = lambda x, bits=bits: expr.convert(expr.bit_cast(x, bits), INT64)
                 b.store([(self._words(place, value.shape), elementwise(widen, [value], INT64))])
                 place += value.size

@@ -31,6 +31,8 @@ class Cut(NamedTuple):
     own_line: Frame | None
     # If XLA gets this along with another equation, then this is the cut of that one.
     cause: "Cut | None" = None
+    # XLA only splits a shard_map over the devices, and each device's part is still fused.
+    is_body_fused: bool = False
 
     def __str__(self) -> str:
         return self.what + at(self.source)

@@ -123,7 +123,7 @@ class Partition:
             f"fused {self.name} into {count} piece{'' if count == 1 else 's'}" if count else f"left {self.name} to XLA"
         )
         rows = [outcome]
-        cuts = [cut for cut in self.cuts if cut.what != "the primitive shard_map"]  # whose body is fused
+        cuts = [cut for cut in self.cuts if not cut.is_body_fused]
         for why in dict.fromkeys(cut.why for cut in cuts):
             causes = list(dict.fromkeys(str(cut.cause or cut) for cut in cuts if cut.why is why))
             more = f"; and {len(causes) - _LOGGED_CUTS} more" if len(causes) > _LOGGED_CUTS else ""
@@ -215,7 +215,8 @@ class Partition:
         needed = set(_compat.variables(jaxpr.outvars))
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
             if collective := _find_collective(eqn):
-                cuts[i] = scope.cut(collective, CutReason.DEVICES)
+                is_split = _compat.name_of(collective) == "shard_map"
+                cuts[i] = scope.cut(collective, CutReason.DEVICES)._replace(is_body_fused=is_split)
             elif scope.devices > 1 and not self._may_spread:
                 cuts[i] = scope.cut(eqn, CutReason.SPREAD)
             elif i in faster:

@@ -13,11 +13,10 @@ from jax.extend.core import Literal
 
 from .. import _compat
 from .._compiler import tuning
+from .._compiler.lowering import is_update
 
 # These equations take no time of their own.
 FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "iota")
-# A primitive whose name starts with one of these changes part of its first operand.
-_UPDATES = ("dynamic_update_slice", "scatter")
 # These are compiled by jaxsplice in any case.
 _COMPILED = ("jaxsplice_fuse", "pallas_call")
 
@@ -82,10 +81,12 @@ def _plain_work(eqn: Any) -> Work:
     if name == "dot_general" and is_large_product(eqn):
         return Work(1, 1, multiplications=math.prod(product_sizes(eqn)))
     # An update is in place, and a reduction reads more than it writes.
-    if name.startswith(_UPDATES):
+    if is_update(eqn):
         touched = eqn.invars[1:]
+    elif name.startswith(("reduce", "dot")):
+        touched = eqn.invars
     else:
-        touched = eqn.invars if name.startswith(("reduce", "dot")) else eqn.outvars
+        touched = eqn.outvars
     return Work(1, 1, elements=sum(math.prod(getattr(v.aval, "shape", ())) for v in touched))
 
 
@@ -97,7 +98,7 @@ def partly_updated(eqns: Iterable[Any]) -> dict[Any, float]:
     updated = collections.defaultdict[Any, float](float)
     for eqn in eqns:
         name = _compat.name_of(eqn)
-        if name.startswith(_UPDATES) and not isinstance(eqn.invars[0], Literal):
+        if is_update(eqn) and not isinstance(eqn.invars[0], Literal):
             updated[eqn.invars[0]] += _plain_work(eqn).elements
         is_loop = name in ("scan", "while")
         for jaxpr in _compat.jaxprs_in(eqn) if is_loop or name == "cond" or _compat.is_call(eqn) else ():

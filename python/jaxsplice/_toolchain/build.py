@@ -112,8 +112,7 @@ def _compile(
         sources.append(fortran.write_allocator(work))
     objects = [str(work / f"{i}.o") for i in range(len(sources))]
     compiles = list[Future[Any]]()
-    commands: list[list[Argument]] = []
-    to_scan: list[tuple[Compiler, list[Argument], str]] = []
+    to_scan: list[tuple[Path, Compiler, list[Argument], str]] = []
     status = lambda: f"compiling, {sum(x.done() for x in compiles)} of {len(sources)} files done"
     with progress.shown(status), processes.pool() as pool:
         for i, source in enumerate(sources):
@@ -125,19 +124,18 @@ def _compile(
             tool, failure = cuda if source.suffix == ".cu" else compiler, f"cannot compile {source}"
             if source.suffix == ".cu":
                 arguments = [*nvcc.arguments(recipe, source, texts.text_of(source), work / f"{i}.cu")]
-            commands.append(arguments)
             compiles.append(pool.submit(tool.run, [*arguments, "-c", "-o", objects[i]], failure))
             if i == 0 or recipe.rewritten is None:  # All files of generated code include the same headers.
-                to_scan.append((tool, [*arguments, "-E"], failure))
+                to_scan.append((source, tool, arguments, failure))
         # These are short, so they come last, for the core that is free first.
-        scans = [pool.submit(tool.run, arguments, failure) for tool, arguments, failure in to_scan]
+        scans = [pool.submit(tool.run, [*arguments, "-E"], failure) for _, tool, arguments, failure in to_scan]
         built = fortran.compile_all(gfortran, recipe, work) if gfortran else fortran.Built([], [], b"", "")
         for source, done in zip(sources, compiles, strict=True):
             if source.suffix == ".cu":
                 nvcc.check_calls(source, done.result().stderr.decode(errors="replace"))
         notes = built.notes + b"".join(done.result().stderr for done in compiles)
         preprocessed = [done.result().stdout for done in scans]
-    for source, arguments, text in zip(sources, commands, preprocessed, strict=False):
+    for (source, _, arguments, _), text in zip(to_scan, preprocessed, strict=True):
         if built.prototypes and source.suffix not in (".c", ".cu"):
             declarations.check(compiler, arguments, text, built.prototypes, work / "declarations.cpp")
     output, listed = work / "kernels.so", ", ".join(map(str, recipe.sources or sources))

@@ -17,6 +17,7 @@ import numpy as np
 from .. import ir, tuning
 from ..ir import Access, Buffer, Expr, Index, expr
 from ..ir.algebra import NUMPY_FUNCTIONS
+from ..ir.dtypes import INT64
 from .divergence import Divergence
 
 # A box has the least and the greatest index along each dimension of a buffer. Each is an array, with a value per trip.
@@ -145,7 +146,7 @@ class Trips:
             fixed = index.where(lambda term: not term.reads and term.variables <= self._coordinates.keys())
             swept = index - fixed
             starts = self._evaluate(fixed.expr())
-            if starts is None or any(term.op != "var" or term.dtype != expr.INT64 for term in swept.terms):
+            if starts is None or any(term.op != "var" or term.dtype != INT64 for term in swept.terms):
                 return None
             box.append((starts + swept.bounds[0], starts + swept.bounds[1]))
         return box

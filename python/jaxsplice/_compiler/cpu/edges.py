@@ -30,6 +30,7 @@ from collections.abc import Set
 from .. import ir, tuning
 from ..analysis.cost import size_in_lines
 from ..ir import TRUE, Buffer, Expr, Index, Rewriter, all_of, expr, located, negated
+from ..ir.dtypes import BOOL
 from ..ir.rewrite import fresh_copy
 
 
@@ -56,7 +57,7 @@ def _peeled(loop: ir.Loop, local: Set[Buffer]) -> ir.Body:
     is_interior = all_of(end.expr(x if holds else negated(x)) for x, holds in usual.items() for end in ends)
     if not is_often(is_interior, tuning.INTERIOR_SHARE):
         return [loop]
-    interior = Rewriter({x: expr.const(holds, expr.BOOL) for x, holds in usual.items()}).body(loop.body)
+    interior = Rewriter({x: expr.const(holds, BOOL) for x, holds in usual.items()}).body(loop.body)
     return [ir.If(is_interior, [loop.replace(body=fresh_copy(interior, local))]), ir.If(negated(is_interior), [loop])]
 
 

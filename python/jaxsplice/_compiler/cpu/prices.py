@@ -17,11 +17,11 @@ from ..analysis.cost import instructions, trips
 from ..analysis.divergence import Divergence
 from ..analysis.products import factors_of
 from ..ir import Access, Buffer, Expr, expr
+from ..ir.dtypes import INT64, is_half
 from ..target import PRODUCT_ROWS, Cpu
 from .matmuls import as_matmul
 
 # These functions have no version for vectors, so they are called for one lane after another.
-_SCALAR_MATH = ("bessel_i1e", "sinpi", "cospi", "nextafter")
 
 
 class Time(NamedTuple):
@@ -90,7 +90,7 @@ def rough_cycles(body: ir.Body, target: Cpu, in_lanes: bool = False) -> float:
 
 def widest_itemsize(nodes: list[Expr]) -> int:
     """Return the bytes of the widest value that would be in a vector, but at least four. An index takes four there."""
-    is_index = lambda x: x.dtype == expr.INT64 and x.op in ("var", "index", "const", "convert")
+    is_index = lambda x: x.dtype == INT64 and x.op in ("var", "index", "const", "convert")
     return max([4, *(x.dtype.itemsize for x in nodes if not is_index(x))])
 
 
@@ -119,7 +119,7 @@ def _branch_time(branch: ir.If, target: Cpu, lanes: InLanes | None, loop_variabl
 
 
 def _instructions(x: Expr) -> int:
-    return instructions(x, tuning.CPU_INSTRUCTIONS, tuning.HALF_INSTRUCTIONS if expr.is_half(x.dtype) else 1)
+    return instructions(x, tuning.CPU_INSTRUCTIONS, tuning.HALF_INSTRUCTIONS if is_half(x.dtype) else 1)
 
 
 def _chain_cycles(s: ir.Statement) -> float:
@@ -146,7 +146,7 @@ def _carried_chain(loop: ir.Loop) -> float:
 
 def _arithmetic_cycles(nodes: list[Expr], *, lanes: int, registers: int) -> float:
     """Return the cycles of these operations, on values that have so many lanes in so many registers."""
-    scalar_calls = sum(x.op in _SCALAR_MATH for x in nodes) * lanes
+    scalar_calls = sum(x.op in expr.SCALAR_MATH for x in nodes) * lanes
     return tuning.ISSUE * registers * sum(map(_instructions, nodes)) + scalar_calls * tuning.SCALAR_MATH_CYCLES
 
 

@@ -47,12 +47,15 @@ from ..target import Cpu
 
 
 class _Use(NamedTuple):
-    """A load or a store, which runs so many `times`, inside these `loops`, from the outermost inwards."""
+    """A load or a store, inside these `loops`, from the outermost inwards."""
 
     access: Access
     mask: Expr | None
-    times: int
     loops: tuple[ir.Loop, ...]
+
+    @property
+    def times(self) -> int:
+        return math.prod(trips(loop.count) for loop in self.loops)
 
 
 class _Layout(NamedTuple):
@@ -105,10 +108,9 @@ def fit_rows(body: ir.Body, local: Set[Buffer], target: Cpu) -> ir.Body:
 
 
 def _uses(body: ir.Body, loops: tuple[ir.Loop, ...] = ()) -> Iterator[_Use]:
-    times = math.prod(trips(loop.count) for loop in loops)
     for s in body:
-        yield from (_Use(x.data, expr.mask_of(x), times, loops) for x in s.nodes if x.op == "load")
-        yield from (_Use(target, store.mask, times, loops) for store in s.own_stores for target in store.targets)
+        yield from (_Use(x.data, expr.mask_of(x), loops) for x in s.nodes if x.op == "load")
+        yield from (_Use(target, store.mask, loops) for store in s.own_stores for target in store.targets)
         if isinstance(s, ir.Region):
             yield from _uses(s.body, (*loops, s) if isinstance(s, ir.Loop) else loops)
 
@@ -155,7 +157,7 @@ def _in_best_blocks(present: _Layout, uses: list[_Use]) -> _Layout:
         for term, factor in index.terms.items()
         if term.lane is term and factor == 1 and term.data.count <= buffer.shape[axis]
     }
-    best, least = present, present.total_cost(uses) / tuning.BLOCK_GAIN
+    best, least = present, present.total_cost(uses) / tuning.BLOCKED_LAYOUT_GAIN
     for axis, block in sorted(candidates):
         if buffer.has_dynamic_length or any(use.access.point[axis].bounds[0] < 0 for use in uses):
             continue

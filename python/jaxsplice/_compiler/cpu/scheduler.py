@@ -33,6 +33,7 @@ from .. import ir, tuning
 from ..analysis.cost import nest_trips, trips
 from ..analysis.divergence import Divergence
 from ..ir import Buffer, Index, Location, apply, expr, located
+from ..ir.dtypes import INT64
 from ..ir.schedule import Choice, chooser
 from ..passes.axis_loops import make_axis_loops
 from ..passes.conditions import reduce_conditions
@@ -204,7 +205,7 @@ def _on_threads(loops: list[ir.Axis], body: ir.Body, location: Location | None) 
     body = ir.in_loops(loops[count:], body)
     if len(joined) == 1:
         return [ir.Loop(*joined[0], body, independent=True, threaded=True)]
-    tasks = expr.const(1, expr.INT64)
+    tasks = expr.const(1, INT64)
     for _, extent in joined:
         tasks = apply("mul", tasks, extent.expr())
     # The variables of the joined loops are the digits of the task's number, each in the base of its loop's count.

@@ -45,6 +45,7 @@ from typing import NamedTuple
 from .. import ir, tuning
 from ..analysis.cost import trips
 from ..ir import INT32, UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
+from ..ir.dtypes import INT64
 from ..ir.rewrite import with_new_axes
 from .counting import count_keys, element, place_items, starts_of
 from .scatters import row_axes
@@ -202,7 +203,7 @@ class _Scatter:
         first, length, place = (
             expr.var(INT32, (0, updates)),
             expr.var(INT32, UNKNOWN_COUNT),
-            expr.var(expr.INT64, (0, updates - 1)),
+            expr.var(INT64, (0, updates - 1)),
         )
         position = Index.of(place)
         point = list(store.point)

@@ -44,6 +44,7 @@ from dataclasses import dataclass
 from .. import ir, tuning
 from ..analysis.divergence import Divergence
 from ..ir import BOOL, TRUE, Access, Buffer, Expr, Index, Rewriter, all_of, apply, compare, expr, negated
+from ..ir.dtypes import INT32
 from ..target import Cpu
 from . import reductions
 from .matmuls import as_matmul
@@ -158,7 +159,7 @@ class _LaneLoop:
         """Return, as a scalar, the value of `number` in the first lane in which `chosen` holds."""
         if number.lane is None:
             return number
-        first = expr.across("min", apply("select", chosen, self._lane, expr.const(self._count, expr.INT32)))
+        first = expr.across("min", apply("select", chosen, self._lane, expr.const(self._count, INT32)))
         return expr.across("add", apply("select", apply("eq", self._lane, first), number, expr.const(0, number.dtype)))
 
     def _store(self, store: ir.Store, mask: _Mask) -> ir.Store:

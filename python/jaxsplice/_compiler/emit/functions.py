@@ -146,7 +146,9 @@ class Functions:
         if key not in self.defined:
             function_name = f"{self._labels.function_prefix(lines)}f{len(self.defined)}"
             blocks = sum(line.body is not None for line in all_lines(lines))
-            self.defined[key] = Function(function_name, *key, _weight(lines) + tuning.BLOCK_WEIGHT * blocks, directive)
+            self.defined[key] = Function(
+                function_name, *key, _weight(lines) + tuning.CONTROL_FLOW_WEIGHT * blocks, directive
+            )
         return call(self.defined[key].name, *(name.address or name for name in inputs), *shared_cells, *outputs)
 
 

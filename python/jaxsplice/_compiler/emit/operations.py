@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..ir import BOOL, Expr, Lanes, expr
+from ..ir import BOOL, Expr, Lanes
+from ..ir.dtypes import is_half
 from ..ir.expr import COMPARISONS, is_lane_by_lane
 from .code import Text, call, text
 from .types import SCALAR_TYPES, value_type
@@ -32,7 +33,7 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
     if x.op in ("div", "rem") and lanes and x.dtype.kind in "iu" and x.dtype.itemsize <= 4 and x.args[1].op != "const":
         return call(f"t::{x.op}_in_doubles", *args)  # The C++ compiler multiplies for a constant divisor.
     # Both 16-bit floats have one C++ type, so the function's name must tell them apart.
-    name = f"{x.op}_{x.dtype.name}" if expr.is_half(x.dtype) and x.op == "nextafter" else x.op
+    name = f"{x.op}_{x.dtype.name}" if is_half(x.dtype) and x.op == "nextafter" else x.op
     if lanes and is_lane_by_lane(x):
         return call("t::lane_by_lane", f"[](auto... xs) {{ return t::{name}(xs...); }}", *args)
     return call(f"t::not_inlined<t::{name}<{type_name}>>" if is_called else f"t::{name}", *args)
@@ -40,9 +41,9 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
 
 def _conversion(x: Expr, value: Text, lanes: Lanes | None) -> Text:
     source = x.args[0].dtype
-    if expr.is_half(x.dtype):
+    if is_half(x.dtype):
         return call(f"t::to_{x.dtype.name}", value)
-    if expr.is_half(source):
+    if is_half(source):
         return call(f"t::from_{source.name}", value)
     if x.dtype == BOOL:
         return is_nonzero(value, lanes)

@@ -34,6 +34,7 @@ import numpy as np
 
 from .. import tuning
 from ..ir import BOOL, INT32, INT64, UNROUNDED, Access, Buffer, Expr, Index, Lanes, expr
+from ..ir.dtypes import fits_in, is_half
 from . import operations
 from .code import Line, Name, Origin, Text, call, text
 from .types import SCALAR_TYPES, literal, stored_dtype, value_type
@@ -239,7 +240,7 @@ class Values:
         varying = offset.where(lambda term: term.lane)
         if any(term.lane is not term for term in varying.terms):
             dtype = INT32 if access.buffer.size < 2**31 else INT64
-            if not expr.fits_in(varying.bounds, dtype):  # then only the whole offset is known to fit
+            if not fits_in(varying.bounds, dtype):  # then only the whole offset is known to fit
                 varying = offset
             first = text(pointer, " + (", computed.index(offset - varying), ")")
             return call("t::scattered", first, computed.vector_index(varying, dtype, lanes, k))
@@ -258,7 +259,7 @@ def _innermost(*scopes: Scope) -> Scope:
 
 def _rounds_through_half(x: Expr) -> bool:
     """Return whether `x` converts a value to a 16-bit float and straight back, which one function does."""
-    return x.op == "convert" and x.args[0].op == "convert" and expr.is_half(x.args[0].dtype)
+    return x.op == "convert" and x.args[0].op == "convert" and is_half(x.args[0].dtype)
 
 
 def _inputs(x: Expr) -> Sequence[Expr]:

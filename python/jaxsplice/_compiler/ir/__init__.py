@@ -30,7 +30,8 @@ A pass never edits the IR in place. It builds new expressions with `apply`, and 
 """
 
 from .algebra import UNROUNDED, all_of, apply, compare, is_in_range, negated, neutral
-from .expr import BOOL, FAR, INT32, INT64, TRUE, UNKNOWN_COUNT, Access, Buffer, Expr, Index, Lanes, Point
+from .dtypes import BOOL, INT32, INT64
+from .expr import FAR, TRUE, UNKNOWN_COUNT, Access, Buffer, Expr, Index, Lanes, Point
 from .location import Location, located
 from .program import Program
 from .rewrite import Rewriter

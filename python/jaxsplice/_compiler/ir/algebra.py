@@ -15,7 +15,8 @@ import numpy as np
 
 from .. import tuning
 from . import expr
-from .expr import BOOL, COMPARISONS, FALSE, INT32, INT64, TRUE, Bounds, Expr, Index, const, convert
+from .dtypes import BOOL, INT32, INT64, NARROW_INTEGERS, Bounds, compute_dtype, fits_in, is_half
+from .expr import COMPARISONS, FALSE, TRUE, Expr, Index, const, convert
 
 # This is the op of a product that goes into a fused multiply-add without being rounded. Such a product may only be one
 # side of a sum or a difference, or the value that a Reduce adds up.
@@ -47,7 +48,7 @@ def apply(op: str, *args: Expr) -> Expr:
     dtype = args[-1].dtype
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
-    if (wide := expr.compute_dtype(dtype)) != dtype and op not in ("nextafter", "select"):
+    if (wide := compute_dtype(dtype)) != dtype and op not in ("nextafter", "select"):
         result = apply(op, *(convert(x, wide) if x.dtype == dtype else x for x in args))
         return result if result.dtype == BOOL else convert(result, dtype)
     if dtype.kind == "c" or op == "complex":
@@ -65,7 +66,7 @@ def _fold(op: str, args: Sequence[Expr]) -> Expr | None:
     function = NUMPY_FUNCTIONS.get("mul" if op == UNROUNDED else op)
     if op == "div" and dtype.kind == "f":
         function = np.divide
-    if function is None or expr.is_half(dtype):
+    if function is None or is_half(dtype):
         return None
     with np.errstate(all="ignore"):
         result = function(*(x.value for x in args))
@@ -157,18 +158,18 @@ def _apply_to_integers(op: str, args: tuple[Expr, ...]) -> Expr:
     bounds = (op == "select" and _bounds_of_wrap(*args)) or _exact_bounds(op, args)
     if op in COMPARISONS and (answer := _compare_by_bounds(op, *args)) is not None:
         return const(answer, BOOL)
-    if expr.fits_in(bounds, dtype) and (simpler := _simplify_exact(op, args)):
+    if fits_in(bounds, dtype) and (simpler := _simplify_exact(op, args)):
         return convert(simpler, dtype)
     # A vector holds twice as many int32s as int64s. Of a select, only the last two arguments are converted.
-    result_fits = op in COMPARISONS or expr.fits_in(bounds, INT32)
-    if dtype == INT64 and result_fits and all(expr.fits_in(x.bounds, INT32) for x in args[-2:]):
+    result_fits = op in COMPARISONS or fits_in(bounds, INT32)
+    if dtype == INT64 and result_fits and all(fits_in(x.bounds, INT32) for x in args[-2:]):
         result = apply(op, *args[:-2], *(convert(x, INT32) for x in args[-2:]))
         return result if op in COMPARISONS else convert(result, INT64)
     if op in ("eq", "ne") and args[0].op == "convert" and args[0].args[0].dtype == BOOL and args[1].op == "const":
         # The constant is 0 or 1, because the bounds have decided any other comparison.
         flag = args[0].args[0]
         return flag if _is_constant(args[1], 1) == (op == "eq") else negated(flag)
-    if bounds is not None and bounds[0] == bounds[1] and expr.fits_in(bounds, dtype):
+    if bounds is not None and bounds[0] == bounds[1] and fits_in(bounds, dtype):
         return const(bounds[0], dtype)
     return expr.node(op, BOOL if op in COMPARISONS else dtype, args, None, bounds)
 
@@ -228,7 +229,7 @@ def _simplify_exact(op: str, args: Sequence[Expr]) -> Expr | None:
     else:
         return None
     result = index.expr()
-    is_in_type = expr.is_modest(result) and expr.fits_in(index.bounds, args[0].dtype)
+    is_in_type = expr.is_modest(result) and fits_in(index.bounds, args[0].dtype)
     return result if is_in_type and len(index.terms) <= tuning.MAX_INDEX_TERMS else None
 
 
@@ -307,7 +308,7 @@ def extremes(dtype: np.dtype) -> tuple[float, float]:
     """Return the least and the greatest value of a type. Some floats of eight bits or fewer have no infinity."""
     if dtype == BOOL:
         return 0, 1
-    if dtype.kind in "iu" or dtype in expr.NARROW_INTEGERS:
+    if dtype.kind in "iu" or dtype in NARROW_INTEGERS:
         return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
     if np.isinf(np.float32(np.inf).astype(dtype)):
         return -np.inf, np.inf

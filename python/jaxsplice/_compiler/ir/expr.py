@@ -21,30 +21,28 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from .dtypes import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    NARROW_FLOATS,
+    Bounds,
+    compute_dtype,
+    fits_in,
+    is_half,
+    is_narrow,
+    limits,
+)
 from .location import Location
 
-
-def _dtypes(names: str) -> frozenset[np.dtype]:
-    return frozenset(np.dtype(getattr(ml_dtypes, name, name)) for name in names.split())
-
-
-BOOL, INT32, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 # This index is outside any array, but safe to multiply by a stride. It also stands for a length that only the call
 # knows.
 FAR = 2**40
-# The narrow types have eight bits or fewer, and C++ does not have them. See narrow.py.
-NARROW_INTEGERS = _dtypes("int2 uint2 int4 uint4")
-NARROW_FLOATS = _dtypes(
-    "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
-)
-_ORDINARY_DTYPES = _dtypes(
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
-)
-DTYPES = _ORDINARY_DTYPES | NARROW_INTEGERS | NARROW_FLOATS
 COMPARISONS = ("eq", "ne", "lt", "le")
-_LANE_BY_LANE = {"fma", "bessel_i1e", "sinpi", "cospi", "nextafter"}
-_LANE_BY_LANE |= {"population_count", "clz", "mulhi"}
-Bounds = tuple[int, int]  # the least and the greatest value, both inclusive
+# These functions exist for scalars only. The other operations that go lane by lane take one instruction for each.
+SCALAR_MATH = {"bessel_i1e", "sinpi", "cospi", "nextafter"}
+_LANE_BY_LANE = SCALAR_MATH | {"fma", "population_count", "clz", "mulhi"}
 # These bounds mark a count as the length of a row of a sparse array. The estimates take it to be unknown, and not huge.
 UNKNOWN_COUNT = (0, 2**31 - 2)
 _serials = itertools.count()
@@ -179,18 +177,6 @@ def _union(a: frozenset[Any], b: frozenset[Any]) -> frozenset[Any]:
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 
 
-@functools.cache
-def limits(dtype: np.dtype) -> Bounds | None:
-    """Return the range of an integer dtype, or None for any other dtype."""
-    return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else None
-
-
-def fits_in(bounds: Bounds | None, dtype: np.dtype) -> bool:
-    """Return whether there are bounds, and an integer dtype can hold every value between them."""
-    ends = limits(dtype)
-    return bounds is not None and ends is not None and ends[0] <= bounds[0] and bounds[1] <= ends[1]
-
-
 def node(op: str, dtype: np.dtype, args: tuple[Expr, ...], data: Any = None, bounds: Bounds | None = None) -> Expr:
     """Return the interned expression with these parts, without simplifying it as `apply` and `convert` do.
 
@@ -239,23 +225,6 @@ def lane_counter(lanes: Lanes) -> Expr:
 def is_lane_by_lane(x: Expr) -> bool:
     """Return whether an operation has no version for vectors, because it is rare or has no instruction."""
     return x.op in _LANE_BY_LANE
-
-
-def is_half(dtype: np.dtype) -> bool:
-    """Return whether the dtype is float16 or bfloat16."""
-    return dtype.itemsize == 2 and dtype.kind not in "iu"
-
-
-def is_narrow(dtype: np.dtype) -> bool:
-    """Return whether the dtype is one of NARROW_INTEGERS and NARROW_FLOATS."""
-    return dtype.itemsize == 1 and dtype.kind not in "iub"
-
-
-def compute_dtype(dtype: np.dtype) -> np.dtype:
-    """Return the dtype in which arithmetic on this dtype is done. Each result is then rounded back."""
-    if dtype.itemsize > 2 or dtype.kind in "iub":
-        return dtype
-    return INT32 if dtype in NARROW_INTEGERS else FLOAT32
 
 
 def _may_exceed_float32(dtype: np.dtype) -> bool:

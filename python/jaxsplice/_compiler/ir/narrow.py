@@ -9,7 +9,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from .expr import FLOAT32, INT32, NARROW_INTEGERS
+from .dtypes import FLOAT32, INT32, NARROW_INTEGERS
 from .terms import Term, call, where
 
 _FLOAT32_BIAS, _FLOAT32_FRACTION = 127, 23

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from . import expr
 from . import statements as ir
 from .algebra import apply
+from .dtypes import INT32, fits_in
 from .expr import FALSE, TRUE, Access, Buffer, Expr, Index
 from .location import current_location
 
@@ -72,7 +73,7 @@ class Rewriter:
         if x.op == "index":
             index = self.index(x.data)
             # The new bounds can exceed an int32 only in lanes that do not run, so the index keeps its dtype.
-            if x.dtype == expr.INT32 and not expr.fits_in(index.bounds, x.dtype):
+            if x.dtype == INT32 and not fits_in(index.bounds, x.dtype):
                 return expr.node("index", x.dtype, tuple(index.terms), index)
             return expr.convert(index.expr(), x.dtype)
         if x.op in ("round_to_odd", "across"):

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from . import expr
 from . import statements as ir
 from .algebra import UNROUNDED
-from .expr import BOOL, COMPARISONS, Buffer, Expr
+from .dtypes import BOOL
+from .expr import COMPARISONS, Buffer, Expr
 
 
 class MalformedError(AssertionError):

@@ -23,4 +23,5 @@ from .expansion import defined_as
 from .jaxprs import last_uses, lower_jaxpr
 from .pieces import Piece
 from .registry import RULES, InXla, Plan, Refusal, Setting, check_dtypes, planner
+from .updates import is_update
 from .values import LazyArray, Ref, elementwise, uniform

@@ -7,7 +7,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ..._compat import hlo, ir
-from ..ir import expr
+from ..ir.dtypes import DTYPES, FLOAT32
 
 # MLIR's Python bindings can give a NumPy array only for these dtypes.
 _NATIVE = [np.dtype(name) for name in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
@@ -18,7 +18,7 @@ class UnreadableError(Exception):
 
 
 def dtype_of(element_type: Any) -> np.dtype:
-    for dtype in expr.DTYPES:
+    for dtype in DTYPES:
         if mlir.dtype_to_ir_type(dtype) == element_type:
             return dtype
     raise UnreadableError(f"a value of type {element_type}")
@@ -39,7 +39,7 @@ def constant_of(op: Any) -> np.ndarray:
     if spec.dtype in _NATIVE:
         return _to_array(op.value)
     if spec.dtype.kind != "c":
-        return _interpret(op, "convert", expr.FLOAT32).astype(spec.dtype)
+        return _interpret(op, "convert", FLOAT32).astype(spec.dtype)
     result = np.empty(spec.shape, spec.dtype)
     result.real, result.imag = (_interpret(op, part, result.real.dtype) for part in ("real", "imag"))
     return result

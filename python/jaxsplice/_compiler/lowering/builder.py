@@ -59,6 +59,7 @@ import numpy as np
 from ... import _compat
 from .. import ir, tuning
 from ..ir import Buffer, Expr, Index, Point, expr
+from ..ir.dtypes import INT32, fits_in
 from ..ir.location import at, current_line
 from .patches import Patched
 from .registry import Lower
@@ -87,7 +88,7 @@ def _as_positions(value: np.ndarray) -> LazyArray | None:
 
     A gather or a scatter at such indices is then as good as a slice.
     """
-    if value.dtype not in (ir.INT32, ir.INT64) or not expr.fits_in((int(value.min()), int(value.max())), ir.INT32):
+    if value.dtype not in (ir.INT32, ir.INT64) or not fits_in((int(value.min()), int(value.max())), ir.INT32):
         return None
     first = int(value.flat[0])
     steps = [int(value.take(min(1, n - 1), k).flat[0]) - first for k, n in enumerate(value.shape)]
@@ -324,7 +325,7 @@ class Builder:
 
     def give_up(self) -> None:
         """End the program here, so that its caller runs it again in another way."""
-        self.gave_up = self.gave_up or Buffer("gave_up", expr.INT32, ())
+        self.gave_up = self.gave_up or Buffer("gave_up", INT32, ())
         self.body.append(ir.Check(expr.FALSE))
 
     # Nested bodies

@@ -16,9 +16,8 @@ from ... import _compat
 from .. import tuning
 from .builder import Builder
 from .registry import fuses
-from .updates import IDENTITIES, VIEWS
+from .updates import IDENTITIES, VIEWS, is_update
 
-_UPDATES = ("dynamic_update_slice", "scatter")
 _SAME_ELEMENTS = {*IDENTITIES.split(), *VIEWS.split(), "convert_element_type"}
 _MERGES = ("select_n", "add", "add_any", "sub")
 
@@ -33,7 +32,7 @@ class Origin(NamedTuple):
 def origins(b: Builder, eqn: Any) -> dict[int, Origin]:
     """Return the origin of each result of an equation that has one, by the result's position."""
     name = _compat.name_of(eqn)
-    if name.startswith(_UPDATES) or name in _SAME_ELEMENTS:
+    if is_update(eqn) or name in _SAME_ELEMENTS:
         return {0: Origin(0, name not in _SAME_ELEMENTS)} if len(eqn.outvars) == 1 else {}
     if name == "while":
         return _of_carries(

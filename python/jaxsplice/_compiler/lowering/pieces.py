@@ -10,7 +10,8 @@ from jax.extend.core import Literal
 
 from ... import _compat
 from .. import ir
-from ..ir import FAR, Buffer, Location, Program, expr, located
+from ..ir import FAR, Buffer, Location, Program, located
+from ..ir.dtypes import BOOL
 from .builder import Builder
 from .jaxprs import lower_equations
 from .registry import Lower
@@ -78,7 +79,7 @@ def _buffer_for(name: str, v: Any, fixed: bool) -> Buffer:
     """Return a new buffer for a variable. A size that only the call knows becomes FAR."""
     aval = _compat.physical(v.aval)
     shape = tuple(FAR if jax.export.is_symbolic_dim(size) else size for size in getattr(aval, "shape", ()))
-    return Buffer(name, getattr(aval, "dtype", expr.BOOL), shape, fixed)
+    return Buffer(name, getattr(aval, "dtype", BOOL), shape, fixed)
 
 
 def _store_results(

@@ -32,7 +32,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ... import _compat
-from ..ir import expr
+from ..ir.dtypes import DTYPES
 from ..ir.location import current_line
 
 # A Lower takes the Builder, the equation and its operands. It returns one value, or a list of values.
@@ -146,5 +146,5 @@ def planner(names: str, group: str, **properties: Any) -> Callable[[Callable[...
 def check_dtypes(avals: Iterable[Any]) -> None:
     """Raise a Refusal if the IR has no dtype for one of these JAX types."""
     for aval in avals:
-        if getattr(_compat.physical(aval), "dtype", None) not in expr.DTYPES:
+        if getattr(_compat.physical(aval), "dtype", None) not in DTYPES:
             raise Refusal(f"a value of type {aval}")

@@ -28,12 +28,18 @@ import numpy as np
 from ... import _compat
 from .. import ir, tuning
 from ..ir import Buffer, Point, apply, expr, located
+from ..ir.dtypes import BOOL, INT32
 from .builder import Builder
 from .patches import Patch, Patched, count_shared
 from .registry import RULES, Lower
 from .values import LazyArray, Ref, elementwise, reshaping
 
 Array = LazyArray | Patched
+
+
+def is_update(eqn: Any) -> bool:
+    """Return whether an equation gives its first operand with a part changed."""
+    return _compat.name_of(eqn).startswith(("dynamic_update_slice", "scatter"))
 
 
 def takes_patches(positions: slice) -> Callable[[Lower], Lower]:
@@ -218,10 +224,10 @@ def select(conditions: Sequence[LazyArray], cases: Sequence[Array], of_bases: Ca
 def _through_select(b: Builder, eqn: Any, which: Array, *cases: Array) -> Array | None:
     if isinstance(which, Patched) or sum(len(Patched.of(y).patches) for y in cases) > tuning.MAX_PATCHES:
         return None
-    index, last = which.astype(expr.INT32), len(cases) - 1
+    index, last = which.astype(INT32), len(cases) - 1
 
     def is_case(k: int) -> LazyArray:
-        return elementwise(lambda i: ir.compare("eq", ir.Index.of(i).clamp(0, last), k), [index], expr.BOOL)
+        return elementwise(lambda i: ir.compare("eq", ir.Index.of(i).clamp(0, last), k), [index], BOOL)
 
     conditions = list(map(is_case, range(len(cases))))
     return select(conditions, cases, lambda *bases: b.plans[eqn](b, eqn, which, *bases))
@@ -229,7 +235,7 @@ def _through_select(b: Builder, eqn: Any, which: Array, *cases: Array) -> Array 
 
 def _as_increments(y: Array) -> list[Patch] | None:
     """If an array is zero apart from its patches, return patches that add the same to any array. Or else None."""
-    if not isinstance(y, Patched) or y.base.constant is None or y.base.constant.value != 0 or y.dtype == expr.BOOL:
+    if not isinstance(y, Patched) or y.base.constant is None or y.base.constant.value != 0 or y.dtype == BOOL:
         return None
     first, *others = y.patches
     if first.op == "" and first.rows == 1:  # To set a zero once is to add to it.

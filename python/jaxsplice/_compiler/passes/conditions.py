@@ -17,6 +17,7 @@ plain loops, for the numbers in its message. A Check or a Break without axes is 
 
 from .. import ir
 from ..ir import Buffer, expr, negated
+from ..ir.dtypes import BOOL
 from ..ir.rewrite import with_new_axes
 
 
@@ -27,7 +28,7 @@ def reduce_conditions(body: ir.Body) -> ir.Body:
 def _reduced(s: ir.Statement) -> ir.Body:
     if not isinstance(s, ir.Check | ir.Break) or not s.axes:
         return [s]
-    flag = Buffer("flag", expr.BOOL, ())
+    flag = Buffer("flag", BOOL, ())
     store = ir.Store(flag, (), s.condition)
     if isinstance(s, ir.Break):
         return [ir.Reduce([], s.axes, "bit_or", store), ir.Break(expr.load(flag))]

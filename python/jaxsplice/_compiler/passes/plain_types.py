@@ -32,6 +32,7 @@ import numpy as np
 
 from .. import ir
 from ..ir import Access, Buffer, Expr, Index, Program, Rewriter, apply, complexes, expr, narrow, neutral
+from ..ir.dtypes import is_narrow
 from ..ir.rewrite import with_new_axes
 from ..ir.terms import Term
 
@@ -39,13 +40,13 @@ _BYTE = np.dtype(np.uint8)
 
 
 def _is_plain(dtype: np.dtype) -> bool:
-    return dtype.kind != "c" and not expr.is_narrow(dtype)
+    return dtype.kind != "c" and not is_narrow(dtype)
 
 
 def _part_dtypes(dtype: np.dtype) -> list[np.dtype]:
     if dtype.kind == "c":
         return [complexes.part_dtype(dtype)] * 2
-    return [_BYTE if expr.is_narrow(dtype) else dtype]
+    return [_BYTE if is_narrow(dtype) else dtype]
 
 
 def to_plain_types(program: Program) -> Program:
@@ -133,9 +134,9 @@ class _Splitter(Rewriter):
         return [term.x for term in (result if isinstance(result, tuple) else [result])]
 
     def _converted(self, parts: Sequence[Expr], old: np.dtype, new: np.dtype) -> Sequence[Expr]:
-        if expr.is_narrow(old):
+        if is_narrow(old):
             return [narrow.decode(Term(parts[0]), old).x]
-        if expr.is_narrow(new):
+        if is_narrow(new):
             return [narrow.encode(Term(parts[0]), new).x]
         # A real number gains an imaginary part of zero, and a conversion to a real type drops the imaginary part.
         dtypes = _part_dtypes(new)

@@ -33,6 +33,7 @@ from ..analysis.axis_groups import AxisGroup, AxisGroups
 from ..analysis.cost import work
 from ..analysis.independence import Stripe
 from ..ir import UNROUNDED, Access, Buffer, Expr, Index, Program, Rewriter, apply, compare, expr
+from ..ir.dtypes import INT32
 from .tails import split_tail
 
 
@@ -117,8 +118,8 @@ class _Batch:
         if not is_apart or any(Stripe(k) not in separation.stripes[x] for x, k in cut):
             raise _CannotCutError
         self._sums: set[Buffer | Expr] = set()  # the buffers and variables of which each part holds only a term
-        self._part_input = Buffer("part", expr.INT32, (), fixed=True)
-        self._part = expr.var(expr.INT32)
+        self._part_input = Buffer("part", INT32, (), fixed=True)
+        self._part = expr.var(INT32)
 
     @property
     def divided_work(self) -> int:
@@ -143,7 +144,7 @@ class _Batch:
             self._statements = list(ir.nested(self._program.body))
         self._find_sums()
         length = self.size // count
-        self._part = expr.var(expr.INT32, (0, count - 1))
+        self._part = expr.var(INT32, (0, count - 1))
         shrunk = {
             buffer: buffer.reshaped([length if k == axis else size for k, size in enumerate(buffer.shape)])
             for buffer, axis in self.axes.items()

@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 from .... import _compat
 from ... import ir
 from ...ir import Expr, Index, apply, expr, negated
+from ...ir.dtypes import BOOL
 from ..bodies import capture, take_operands
 from ..builder import Builder
 from ..expansion import inlined
@@ -226,6 +227,6 @@ def _while(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
 def _where_running(running: LazyArray, new: Array, old: LazyArray) -> Array:
     """Return a carry's new value in the rows of a batch that are running, and its old value in the others."""
     is_running = running.broadcast(old.shape, range(len(running.shape)))
-    has_stopped = elementwise(negated, [is_running], expr.BOOL)
+    has_stopped = elementwise(negated, [is_running], BOOL)
     choose: Callable[..., LazyArray] = lambda changed, kept: where(is_running, changed, kept, old.dtype)
     return select([is_running, has_stopped], [new, old], choose)

@@ -21,6 +21,7 @@ import numpy as np
 from ... import ir, tuning
 from ...ir import Expr, apply, complexes, expr
 from ...ir.algebra import product_for_sum
+from ...ir.dtypes import FLOAT32, NARROW_INTEGERS
 from ..builder import Builder
 from ..registry import InXla, rule
 from ..values import LazyArray, elementwise
@@ -61,7 +62,7 @@ def dot(b: Builder, left: LazyArray, right: LazyArray, summed: _Axes, batch: _Ax
     if accumulator.kind == "i" and len(summed[0]) == 1 and tuning.SHALLOW_DOT < depth <= tuning.MAX_EXACT_PARTS * exact:
         # A CPU multiplies floats twice as fast as integers, so bytes use float32, in parts short enough to be exact.
         starts = range(0, depth, exact)
-        parts = [partial_sum(expr.FLOAT32, k, min(exact, depth - k)).astype(accumulator) for k in starts]
+        parts = [partial_sum(FLOAT32, k, min(exact, depth - k)).astype(accumulator) for k in starts]
         return functools.reduce(lambda x, y: elementwise(_add, [x, y], accumulator), parts).astype(dtype)
     return partial_sum(accumulator, 0, depth).astype(dtype)
 
@@ -85,7 +86,7 @@ def _complex_dot(
 def accumulator_dtype(*dtypes: np.dtype) -> np.dtype:
     """Return the type in which products are added up, given the types of the operands and of the result."""
     is_wide = any(dtype.itemsize == 8 for dtype in dtypes)
-    if all(dtype.kind in "iub" or dtype in expr.NARROW_INTEGERS for dtype in dtypes):
+    if all(dtype.kind in "iub" or dtype in NARROW_INTEGERS for dtype in dtypes):
         return np.dtype(np.int64 if is_wide else np.int32)
     return np.dtype(np.float64 if is_wide else np.float32)
 

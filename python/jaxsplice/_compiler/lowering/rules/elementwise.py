@@ -18,6 +18,7 @@ from jax import lax
 from .... import _compat
 from ... import tuning
 from ...ir import Expr, Point, apply, complexes, expr
+from ...ir.dtypes import BOOL, INT32, NARROW_FLOATS, NARROW_INTEGERS, compute_dtype, is_narrow
 from ...ir.expr import const
 from ..builder import Builder
 from ..expansion import defined_as, formula_of_xla, inlined
@@ -38,7 +39,7 @@ def _define(name: str, group: str, formula: Callable[..., Expr], *parameters: st
 
     def plan(setting: Setting, eqn: Any) -> Plan | None:
         dtype = _compat.physical(eqn.invars[0].aval).dtype
-        if name in _NEED_PLAIN_BITS.split() and (expr.is_narrow(dtype) or dtype.kind == "c"):
+        if name in _NEED_PLAIN_BITS.split() and (is_narrow(dtype) or dtype.kind == "c"):
             raise Refusal(f"{name} of {dtype}")
         if _follows_xla(name, group, dtype):
             if jaxpr := formula_of_xla(setting, eqn):
@@ -77,7 +78,7 @@ def _follows_xla(name: str, group: str, dtype: np.dtype) -> bool:
     if name == "exp" and dtype.kind == "c" and _compat.COMPLEX_EXP_HAS_LIMITS:  # Ours is the same, with less work.
         return False
     is_composite = group != _ARITHMETIC or name in ("abs", "square", "one_minus_square")
-    return name in _ONLY_XLA_FORMULA or (is_composite and (dtype.kind == "c" or dtype in expr.NARROW_FLOATS))
+    return name in _ONLY_XLA_FORMULA or (is_composite and (dtype.kind == "c" or dtype in NARROW_FLOATS))
 
 
 def where(condition: LazyArray, if_true: LazyArray, if_false: LazyArray, dtype: np.dtype) -> LazyArray:
@@ -116,14 +117,14 @@ def _clamp(low: Expr, x: Expr, high: Expr) -> Expr:
 
 
 def _is_finite(x: Expr) -> Expr:
-    wide = expr.convert(x, expr.compute_dtype(x.dtype))  # its own type may have no infinity
+    wide = expr.convert(x, compute_dtype(x.dtype))  # its own type may have no infinity
     return apply("lt", apply("abs", wide), _number(np.inf, wide))
 
 
 def _shift_right_arithmetic(x: Expr, count: Expr) -> Expr:
-    if x.dtype not in expr.NARROW_INTEGERS:
+    if x.dtype not in NARROW_INTEGERS:
         return apply("shift_right_arithmetic", x, count)
-    wide, wide_count = expr.convert(x, expr.INT32), expr.convert(count, expr.INT32)
+    wide, wide_count = expr.convert(x, INT32), expr.convert(count, INT32)
     # The top bit is extended as a sign, even if the type is unsigned.
     spare_bits = _number(32 - jnp.iinfo(x.dtype).bits, wide)
     signed = apply("shift_right_arithmetic", apply("shift_left", wide, spare_bits), spare_bits)
@@ -145,7 +146,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _select_n(which: Expr, *cases: Expr) -> Expr:
-    if which.dtype == expr.BOOL:
+    if which.dtype == BOOL:
         return apply("select", which, cases[-1], cases[0])
     result = cases[-1]
     for k in reversed(range(len(cases) - 1)):
@@ -203,7 +204,7 @@ def _widened(formula: Callable[..., Expr]) -> Callable[..., Expr]:
     """Return a formula that computes small floats in float32, so that the result is rounded to their type once."""
 
     def in_float32(*xs: Expr) -> Expr:
-        wide = (expr.convert(x, expr.compute_dtype(x.dtype)) for x in xs)
+        wide = (expr.convert(x, compute_dtype(x.dtype)) for x in xs)
         return expr.convert(formula(*wide), xs[0].dtype)
 
     return in_float32

@@ -15,6 +15,7 @@ from jax import lax
 
 from ... import ir, tuning
 from ...ir import Expr, Point, apply, expr, neutral
+from ...ir.dtypes import BOOL, compute_dtype
 from ..builder import Builder
 from ..expansion import defined_as
 from ..registry import InXla, Plan, Setting, rule
@@ -26,7 +27,7 @@ _Combine = Callable[[Expr, Expr], Expr]
 
 
 def _widened(x: LazyArray) -> LazyArray:
-    return x.astype(expr.compute_dtype(x.dtype))
+    return x.astype(compute_dtype(x.dtype))
 
 
 def _without(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
@@ -37,7 +38,7 @@ def reduce(b: Builder, op: str, operand: LazyArray, axes: Sequence[int]) -> Lazy
     """Return the operand folded over these axes, in any order, with `op`, which names an operation of the IR."""
     x = _widened(operand)
     shape = _without(x.shape, axes)
-    if x.dtype == expr.BOOL:
+    if x.dtype == BOOL:
         op = {"max": "bit_or", "min": "bit_and"}.get(op, op)
     if x.size == 0:
         return uniform(neutral(op, operand.dtype), shape)

@@ -19,6 +19,7 @@ import numpy as np
 from .... import _compat
 from ... import ir, tuning
 from ...ir import Access, Expr, Index, Point, all_of, apply, compare, expr, is_in_range, negated
+from ...ir.dtypes import INT64
 from ..builder import NUMBER, Builder
 from ..registry import Refusal, Setting, rule
 from ..values import LazyArray, Ref, Shape, derive, reshaping, uniform
@@ -93,7 +94,7 @@ def _lower_index(b: Builder, item: Any, base: Ref) -> _Slice | Index | LazyArray
     """Return what indexes one axis: a slice, a single index, or an array of indices."""
     if isinstance(item, _compat.Slice):
         return _Slice(b.index(item.start) if isinstance(item.start, LazyArray) else Index(int(item.start)), item.stride)
-    indices = item if isinstance(item, LazyArray) else uniform(expr.const(item, expr.INT64))
+    indices = item if isinstance(item, LazyArray) else uniform(expr.const(item, INT64))
     if indices.size == 1:
         return b.index(indices)
     indices = b.store_if_costly(indices, 0 if indices.reads else tuning.RECOMPUTED_INDEX_COST)
@@ -222,7 +223,7 @@ def _check_range(b: Builder, selection: Selection, mask: LazyArray | None) -> No
         bounds = ends
         axes = []
     in_range = expr.TRUE
-    culprit = expr.const(0, expr.INT64)  # the first index that is out of range
+    culprit = expr.const(0, INT64)  # the first index that is out of range
     for index, size, as_written in reversed(bounds):
         in_range = all_of([is_in_range(index, size), in_range])
         culprit = apply("select", is_in_range(index, size), culprit, as_written.expr())

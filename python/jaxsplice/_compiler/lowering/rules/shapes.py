@@ -18,6 +18,7 @@ import numpy as np
 
 from ... import tuning
 from ...ir import Expr, Index, Point, all_of, apply, compare, expr, negated
+from ...ir.dtypes import INT64
 from ..builder import Builder
 from ..patches import Patch
 from ..registry import InXla, rule
@@ -102,7 +103,7 @@ def _roll(b: Builder, eqn: Any, x: LazyArray, shift: LazyArray) -> LazyArray:
     """Lower a TPU's roll. With a `stride`, the shift grows by that much for each position along `stride_axis`."""
     axis, stride, stride_axis = (eqn.params[key] for key in ("axis", "stride", "stride_axis"))
     size = x.shape[axis]
-    remainder = lambda index: Index.of(apply("rem", index.expr(), expr.const(size, expr.INT64)))
+    remainder = lambda index: Index.of(apply("rem", index.expr(), expr.const(size, INT64)))
     distance = remainder(b.index(shift))
 
     def source(point: Point) -> list[Index]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ... import ir
 from ...ir import UNKNOWN_COUNT, Index, Point, apply, expr
+from ...ir.dtypes import INT64
 from ..builder import Builder
 from ..values import LazyArray, uniform
 
@@ -21,7 +22,7 @@ def csr_product(b: Builder, eqn: Any, *operands: LazyArray) -> LazyArray:
     with b.loop(rows, independent=True) as row:
         # The indices are clamped, so that damaged ones cannot reach outside the arrays.
         first, end = (Index.of(row_starts.at((row + k,))).clamp(0, data.size) for k in (0, 1))
-        start, length = b.let(first.expr()), expr.var(expr.INT64, UNKNOWN_COUNT)
+        start, length = b.let(first.expr()), expr.var(INT64, UNKNOWN_COUNT)
         b.body.append(ir.Let(length, (end - first).clamp(0, data.size).expr()))
         totals = b.copy(uniform(zero, others))
         with b.loop(Index.of(length)) as step:

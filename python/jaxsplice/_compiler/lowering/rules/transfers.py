@@ -11,6 +11,7 @@ from typing import Any
 from .... import _compat
 from ... import ir
 from ...ir import Point, all_of, apply, compare, expr
+from ...ir.dtypes import BOOL, INT32
 from ..builder import Builder
 from ..registry import Refusal, Setting, rule
 from ..values import LazyArray, elementwise, uniform
@@ -79,7 +80,7 @@ def _select_semaphore(b: Builder, eqn: Any, operands: Sequence[Any]) -> tuple[Se
 
 def _update(b: Builder, semaphore: Selection, op: str, amount: LazyArray) -> None:
     b.settle(lambda buffer: buffer is semaphore.base.buffer)
-    b.store([(semaphore.ref, elementwise(functools.partial(apply, op), [semaphore.read(), amount], expr.INT32))])
+    b.store([(semaphore.ref, elementwise(functools.partial(apply, op), [semaphore.read(), amount], INT32))])
 
 
 @rule("semaphore_read", _GROUP, plan=_check_semaphore)
@@ -101,7 +102,7 @@ def _semaphore_wait(b: Builder, eqn: Any, *operands: Any) -> list[LazyArray]:
     problem = "a semaphore is waited for before it has been signalled enough, and nothing else can signal it"
     b.check(apply("le", amount.scalar(), semaphore.read().scalar()), problem)
     # `decrement` is an operand in some versions of JAX, and a parameter in others.
-    decrements = flags[0].scalar() if flags else expr.const(eqn.params["decrement"], expr.BOOL)
-    taken = b.let(apply("select", decrements, amount.scalar(), expr.const(0, expr.INT32)))
+    decrements = flags[0].scalar() if flags else expr.const(eqn.params["decrement"], BOOL)
+    taken = b.let(apply("select", decrements, amount.scalar(), expr.const(0, INT32)))
     _update(b, semaphore, "sub", uniform(taken))
     return []
