@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.buffer_callback import ExecutionStage
-from support import close, f32, fails, random
+from support import close, f32, fails, random, run_python
 
 import jaxsplice as js
 
@@ -79,6 +79,21 @@ def test_kept_view_is_reported(keep):
         jax.jit(lambda x: js.buffer_callback(fn, x)(x + 1))(np.ones(1 << 24, "f4")).block_until_ready()
     if keep is not np.from_dlpack:
         assert np.min(kept[0]) == np.max(kept[0]) == 2  # a copy now; XLA's memory is gone
+
+
+def test_a_view_in_a_frozen_list_is_copied_too():
+    code = """
+        import gc
+        kept = []
+        gc.freeze()
+        fn = lambda ctx, out, x: kept.append(np.asarray(x)[::2])
+        try:
+            jax.jit(lambda x: js.buffer_callback(fn, x)(x + 1))(np.ones(1 << 24, "f4")).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            gc.collect()
+            print("kept a view" in str(error), kept[0].min(), kept[0].max())
+    """
+    assert run_python(code) == "True 2.0 2.0\n"
 
 
 def test_garbage_is_not_a_kept_view():

@@ -53,6 +53,7 @@ def views_of(loans: Sequence[np.ndarray]) -> list[np.ndarray]:
             array = array.base
         return id(array) in found
 
+    gc.unfreeze()  # The collector does not list what a program has frozen, and that may hold a view too.
     holders, seen = gc.get_objects(), set()
     while holders:
         held, holders = gc.get_referents(*holders), []
