@@ -344,6 +344,26 @@ def test_a_product_in_lanes_shares_its_loads_among_a_block_of_results(rows, colu
     check(function, *args)
 
 
+@pytest.mark.parametrize("relation, loops", [("none", 1), ("reads", 2), ("adds to", 2), ("after a use", 2)])
+def test_unrelated_scatters_share_a_loop_over_segments(relation, loops):
+    def function(places, slopes, x):
+        def step(_, x):
+            first = jnp.ones(50).at[places].add(x[places])
+            total = first.sum() if relation == "after a use" else 1
+            start = first if relation == "adds to" else jnp.full(50, total, "f4")
+            second = start.at[places].add((first if relation == "reads" else x)[places] * slopes)
+            return jnp.floor(second if relation == "adds to" else first + second) % 7
+
+        return lax.fori_loop(0, 10, step, x)
+
+    rng = np.random.default_rng(0)
+    args = rng.integers(-9, 59, 1000, np.int32), *(rng.integers(0, 5, n).astype("f4") for n in (1000, 50))
+    _, after = around("sum_by_segments", function, *args)
+    *_, steps = (s for s in after if isinstance(s, ir.Loop))
+    assert sum(isinstance(s, ir.Loop) for s in steps.body) == loops
+    np.testing.assert_array_equal(js.fuse(function)(*args), jax.jit(function)(*args))
+
+
 def test_scatters_at_the_same_indices_share_a_sort_before_all_loops():
     def function(places, x, y):
         def step(_, state):

@@ -33,8 +33,9 @@ After the statements that count and sort, this is the loop:
       map m < 200
         tmp1[m] <- tmp[m]
 
-The sort goes before the outermost loop that it can. A scatter is left alone if it or its loops are short,
-or if it has few updates for each element of its result.
+The sort goes before the outermost loop that it can. Scatters at the same indices share a sort. They also share one loop
+over its segments where they can, since each addition to a total waits for the one before. A scatter is left alone if it
+or its loops are short, or if it has few updates for each element of its result.
 """
 
 import itertools
@@ -69,16 +70,59 @@ class _Sorted(NamedTuple):
 
 def sum_by_segments(body: ir.Body, levels: Sequence[_Level] = ()) -> ir.Body:
     result: ir.Body = []
+    latest: dict[_Sorted, _Sums] = {}
     for s in body:
         if isinstance(s, ir.Region):
             inner = [*levels, _Level(s, result, {})] if isinstance(s, ir.Loop) else levels
             rewritten = sum_by_segments(s.body, inner)
             result.append(s.replace(body=rewritten))
-        else:
+        elif scatter := _Scatter.of(s, levels):
             with located(s.location):
-                scatter = _Scatter.of(s, levels)
-                result += scatter.by_segments() if scatter else [s]
+                scatter.append_to(result, latest)
+        else:
+            result.append(s)
     return result
+
+
+class _Sums:
+    """The `loop` over the segments of one sort, with a total for each scatter that shares it.
+
+    Inside, `key` is the element that the segment goes to, and `place` is the position of an update in the sorted order.
+    """
+
+    loop: ir.Loop
+
+    def __init__(self, sort: _Sorted) -> None:
+        self._sort = sort
+        self.key, self.place = expr.counter(sort.keys.size), expr.var(INT64, (0, sort.order.size - 1))
+        self._loads: ir.Body = []
+        self._additions: ir.Body = []
+        self._stores: ir.Body = []
+
+    def can_wait_for(self, scatter: ir.Statement, body: ir.Body) -> bool:
+        """Return whether the loop can move to the end of the body that it is in, and run at once with a scatter."""
+        later = [*body[body.index(self.loop) + 1 :], scatter]
+        is_unrelated = lambda s: s.buffers.isdisjoint(self.loop.writes) and s.writes.isdisjoint(self.loop.reads)
+        return all(isinstance(s, ir.Map | ir.Reduce | ir.Let) and is_unrelated(s) for s in later)
+
+    def append(self, load: ir.Body, addition: ir.Statement, store: ir.Body) -> None:
+        """Make the loop again with one more total, which is loaded, added to for each update, and stored."""
+        self._loads += load
+        self._additions.append(addition)
+        self._stores += store
+        starts, order, keys = self._sort
+        segment, step = expr.counter(keys.size), expr.counter(order.size)
+        first, length = expr.var(INT32, (0, order.size)), expr.var(INT32, UNKNOWN_COUNT)
+        place = ir.Let(self.place, (Index.of(first) + Index.of(step)).expr())
+        body: ir.Body = [
+            ir.Let(self.key, element(keys, Index.of(segment), keys.size).expr()),
+            *self._loads,
+            ir.Let(first, expr.load(starts, (Index.of(segment),))),
+            ir.Let(length, apply("sub", expr.load(starts, (Index.of(segment) + 1,)), first)),
+            ir.Loop(step, Index.of(length), [place, *self._additions]),
+            *self._stores,
+        ]
+        self.loop = ir.Loop(segment, Index(keys.size), body, independent=True)
 
 
 class _Scatter:
@@ -182,32 +226,41 @@ class _Scatter:
         starts = starts_of(code, keys, lambda segment: element(counts, key_at(segment), updates + 1))
         return _Sorted(starts, place_items(code, updates, starts, segment_of)[0], keys_in_order)
 
-    def by_segments(self) -> ir.Body:
-        """Return the statements that replace the scatter, and put what they need before the loops."""
-        preparation = self._prepare_values()
+    def append_to(self, result: ir.Body, latest: dict[_Sorted, _Sums]) -> None:
+        """Append the statements that replace the scatter, and put what they need before the loops.
+
+        `latest` has the last loop in `result` over the segments of each sort, which this scatter may join.
+        """
+        result += (preparation := self._prepare_values())
         _, before, sorts = self._levels[0]
         indices = self._key_of(Index.of(_ANY_UPDATE)), *self._row_shape, *self._key_shape
         if indices not in sorts:
             sorts[indices] = self._sort(before)
-        starts, order, keys = sorts[indices]
-        store, (updates,), (ends,) = self._store, order.shape, starts.shape
-        row_at = lambda position: self._at_row(element(order, position, updates))
-        sorted_parts = {x: Buffer("sorted", x.dtype, order.shape) for x in ([] if preparation else self._fixed_parts())}
+        sort = sorts[indices]
+        sums = latest.pop(sort, None)
+        if sums and not self._windows and sums.can_wait_for(ir.Map([], [self._store]), result):
+            result.remove(sums.loop)
+        else:
+            sums = _Sums(sort)
+        self._add_to(sums, sort.order, [] if preparation else self._fixed_parts())
+        result.append(sums.loop)
+        if not self._windows:  # A window's totals do not wait for each other, and need the registers.
+            latest[sort] = sums
+
+    def _add_to(self, sums: _Sums, order: Buffer, fixed_parts: list[Expr]) -> None:
+        """Add the scatter's total to a loop over segments, and sort the fixed parts of its updates beforehand."""
+        store = self._store
+        row_at = lambda position: self._at_row(element(order, position, order.size))
+        sorted_parts = {x: Buffer("sorted", x.dtype, order.shape) for x in fixed_parts}
         for x, part in sorted_parts.items():
             axes, (position,) = ir.new_axes(order.shape)
             level = self._level_of(x)
             assert level is not None
             level.before.append(ir.Map(axes, [ir.Store(part, (position,), Rewriter(row_at(position)).expr(x))]))
 
-        segment, key, step = expr.counter(ends - 1), expr.counter(ends - 1), expr.counter(updates)
-        first, length, place = (
-            expr.var(INT32, (0, updates)),
-            expr.var(INT32, UNKNOWN_COUNT),
-            expr.var(INT64, (0, updates - 1)),
-        )
-        position = Index.of(place)
+        position = Index.of(sums.place)
         point = list(store.point)
-        for k, index in zip(self._keyed, expr.unflatten(Index.of(key), self._key_shape), strict=True):
+        for k, index in zip(self._keyed, expr.unflatten(Index.of(sums.key), self._key_shape), strict=True):
             point[k] = index
         target = ir.Access(store.buffer, tuple(point))
         # The total is a temporary, so that it can stay in registers.
@@ -222,15 +275,7 @@ class _Scatter:
         }
         values |= {expr.load(store.buffer, store.point): expr.load(*total), **row_at(position)}
         add = ir.Map(self._windows, [ir.Store(*total, Rewriter(values).expr(store.value))])
-        body: ir.Body = [
-            ir.Let(key, element(keys, Index.of(segment), keys.size).expr()),
-            *copy(total, target),
-            ir.Let(first, expr.load(starts, (Index.of(segment),))),
-            ir.Let(length, apply("sub", expr.load(starts, (Index.of(segment) + 1,)), first)),
-            ir.Loop(step, Index.of(length), [ir.Let(place, (Index.of(first) + Index.of(step)).expr()), add]),
-            *copy(target, total),
-        ]
-        return [*preparation, ir.Loop(segment, Index(ends - 1), body, independent=True)]
+        sums.append(copy(total, target), add, copy(target, total))
 
 
 def _fixed_levels(levels: Sequence[_Level], values: Sequence[Expr], rows: Set[Expr]) -> Sequence[_Level]:
