@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from ... import ir
 from ...ir import UNKNOWN_COUNT, Index, Point, apply, expr
 from ...ir.dtypes import INT64
@@ -28,7 +30,9 @@ def csr_product(b: Builder, eqn: Any, *operands: LazyArray) -> LazyArray:
         with b.loop(Index.of(length)) as step:
             entry = expr.counter(data.size)
             b.body.append(ir.Let(entry, (Index.of(start) + step).expr()))
-            column = Index.of(columns.at((Index.of(entry),))).clamp(0, dense.shape[0] - 1)
+            # Without its sign, a column needs clamping at one end only.
+            unsigned = expr.convert(columns.at((Index.of(entry),)), np.dtype(f"u{columns.dtype.itemsize}"))
+            column = Index.of(unsigned).clamp(0, dense.shape[0] - 1)
 
             def add_entry(point: Point) -> list[ir.Store]:
                 term = apply("mul", data.at((Index.of(entry),)), dense.at((column, *point)))
