@@ -10,13 +10,14 @@ import test_math_bounds
 import test_pallas_joining
 import test_pallas_passes
 import test_pallas_random
-from support import run, seeds
+from support import ROOT, run, seeds
 
 import jaxsplice as js
 from jaxsplice import _toolchain
 from jaxsplice._compiler import target
 
 SOURCE = """
+#include <jaxsplice/detail/tile/halves.h>
 #include <jaxsplice/detail/tile/matmul.h>
 #include <jaxsplice/detail/tile/trigonometry.h>
 namespace t = jaxsplice::tile;
@@ -45,6 +46,18 @@ def test_headers_are_freestanding_and_need_no_vectoriser(flags, lanes, vector):
     assert "Matmul" in matmul
     assert vector in math
     assert vector in matmul
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [16, 32, 64])
+def test_conversions_take_x86s_instructions_and_match_scalars(size, tmp_path):
+    command = ["g++", "-O1", "-w", f"-I{js.cpp.include_dir()}", f"-DBYTES={size}", ROOT / "tests/python/casts.cpp"]
+    run(*command, "-march=native", "-o", tmp_path / "casts")
+    assert run(tmp_path / "casts") == "checked\n"
+    if os.uname().machine == "x86_64" and size == 64:  # This CPU may have no AVX-512 to run them.
+        run(*command, "-march=x86-64-v4", "-c", "-o", tmp_path / "casts.o")
+        instructions = set(run("objdump", "-d", tmp_path / "casts.o").split())
+        assert {"vpmovzxbq", "vpmovqb", "vrndscalepd"} <= instructions
 
 
 @pytest.fixture(params=["at most AVX2", "no features", "NEON", "HEXAGON"])

@@ -126,6 +126,18 @@ def test_one_value_is_cast_to_every_type_and_back(x64):
     check(lambda x: [(x.astype(dtype) / 2, through(x, dtype)) for dtype in types], x)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_constant_limits_keep_nan_and_the_signs_of_zeros(dtype, x64):
+    x = np.array([-np.inf, -2, -0.0, 0, 1.5, 3, np.inf, np.nan] * 3, dtype)
+    limits = np.array([-2, -0.0, 0, 1.5, np.inf, np.nan], dtype)
+    f = lambda x, limits: [(g(y, c), g(c, y)) for g in (lax.min, lax.max) for c in limits for y in (x, x[2], x[7])]
+    # XLA gets the limits as operands, so that it takes no short cut of its own.
+    actual, expected = js.fuse(lambda x: f(x, limits))(x), jax.jit(f)(x, limits)
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+        assert np.all((np.signbit(got) == np.signbit(wanted)) | np.isnan(wanted))
+
+
 def test_constant_zeros_leave_a_negative_zero_as_xla_does():
     f = lambda x: [x + 0, 0 + x, x - 0, 0 - x, x + jnp.zeros_like(x), x + np.float32([0, 0, 1]), 1 - x.astype("c8")]
     check(f, np.float32([-0.0, 0, 2]))

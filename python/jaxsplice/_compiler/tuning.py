@@ -236,7 +236,7 @@ MATH_INSTRUCTIONS = {
     **dict.fromkeys(["lgamma", "digamma"], 100),
 }
 # Instructions in the other operations that take more than one.
-CPU_INSTRUCTIONS = {"div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4, "floor": 6, "ceil": 6}
+CPU_INSTRUCTIONS = {"div": 8, "rem": 12, "sqrt": 10, "max": 4, "min": 4}
 CPU_INSTRUCTIONS |= {"index": 0, "bit_cast": 0}  # the first is part of an address, and the second changes no bit
 # Instructions in an operation on 16-bit floats, which are converted before and after it.
 HALF_INSTRUCTIONS = 8

@@ -21,8 +21,6 @@ from ..ir.dtypes import INT64, is_half
 from ..target import PRODUCT_ROWS, Cpu
 from .matmuls import as_matmul
 
-# These functions have no version for vectors, so they are called for one lane after another.
-
 
 class Time(NamedTuple):
     busy: float = 0  # cycles in which the core's units are taken

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..ir import BOOL, Expr, Lanes
 from ..ir.dtypes import is_half
 from ..ir.expr import COMPARISONS, is_lane_by_lane
@@ -24,6 +26,8 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
         return text(args[0], f" {_BIT_OPERATORS[x.op]} ", args[1])
     if x.op in _FLOAT_OPERATORS and x.dtype.kind == "f":
         return text(args[0], f" {_FLOAT_OPERATORS[x.op]} ", args[1])
+    if x.op in ("min", "max") and x.dtype.kind == "f" and (limited := _with_constant_limit(x, args)):
+        return limited
     if x.op == "bit_not":
         return text("!" if x.dtype == BOOL and not lanes else "~", args[0])
     if x.op == "convert":
@@ -39,6 +43,20 @@ def formula(x: Expr, args: Sequence[Text], lanes: Lanes | None, *, is_called: bo
     return call(f"t::not_inlined<t::{name}<{type_name}>>" if is_called else f"t::{name}", *args)
 
 
+def _with_constant_limit(x: Expr, args: Sequence[Text]) -> Text | None:
+    """Return the minimum or maximum of a float and a constant in one or two instructions, or None if it needs more.
+
+    `lesser` and `greater` give their second argument if that is a NaN, or if both are zeros.
+    """
+    (constant, limit), (_, value) = sorted(zip(x.args, args, strict=True), key=lambda pair: pair[0].op != "const")
+    if constant.op != "const" or np.isnan(constant.value) or (constant.value == 0 and np.signbit(constant.value)):
+        return None
+    if x.op == "min":
+        return call("t::lesser", limit, value)
+    result = call("t::greater", limit, value)
+    return text(result, " + ", limit) if constant.value == 0 else result  # The sum makes a zero positive.
+
+
 def _conversion(x: Expr, value: Text, lanes: Lanes | None) -> Text:
     source = x.args[0].dtype
     if is_half(x.dtype):
@@ -46,16 +64,20 @@ def _conversion(x: Expr, value: Text, lanes: Lanes | None) -> Text:
     if is_half(source):
         return call(f"t::from_{source.name}", value)
     if x.dtype == BOOL:
-        return is_nonzero(value, lanes)
+        return _is_nonzero(value, lanes)
     if source == BOOL:
         type_name = value_type(x.dtype, lanes)
-        return call("t::select", value, f"t::splat<{type_name}>(1)", f"t::splat<{type_name}>(0)")
+        return call(f"t::mask_to_number<{type_name}>" if lanes else type_name, value)
     return call(f"t::convert<{SCALAR_TYPES[x.dtype]}>", value)
 
 
-def is_nonzero(value: Text, lanes: Lanes | None) -> Text:
+def _is_nonzero(value: Text, lanes: Lanes | None) -> Text:
     comparison = text(value, " != 0")
     return call(f"t::to_mask<{value_type(BOOL, lanes)}>", comparison) if lanes else comparison
+
+
+def loaded_bool(byte: Text, lanes: Lanes | None) -> Text:
+    return call(f"t::bytes_to_mask<{value_type(BOOL, lanes)}>", byte) if lanes else text(byte, " != 0")
 
 
 def broadcast(value: Text, x: Expr, lanes: Lanes) -> Text:

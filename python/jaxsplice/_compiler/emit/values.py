@@ -227,7 +227,7 @@ class Values:
         else:
             element = self.element(x.data, computed)
             value = text("(", computed.register(mask), " ? ", element, " : 0)") if mask else element
-        return operations.is_nonzero(value, lanes) if x.dtype == BOOL else value
+        return operations.loaded_bool(value, lanes) if x.dtype == BOOL else value
 
     def element(self, access: Access, computed: "Computed") -> Text:
         """Return one element of an array, as C++ that can be read or assigned."""

@@ -37,7 +37,7 @@ template <class X>
 JAXSPLICE_OP Like<uint16_t, X> to_float16(X x) {
   if constexpr (kConvertsFloat16<X>) {
     Like<uint16_t, X> result;
-    __asm__("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(x));
+    JAXSPLICE_AVX("vcvtps2ph $0,", result, x);
     return result;
   } else {
     const Bits<X> size = bits(abs(x)), infinity = splat<Bits<X>>(0x7c00);
@@ -54,7 +54,7 @@ JAXSPLICE_OP Like<float, X> from_float16(X x) {
   using Floats = Like<float, X>;
   if constexpr (kConvertsFloat16<Floats>) {
     Floats result;
-    __asm__("vcvtph2ps %1, %0" : "=v"(result) : "v"(x));
+    JAXSPLICE_AVX("vcvtph2ps", result, x);
     return result;
   } else {
     const Bits<Floats> word = cast<uint32_t>(x);

@@ -27,25 +27,46 @@ JAXSPLICE_OP X scale_add(X x, double factor, X c) {
   return mul_add(x, splat<X>(factor), c);
 }
 
-// c[0] + c[1] x + ...
+// (c[0] + c[1] x) + (c[2] + c[3] x) x^2 + ...
+template <class X>
+JAXSPLICE_OP X in_pairs(X, X, double last) {
+  return splat<X>(last);
+}
+
+template <class X, class... Rest>
+JAXSPLICE_OP X in_pairs(X x, [[maybe_unused]] X square, double even, double odd, Rest... rest) {
+  const X pair = scale_add(x, odd, splat<X>(even));
+  if constexpr (sizeof...(Rest) == 0) {
+    return pair;
+  } else {
+    return mul_add(square, in_pairs(x, square, rest...), pair);
+  }
+}
+
+// c[0] + c[1] x + ... Each step of Horner's rule waits for the last, so a long polynomial takes two
+// terms a step. The first term still has its own, since that step's rounding counts most.
 template <class X, class... Rest>
 JAXSPLICE_OP X polynomial([[maybe_unused]] X x, double first, Rest... rest) {
+  constexpr int kFewestInPairs = 7;
   if constexpr (sizeof...(Rest) == 0) {
     return splat<X>(first);
+  } else if constexpr (sizeof...(Rest) >= kFewestInPairs) {
+    return mul_add(x, in_pairs(x, x * x, rest...), splat<X>(first));
   } else {
     return mul_add(x, polynomial(x, rest...), splat<X>(first));
   }
 }
 
+template <double (*Coefficient)(int), int First, class X, int... I>
+JAXSPLICE_OP X series(X x, Indices<I...>) {
+  constexpr double coefficients[] = {Coefficient(First + I)...};
+  return polynomial(x, coefficients[I]...);
+}
+
 // Terms `First` to `Last` of a power series, divided by x^First.
 template <double (*Coefficient)(int), int First, int Last, class X>
-JAXSPLICE_OP X series([[maybe_unused]] X x) {
-  constexpr double coefficient = Coefficient(First);
-  if constexpr (First == Last) {
-    return splat<X>(coefficient);
-  } else {
-    return mul_add(x, series<Coefficient, First + 1, Last>(x), splat<X>(coefficient));
-  }
+JAXSPLICE_OP X series(X x) {
+  return series<Coefficient, First>(x, Upto<Last - First + 1>{});
 }
 
 constexpr double inverse_factorial(int k) {
@@ -90,7 +111,8 @@ JAXSPLICE_OP X power_of_two(Bits<X> exponent) {
 // In two steps, so that it overflows and underflows as a product does.
 template <class X>
 JAXSPLICE_OP X scaled(X x, Bits<X> exponent) {
-  const Bits<X> half = Bits<X>(Signed<X>(exponent) >> 1);
+  // AVX2 has no signed shift of 64 bits, so the exponent is made positive for halving.
+  const Bits<X> half = ((exponent + 4096) >> 1) - 2048;
   return x * power_of_two<X>(half) * power_of_two<X>(exponent - half);
 }
 

@@ -3,7 +3,7 @@
 #ifndef JAXSPLICE_DETAIL_TILE_MEMORY_H_
 #define JAXSPLICE_DETAIL_TILE_MEMORY_H_
 
-#include "vector.h"
+#include "casts.h"
 
 namespace jaxsplice::tile {
 
@@ -92,7 +92,10 @@ template <class X, class Place>
 X gather_by_instruction(Place place, Signed<X> mask);
 #endif
 
-// These are calls, because inlining them all would take the compiler far longer than it saves.
+// For more lanes than these, going lane by lane is a call. Inlining it everywhere would take the
+// compiler far longer than it saves.
+inline constexpr int kMostInlinedLanes = 4;
+
 template <class X, class Place>
 __attribute__((noinline)) X load_each(Place place) {
   return gather<X>(place, Upto<kLanes<X>>{});
@@ -102,15 +105,30 @@ template <class X, class Place>
 JAXSPLICE_OP X load(Place place) {
   if constexpr (kGathers<X, Place>) {
     return gather_by_instruction<X>(place, splat<Signed<X>>(-1));
+  } else if constexpr (kLanes<X> <= kMostInlinedLanes) {
+    return gather<X>(place, Upto<kLanes<X>>{});
   } else {
     return load_each<X>(place);
   }
 }
 
+template <class X, class Place, int... I>
+JAXSPLICE_OP void scatter(const Place& place, X x, Indices<I...>) {
+  ((place[I] = x[I]), ...);
+}
+
 template <class X, class Place>
-__attribute__((noinline)) void store(Place place, X x) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes<X>; ++i) place[i] = x[i];
+__attribute__((noinline)) void store_each(Place place, X x) {
+  scatter(place, x, Upto<kLanes<X>>{});
+}
+
+template <class X, class Place>
+JAXSPLICE_OP void store(Place place, X x) {
+  if constexpr (kLanes<X> <= kMostInlinedLanes) {
+    scatter(place, x, Upto<kLanes<X>>{});
+  } else {
+    store_each(place, x);
+  }
 }
 
 template <class X, class Place, class Mask>

@@ -2,7 +2,7 @@
 #ifndef JAXSPLICE_DETAIL_TILE_OPS_H_
 #define JAXSPLICE_DETAIL_TILE_OPS_H_
 
-#include "vector.h"
+#include "casts.h"
 
 namespace jaxsplice::tile {
 
@@ -148,8 +148,19 @@ JAXSPLICE_OP X shift_right_arithmetic(X a, X b) {
 // From a float to an integer it saturates, and a NaN gives 0.
 template <class T, class X>
 JAXSPLICE_OP Like<T, X> convert(X x) {
-  if constexpr (kFloat<X> && !kFloat<T>) {
-    using Result = Like<T, X>;
+  using Result = Like<T, X>;
+  if constexpr (kFloat<X> && __is_same(T, int32_t) && kResizable<X> && sizeof(Result) >= 16) {
+    // x86 gives the least integer for whatever is out of range, which is right for half of that.
+    Result result;
+    x = x == x ? x : X{};
+    if constexpr (kSingle<X>) {
+      JAXSPLICE_AVX("vcvttps2dq", result, x);
+      return result ^ (x >= 0x1p31f);
+    } else {
+      JAXSPLICE_AVX("vcvttpd2dq", result, lesser(x, splat<X>(kMost<T>)));
+      return result;
+    }
+  } else if constexpr (kFloat<X> && !kFloat<T>) {
     constexpr Element<X> least = kLeast<T>, past = Element<X>(kMost<T> / 2 + 1) * 2;
     const Result inside = cast<T>(((x > least) & (x < past)) ? x : X{});
     return select(x >= past, splat<Result>(kMost<T>),
@@ -159,15 +170,44 @@ JAXSPLICE_OP Like<T, X> convert(X x) {
   }
 }
 
-// Adding and subtracting 2^23 leaves a float no bits for a fraction.
+#if defined(__AVX__) && !defined(__CUDACC__)
+// Whether x86 has an instruction that rounds an X to whole numbers.
+template <class X>
+inline constexpr bool kRounds = kLanes<X> == 1 || kMaskable<X>;
+#else
+template <class X>
+inline constexpr bool kRounds = false;
+#endif
+
+// The instruction's operands, with the bit that keeps it from signalling an inexact result.
+enum class Rounding { kToEven = 8, kDown = 9 };
+
+template <Rounding kHow, class X>
+JAXSPLICE_OP X round_by_instruction(X x) {
+#ifdef __AVX__
+  constexpr int how = int(kHow);
+  if constexpr (sizeof(X) == 64) {
+    if constexpr (kSingle<X>) __asm__("vrndscaleps %2, %1, %0" : "=v"(x) : "v"(x), "i"(how));
+    if constexpr (!kSingle<X>) __asm__("vrndscalepd %2, %1, %0" : "=v"(x) : "v"(x), "i"(how));
+  } else {
+    if constexpr (kSingle<X>) __asm__("vroundps %2, %1, %0" : "=x"(x) : "x"(x), "i"(how));
+    if constexpr (!kSingle<X>) __asm__("vroundpd %2, %1, %0" : "=x"(x) : "x"(x), "i"(how));
+  }
+#endif
+  return x;
+}
+
 template <class X>
 JAXSPLICE_OP X round_to_even(X x) {
+  if constexpr (kRounds<X>) return round_by_instruction<Rounding::kToEven>(x);
+  // Adding and subtracting 2^23 leaves a float no bits for a fraction.
   constexpr Element<X> whole = kSingle<X> ? 0x1p23 : 0x1p52;
   return abs(x) < whole ? with_sign_of((abs(x) + whole) - whole, x) : x;
 }
 
 template <class X>
 JAXSPLICE_OP X floor(X x) {
+  if constexpr (kRounds<X>) return round_by_instruction<Rounding::kDown>(x);
   const X nearest = round_to_even(x);
   return nearest > x ? nearest - 1 : nearest;
 }

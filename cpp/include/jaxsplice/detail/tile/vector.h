@@ -21,6 +21,14 @@
 #define JAXSPLICE_APART __attribute__((noinline, visibility("hidden")))
 #endif
 
+// An instruction with one operand. For another processor, clang would reject its registers even in
+// a template that is never used.
+#ifdef __AVX__
+#define JAXSPLICE_AVX(instruction, result, x) __asm__(instruction " %1, %0" : "=v"(result) : "v"(x))
+#else
+#define JAXSPLICE_AVX(instruction, result, x) (void)0
+#endif
+
 namespace jaxsplice::tile {
 
 // clang-format off
@@ -82,41 +90,6 @@ JAXSPLICE_OP X iota(int first, Indices<I...>) {
 template <class X>
 JAXSPLICE_OP X iota(int first) {
   return iota<X>(first, Upto<kLanes<X>>{});
-}
-
-// Converts each lane as C++ would. Integers change their size by halves, which is all that g++ 12
-// can do in vectors.
-template <class T, class X>
-JAXSPLICE_OP Like<T, X> cast(X x) {
-  constexpr int from = sizeof(Element<X>), to = sizeof(T);
-  if constexpr (kLanes<X> == 1) {
-    return T(x);
-  } else if constexpr (!kFloat<X> && (to > 2 * from || (kFloat<T> && from < 4))) {
-    using Wider = Sized<2 * from>;
-    if constexpr (kSigned<X> || kFloat<T>) {
-      return cast<T>(cast<typename Wider::Signed>(x));
-    } else {
-      return cast<T>(cast<typename Wider::Bits>(x));
-    }
-  } else if constexpr (!kFloat<T> && (from > 2 * to || (kFloat<X> && to < 4))) {
-    return cast<T>(cast<typename Sized<kSingle<X> ? 4 : from / 2>::Signed>(x));
-  } else {
-    return __builtin_convertvector(x, Like<T, X>);
-  }
-}
-
-template <class Mask, class Other>
-JAXSPLICE_OP Mask to_mask(Other mask) {
-  return cast<Element<Mask>>(mask);
-}
-
-template <class Mask, class X>
-JAXSPLICE_OP X select(Mask mask, X a, X b) {
-  if constexpr (kLanes<Mask> == 1) {
-    return mask ? a : b;
-  } else {
-    return to_mask<Signed<X>>(mask) ? a : b;
-  }
 }
 
 template <class Function, class X, class... Rest>
@@ -243,8 +216,8 @@ JAXSPLICE_OP X sqrt(X x) {
   } else {
 #if defined(__AVX__)
     if constexpr (kMaskable<X>) {
-      if constexpr (kSingle<X>) __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
-      if constexpr (!kSingle<X>) __asm__("vsqrtpd %1, %0" : "=v"(x) : "v"(x));
+      if constexpr (kSingle<X>) JAXSPLICE_AVX("vsqrtps", x, x);
+      if constexpr (!kSingle<X>) JAXSPLICE_AVX("vsqrtpd", x, x);
       return x;
     }
 #elif defined(__aarch64__)
