@@ -1,7 +1,6 @@
 """js.fuse against jax.jit, on whole jobs at ten times their size."""
 
 import functools
-import inspect
 from collections.abc import Iterator
 
 import job_programs
@@ -11,7 +10,6 @@ from harness import Row, faster
 
 def rows() -> Iterator[Row]:
     for job in job_programs.JOBS:
-        if "scale" in inspect.signature(job).parameters:
-            ours, peer = duel(functools.partial(job, scale=10), job in job_programs.CHAOTIC)
-            yield faster(job.__name__, ours.seconds, peer.seconds, 1)
-            yield memory_row(ours, peer)
+        ours, peer = duel(functools.partial(job, scale=10), job in job_programs.CHAOTIC)
+        yield faster(job.__name__, ours.seconds, peer.seconds, 1)
+        yield memory_row(ours, peer)

@@ -1,5 +1,6 @@
-"""The first call of each whole job, under js.fuse and under jax.jit: with empty caches, and in a second process."""
+"""First calls: of whole jobs under js.fuse and under jax.jit, and of small functions with and without js.enable."""
 
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -10,8 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import job_programs
-from harness import Row, costs
+import numpy as np
+from harness import Row, costs, race
 
 import jaxsplice as js
 
@@ -32,7 +35,19 @@ def _in_new_process(*arguments: Any) -> float:
         return pool.submit(_first_call, *arguments).result()
 
 
+def _compiling_small(name: str, function: Callable[[np.ndarray], jax.Array]) -> Row:
+    sizes = itertools.count(10)  # Each call has a new shape, and so is compiled.
+
+    def call(is_enabled: bool) -> jax.Array:
+        with js.enable(is_enabled):
+            return function(np.ones(next(sizes), np.float32))
+
+    return costs(name, *race(lambda: call(True), lambda: call(False), rounds=101), 1.1)
+
+
 def rows() -> Iterator[Row]:
+    yield _compiling_small("an eager operation under js.enable", jnp.sin)
+    yield _compiling_small("a small function under js.enable", jax.jit(lambda x: jax.nn.softmax(x - x.mean()) @ x))
     ratios = []
     for job in job_programs.JOBS:
         with tempfile.TemporaryDirectory() as caches:

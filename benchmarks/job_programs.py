@@ -53,10 +53,10 @@ def numpyro_nuts(scale=1):
     return _nuts(5000 * scale)
 
 
-def _pymc_model():
+def _pymc_model(rows):
     import pymc as pm
 
-    g, _, X, y = _radon(2000)
+    g, _, X, y = _radon(rows)
     with pm.Model() as model:
         mu, s = pm.Normal("mu", 0, 2), pm.HalfNormal("s", 1)
         a = pm.Normal("a", mu, s, shape=45)
@@ -66,13 +66,13 @@ def _pymc_model():
     return model
 
 
-def pymc_nuts():
+def pymc_nuts(scale=1):
     """A PyMC negative binomial regression (2,000 rows, float64), sampled as its numpyro back end does."""
     jax.config.update("jax_enable_x64", True)
     from numpyro.infer import MCMC, NUTS
     from pymc.sampling.jax import get_jaxified_logp
 
-    model = _pymc_model()
+    model = _pymc_model(2000 * scale)
     potential, point = get_jaxified_logp(model, negative_logp=False), model.initial_point()
 
     def f(key, init):
@@ -83,15 +83,15 @@ def pymc_nuts():
     return f, (jax.random.key(0), [jnp.asarray(point[v.name]) for v in model.value_vars])
 
 
-def lgssm_em():
+def lgssm_em(scale=1):
     """dynamax: 16 states, 24 outputs, 500 steps, 3 EM iterations."""
     from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 
     r = np.random.default_rng(0)
     A, x, xs = 0.95 * np.linalg.qr(r.normal(size=(16, 16)))[0], np.zeros(16), []
-    for _ in range(500):
+    for _ in range(500 * scale):
         xs.append(x := A @ x + 0.3 * r.normal(size=16))
-    y = np.array(xs) @ r.normal(size=(16, 24)) + 0.5 * r.normal(size=(500, 24))
+    y = np.array(xs) @ r.normal(size=(16, 24)) + 0.5 * r.normal(size=(len(xs), 24))
     m = LinearGaussianSSM(16, 24)
     params, props = m.initialize(jax.random.key(1))
     return (lambda p, y: m.fit_em(p, props, y, num_iters=3, verbose=False)), (params, jnp.asarray(y))
@@ -138,9 +138,10 @@ def mjx_humanoid(scale=1):
     return _mjx(64 * scale, 10)
 
 
-def lj_md():
+def lj_md(scale=1):
     """Lennard-Jones, 512 particles in a periodic box; a list of 80 neighbours, rebuilt 5 times in 100 steps."""
-    n, box = 512, 8.8
+    side = round(8 * scale ** (1 / 3))
+    n, box = side**3, 1.1 * side
     wrap = lambda d: d - box * jnp.round(d / box)
 
     def neighbours(x):  # as jax-md prunes its list: a mask, a cumsum and a scatter
@@ -168,7 +169,7 @@ def lj_md():
 
         return lax.scan(block, (x, v), length=5)
 
-    x = np.stack(np.meshgrid(*[np.arange(8) * 1.1] * 3), -1).reshape(-1, 3)
+    x = np.stack(np.meshgrid(*[np.arange(side) * 1.1] * 3), -1).reshape(-1, 3)
     return f, (jnp.asarray(x), jnp.asarray(np.random.default_rng(0).normal(size=(n, 3))))
 
 
@@ -247,20 +248,17 @@ def ppo64(scale=1):
     return _ppo(64 * scale, 3)
 
 
-def _cg(kind):
+def sparse_cg(scale=1):
+    """Poisson's equation, 16,384 unknowns, float64, BCOO."""
     import scipy.sparse as sp
     from jax.experimental import sparse
 
     jax.config.update("jax_enable_x64", True)
-    T = sp.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (128, 128))
-    A = getattr(sparse, kind).from_scipy_sparse(sp.kronsum(T, T).tocsr())
+    side = round(128 * scale**0.5)
+    T = sp.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (side, side))
+    A = sparse.BCOO.from_scipy_sparse(sp.kronsum(T, T).tocsr())
     f = lambda A, b: jax.scipy.sparse.linalg.cg(lambda x: A @ x, b, tol=1e-8, maxiter=1000)[0]
-    return f, (A, jnp.asarray(np.random.default_rng(0).normal(size=128 * 128)))
-
-
-def sparse_cg():
-    """Poisson's equation, 16,384 unknowns, float64, BCOO."""
-    return _cg("BCOO")
+    return f, (A, jnp.asarray(np.random.default_rng(0).normal(size=side * side)))
 
 
 def gnn(scale=1):
@@ -319,9 +317,9 @@ def _decoder(d):
     return f, (params, jax.random.key(0))
 
 
-def transformer_decode256():
+def transformer_decode256(scale=1):
     """Sampling 128 tokens from a transformer of four layers at width 256, with a cache of keys and values."""
-    return _decoder(256)
+    return _decoder(32 * round(8 * scale**0.5))
 
 
 JOBS = numpyro_nuts, pymc_nuts, lgssm_em, gray_scott, mjx_humanoid, lj_md, ppo64, sparse_cg, gnn, transformer_decode256
