@@ -47,6 +47,8 @@ def native(path, name, by_reference=False):
     return js.native_op(function, "()->()")
 
 def growth_in_megabytes(action, times):
+    # Otherwise malloc would keep a freed block for each thread. -3 is M_MMAP_THRESHOLD.
+    ctypes.CDLL(None).mallopt(-3, 1 << 20)
     resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
     action()
     before = resident()
