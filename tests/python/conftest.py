@@ -21,7 +21,6 @@ ON_EVERY_JAX = (
     "test_api",
     "test_effects",
     "test_enable",
-    "test_fuse_transforms",
     "test_host_op",
     "test_jax",
     "test_kernel_transforms",

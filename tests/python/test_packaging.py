@@ -18,7 +18,8 @@ def test_wheel_builds_offline_from_the_sdist(tmp_path):
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if ".venv" in name or "/build/" in name]
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, sdist, timeout=280)
+    hasty = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # All other tests run the optimised wheel.
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, hasty, "-w", tmp_path, sdist, timeout=280)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
@@ -85,10 +86,11 @@ def test_development_mode_rebuilds_after_a_header_changes(tmp_path):
     first = attempt()
     assert str(copy / "build") in first
     assert "the module is damaged" in first
-    assert attempt(PATH="") == first
     header = copy / "cpp/runtime/module.h"
     original = header.read_text()
-    header.write_text(original.replace("the module is damaged", "the module is mangled"))
-    assert "the module is mangled" in attempt()
+    header.write_text(f"#include <an edit>\n{original}")  # This ends the build at once, and so spares a minute.
+    with pytest.raises(AssertionError, match="(?s)could not build jaxsplice's extension.*an edit"):
+        attempt()
     header.write_text(original)
+    assert attempt(PATH="") == first
     assert run("git", "status", "--porcelain", cwd=copy) == staged

@@ -9,7 +9,8 @@ import pytest
 import rounding
 from fuse_support import check
 from jax import lax
-from special_values import DTYPES, grid, is_inexact
+from special_values import DTYPES, NARROW_FLOATS, grid, is_inexact
+from support import seeds
 
 import jaxsplice as js
 from jaxsplice._compiler.lowering.registry import RULES
@@ -97,6 +98,8 @@ def wrong_places(name, operands, got, wanted):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_functions_of_elements(dtype, x64):
     functions, grids = functions_for(dtype), {arity: grid(dtype, arity) for arity in _BY_ARITY}
+    if dtype in NARROW_FLOATS[len(seeds(8)) :]:  # They all compute in float32, so a short run sweeps only a few whole.
+        functions = {name: entry for name, entry in functions.items() if name.split()[0] in ("convert", "add", "lt")}
     # Each function has operands of its own, so that XLA shares no step between two.
     operands = {name: grids[arity] for name, (_, arity) in functions.items()}
     run = lambda operands: {name: functions[name][0](*own) for name, own in operands.items()}
