@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._compat import Aval
-from .._compiler.ir import INT64, Buffer, Index, apply, expr
-from .._compiler.ir.dtypes import BOOL
+from .._compiler.ir import BOOL, INT64, Buffer, Index, apply, expr
 from .._compiler.lowering import Builder, LazyArray, Ref, elementwise, uniform
 
 WORDS = 1 << 20

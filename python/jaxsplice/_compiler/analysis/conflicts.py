@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from .. import ir, tuning
-from ..ir import Access, Buffer, Expr, Index, expr
+from ..ir import INT64, Access, Buffer, Expr, Index, expr
 from ..ir.algebra import NUMPY_FUNCTIONS
-from ..ir.dtypes import INT64
 from .divergence import Divergence
 
 # A box has the least and the greatest index along each dimension of a buffer. Each is an array, with a value per trip.

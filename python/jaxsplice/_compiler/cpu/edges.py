@@ -29,8 +29,7 @@ from collections.abc import Set
 
 from .. import ir, tuning
 from ..analysis.cost import size_in_lines
-from ..ir import TRUE, Buffer, Expr, Index, Rewriter, all_of, expr, located, negated
-from ..ir.dtypes import BOOL
+from ..ir import BOOL, TRUE, Buffer, Expr, Index, Rewriter, all_of, expr, located, negated
 from ..ir.rewrite import fresh_copy
 
 

@@ -16,8 +16,8 @@ from ..analysis.axis_groups import free_axes
 from ..analysis.cost import instructions, trips
 from ..analysis.divergence import Divergence
 from ..analysis.products import factors_of
-from ..ir import Access, Buffer, Expr, expr
-from ..ir.dtypes import INT64, is_half
+from ..ir import INT64, Access, Buffer, Expr, expr
+from ..ir.dtypes import is_half
 from ..target import PRODUCT_ROWS, Cpu
 from .matmuls import as_matmul
 

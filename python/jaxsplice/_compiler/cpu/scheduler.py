@@ -32,8 +32,7 @@ from typing import NamedTuple
 from .. import ir, tuning
 from ..analysis.cost import nest_trips, trips
 from ..analysis.divergence import Divergence
-from ..ir import Buffer, Index, Location, apply, expr, located
-from ..ir.dtypes import INT64
+from ..ir import INT64, Buffer, Index, Location, apply, expr, located
 from ..ir.schedule import Choice, chooser
 from ..passes.axis_loops import make_axis_loops
 from ..passes.conditions import reduce_conditions

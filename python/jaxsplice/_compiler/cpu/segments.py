@@ -45,8 +45,7 @@ from typing import NamedTuple
 
 from .. import ir, tuning
 from ..analysis.cost import trips
-from ..ir import INT32, UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
-from ..ir.dtypes import INT64
+from ..ir import INT32, INT64, UNKNOWN_COUNT, UNROUNDED, Buffer, Expr, Index, Rewriter, apply, expr, located
 from ..ir.rewrite import with_new_axes
 from .counting import count_keys, element, place_items, starts_of
 from .scatters import row_axes

@@ -43,8 +43,7 @@ from dataclasses import dataclass
 
 from .. import ir, tuning
 from ..analysis.divergence import Divergence
-from ..ir import BOOL, TRUE, Access, Buffer, Expr, Index, Rewriter, all_of, apply, compare, expr, negated
-from ..ir.dtypes import INT32
+from ..ir import BOOL, INT32, TRUE, Access, Buffer, Expr, Index, Rewriter, all_of, apply, compare, expr, negated
 from ..target import Cpu
 from . import reductions
 from .matmuls import as_matmul

@@ -58,8 +58,8 @@ import numpy as np
 
 from ... import _compat
 from .. import ir, tuning
-from ..ir import Buffer, Expr, Index, Point, expr
-from ..ir.dtypes import INT32, fits_in
+from ..ir import INT32, Buffer, Expr, Index, Point, expr
+from ..ir.dtypes import fits_in
 from ..ir.location import at, current_line
 from .patches import Patched
 from .registry import Lower

@@ -10,8 +10,7 @@ from jax.extend.core import Literal
 
 from ... import _compat
 from .. import ir
-from ..ir import FAR, Buffer, Location, Program, located
-from ..ir.dtypes import BOOL
+from ..ir import BOOL, FAR, Buffer, Location, Program, located
 from .builder import Builder
 from .jaxprs import lower_equations
 from .registry import Lower

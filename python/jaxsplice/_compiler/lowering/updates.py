@@ -27,8 +27,7 @@ import numpy as np
 
 from ... import _compat
 from .. import ir, tuning
-from ..ir import Buffer, Point, apply, expr, located
-from ..ir.dtypes import BOOL, INT32
+from ..ir import BOOL, INT32, Buffer, Point, apply, expr, located
 from .builder import Builder
 from .patches import Patch, Patched, count_shared
 from .registry import RULES, Lower

@@ -16,8 +16,7 @@ plain loops, for the numbers in its message. A Check or a Break without axes is 
 """
 
 from .. import ir
-from ..ir import Buffer, expr, negated
-from ..ir.dtypes import BOOL
+from ..ir import BOOL, Buffer, expr, negated
 from ..ir.rewrite import with_new_axes
 
 

@@ -32,8 +32,7 @@ from .. import ir, tuning
 from ..analysis.axis_groups import AxisGroup, AxisGroups
 from ..analysis.cost import work
 from ..analysis.independence import Stripe
-from ..ir import UNROUNDED, Access, Buffer, Expr, Index, Program, Rewriter, apply, compare, expr
-from ..ir.dtypes import INT32
+from ..ir import INT32, UNROUNDED, Access, Buffer, Expr, Index, Program, Rewriter, apply, compare, expr
 from .tails import split_tail
 
 

@@ -14,8 +14,7 @@ from jax.extend.core import Literal
 
 from .... import _compat
 from ... import ir
-from ...ir import Expr, Index, apply, expr, negated
-from ...ir.dtypes import BOOL
+from ...ir import BOOL, Expr, Index, apply, expr, negated
 from ..bodies import capture, take_operands
 from ..builder import Builder
 from ..expansion import inlined

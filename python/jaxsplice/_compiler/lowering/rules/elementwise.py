@@ -17,8 +17,8 @@ from jax import lax
 
 from .... import _compat
 from ... import tuning
-from ...ir import Expr, Point, apply, complexes, expr
-from ...ir.dtypes import BOOL, INT32, NARROW_FLOATS, NARROW_INTEGERS, compute_dtype, is_narrow
+from ...ir import BOOL, INT32, Expr, Point, apply, complexes, expr
+from ...ir.dtypes import NARROW_FLOATS, NARROW_INTEGERS, compute_dtype, is_narrow
 from ...ir.expr import const
 from ..builder import Builder
 from ..expansion import defined_as, formula_of_xla, inlined

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from ... import ir, tuning
-from ...ir import Expr, Point, apply, expr, neutral
-from ...ir.dtypes import BOOL, compute_dtype
+from ...ir import BOOL, Expr, Point, apply, expr, neutral
+from ...ir.dtypes import compute_dtype
 from ..builder import Builder
 from ..expansion import defined_as
 from ..registry import InXla, Plan, Setting, rule

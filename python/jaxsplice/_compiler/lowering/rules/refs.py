@@ -18,8 +18,7 @@ import numpy as np
 
 from .... import _compat
 from ... import ir, tuning
-from ...ir import Access, Expr, Index, Point, all_of, apply, compare, expr, is_in_range, negated
-from ...ir.dtypes import INT64
+from ...ir import INT64, Access, Expr, Index, Point, all_of, apply, compare, expr, is_in_range, negated
 from ..builder import NUMBER, Builder
 from ..registry import Refusal, Setting, rule
 from ..values import LazyArray, Ref, Shape, derive, reshaping, uniform

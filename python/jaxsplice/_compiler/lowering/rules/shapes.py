@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 
 from ... import tuning
-from ...ir import Expr, Index, Point, all_of, apply, compare, expr, negated
-from ...ir.dtypes import INT64
+from ...ir import INT64, Expr, Index, Point, all_of, apply, compare, expr, negated
 from ..builder import Builder
 from ..patches import Patch
 from ..registry import InXla, rule

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import ir
-from ...ir import UNKNOWN_COUNT, Index, Point, apply, expr
-from ...ir.dtypes import INT64
+from ...ir import INT64, UNKNOWN_COUNT, Index, Point, apply, expr
 from ..builder import Builder
 from ..values import LazyArray, uniform
 

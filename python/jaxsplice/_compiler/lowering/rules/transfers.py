@@ -10,8 +10,7 @@ from typing import Any
 
 from .... import _compat
 from ... import ir
-from ...ir import Point, all_of, apply, compare, expr
-from ...ir.dtypes import BOOL, INT32
+from ...ir import BOOL, INT32, Point, all_of, apply, compare, expr
 from ..builder import Builder
 from ..registry import Refusal, Setting, rule
 from ..values import LazyArray, elementwise, uniform
