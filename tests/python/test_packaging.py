@@ -86,11 +86,10 @@ def test_development_mode_rebuilds_after_a_header_changes(tmp_path):
     first = attempt()
     assert str(copy / "build") in first
     assert "the module is damaged" in first
+    assert attempt(PATH="") == first
     header = copy / "cpp/runtime/module.h"
     original = header.read_text()
-    header.write_text(f"#include <an edit>\n{original}")  # This ends the build at once, and so spares a minute.
-    with pytest.raises(AssertionError, match="(?s)could not build jaxsplice's extension.*an edit"):
-        attempt()
+    header.write_text(original.replace("the module is damaged", "the module is mangled"))
+    assert "the module is mangled" in attempt()
     header.write_text(original)
-    assert attempt(PATH="") == first
     assert run("git", "status", "--porcelain", cwd=copy) == staged

@@ -63,7 +63,7 @@ def check(seed):
     np.testing.assert_array_equal(random_kernel(compiled, seed), random_kernel(interpreted, seed))
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(13))
 def test_random_kernel_in_lanes(seed):
     check(seed)
 
